@@ -1,0 +1,434 @@
+"""Every operation, defined once: its type rule, its effects and, if it is pure, its NumPy meaning.
+
+Operands never broadcast or convert by themselves: `broadcast` and `cast` are explicit. Attributes
+that a definition doesn't name are hints, which passes keep and a back end may ignore.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import CompileError
+from tilewright.ir import arithmetic, types
+from tilewright.ir.arithmetic import Array
+from tilewright.ir.nodes import Op, Value
+from tilewright.ir.types import PointerType, TileType
+
+TypeRule = Callable[[Op], list[TileType]]
+Meaning = Callable[..., Any]  # (op, *operand arrays) -> an array, or a tuple of them
+
+
+@dataclass(frozen=True)
+class OpDef:
+    infer: TypeRule
+    evaluate: Meaning | None = None  # None where the meaning needs a running program
+    elementwise: bool = False  # lane i of the result depends on lane i of the operands alone
+    reads: bool = False  # global memory
+    writes: bool = False
+    ordered: bool = False  # has another effect, so it is never dropped or moved
+
+
+OPS: dict[str, OpDef] = {}
+
+
+def has_effects(op: Op) -> bool:
+    """Whether `op` matters even when nothing uses its results."""
+    return any(OPS[o.name].writes or OPS[o.name].ordered or "tag" in o.attrs for o in op.walk())
+
+
+def _require(condition: Any, op: Op, problem: str) -> None:
+    if not condition:
+        given = ", ".join(str(v.type) for v in op.operands)
+        raise CompileError(f"{op.name}({given}): {problem}", op.loc)
+
+
+def _types(values: Sequence[Value]) -> list[TileType]:
+    return [v.type for v in values]
+
+
+def _define(name: str, evaluate: Meaning | None = None, **traits: bool) -> Callable[[TypeRule], TypeRule]:
+    def register(infer: TypeRule) -> TypeRule:
+        OPS[name] = OpDef(infer, evaluate, **traits)
+        return infer
+
+    return register
+
+
+# Elementwise operations on operands of one type.
+
+_FLOAT, _INTEGER = ("float",), ("int", "uint")
+_NUMBER, _BITS = _FLOAT + _INTEGER, (*_INTEGER, "bool")
+
+
+def _elementwise(name: str, arity: int, kinds: tuple[str, ...], fn: Meaning, compares: bool = False) -> None:
+    def infer(op: Op) -> list[TileType]:
+        first = op.operands[0].type
+        _require(_types(op.operands) == [first] * arity, op, f"needs {arity} operands of one type")
+        _require(first.element.kind in kinds, op, f"is not defined for {first.element}")
+        return [TileType(types.i1, first.shape) if compares else first]
+
+    def evaluate(op: Op, *xs: Array) -> Array:
+        dtype = op.operands[0].dtype
+        if not arithmetic.is_narrow_float(dtype):
+            return fn(*xs)
+        result = fn(*(x.astype(np.float32) for x in xs))
+        return result if compares else arithmetic.convert(result, types.fp32, dtype)
+
+    OPS[name] = OpDef(infer, evaluate, elementwise=True)
+
+
+_elementwise("add", 2, _NUMBER, np.add)
+_elementwise("sub", 2, _NUMBER, np.subtract)
+_elementwise("mul", 2, _NUMBER, np.multiply)
+_elementwise("div", 2, _FLOAT, np.divide)  # hint: precise, for a correctly rounded result on a GPU
+_elementwise("quot", 2, _INTEGER, arithmetic.quotient)
+_elementwise("rem", 2, _NUMBER, arithmetic.remainder)
+_elementwise("max", 2, _NUMBER, np.fmax)  # drops NaN
+_elementwise("min", 2, _NUMBER, np.fmin)
+_elementwise("max_nan", 2, _FLOAT, np.maximum)  # keeps NaN
+_elementwise("min_nan", 2, _FLOAT, np.minimum)
+_elementwise("and", 2, _BITS, np.bitwise_and)
+_elementwise("or", 2, _BITS, np.bitwise_or)
+_elementwise("xor", 2, _BITS, np.bitwise_xor)
+_elementwise("shl", 2, _INTEGER, arithmetic.shift_left)
+_elementwise("shr", 2, _INTEGER, arithmetic.shift_right)  # arithmetic if the type is signed
+_elementwise("umulhi", 2, _INTEGER, arithmetic.high_product)
+_elementwise("abs", 1, _NUMBER, np.abs)
+_elementwise("fma", 3, _FLOAT, arithmetic.fused_multiply_add)
+
+COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+for _name, _comparison in COMPARISONS.items():
+    _elementwise(_name, 2, (*_NUMBER, "bool") if _name in ("eq", "ne") else _NUMBER, _comparison, True)
+
+# Named as in C's math.h and in libdevice. Hint: precise, where the kernel named libdevice's version.
+UNARY_MATH: dict[str, Meaning] = {
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
+    **{name: getattr(np, name) for name in ("sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint")},
+    **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan")},
+    "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+    "round": arithmetic.round_half_away,
+    "erf": arithmetic.erf,
+}
+BINARY_MATH: dict[str, Meaning] = {"pow": np.power, "atan2": np.arctan2, "copysign": np.copysign}
+for _arity, _table in ((1, UNARY_MATH), (2, BINARY_MATH)):
+    for _name, _function in _table.items():
+        _elementwise(_name, _arity, _FLOAT, _function)
+
+
+@_define("select", lambda op, c, a, b: np.where(c, a, b), elementwise=True)
+def _select(op: Op) -> list[TileType]:
+    condition, a, b = op.operands
+    _require(a.type == b.type and condition.type == TileType(types.i1, a.shape), op, "types don't match")
+    return [a.type]
+
+
+@_define("cast", lambda op, x: arithmetic.convert(x, op.operands[0].dtype, op.attrs["to"]), elementwise=True)
+def _cast(op: Op) -> list[TileType]:
+    """cast(x) {to}: converts a number."""
+    _require(not op.operands[0].dtype.is_ptr() and not op.attrs["to"].is_ptr(), op, "pointers need bitcast")
+    return [TileType(op.attrs["to"], op.operands[0].shape)]
+
+
+@_define("bitcast", lambda op, x: np.asarray(x).view(op.attrs["to"].numpy), elementwise=True)
+def _bitcast(op: Op) -> list[TileType]:
+    """bitcast(x) {to}: the same bits; a pointer counts as 64."""
+    _require(op.operands[0].dtype.bits == op.attrs["to"].bits, op, f"{op.attrs['to']} has another width")
+    return [TileType(op.attrs["to"], op.operands[0].shape)]
+
+
+def _advance(op: Op, pointer: Array, offset: Array) -> Array:
+    return pointer + offset.astype(np.int64) * op.result.dtype.element_ty.itemsize
+
+
+@_define("addptr", _advance, elementwise=True)
+def _addptr(op: Op) -> list[TileType]:
+    """addptr(pointer, offset): the offset counts elements."""
+    pointer, offset = op.operands
+    fits = pointer.dtype.is_ptr() and offset.dtype.kind in _INTEGER and pointer.shape == offset.shape
+    _require(fits, op, "needs a pointer and an integer of one shape")
+    return [pointer.type]
+
+
+@_define("hint", lambda op, x: x, elementwise=True)
+def _hint(op: Op) -> list[TileType]:
+    """hint(x) {kind, values}: x, with Triton's multiple_of, max_contiguous or max_constancy."""
+    return [op.operands[0].type]
+
+
+# Sources of values.
+
+
+@_define("const", lambda op: op.attrs["dtype"].numpy.type(op.attrs["value"]))
+def _const(op: Op) -> list[TileType]:
+    """const() {value, dtype}: a scalar."""
+    return [TileType(op.attrs["dtype"])]
+
+
+@_define("arange", lambda op: np.arange(op.attrs["start"], op.attrs["end"], dtype=np.int32))
+def _arange(op: Op) -> list[TileType]:
+    return [TileType(types.i32, (op.attrs["end"] - op.attrs["start"],))]
+
+
+@_define("program_id")
+@_define("num_programs")
+def _grid_query(op: Op) -> list[TileType]:
+    _require(op.attrs["axis"] in (0, 1, 2), op, f"the axis must be 0, 1 or 2, not {op.attrs['axis']}")
+    return [TileType(types.i32)]
+
+
+# Shapes.
+
+
+@_define("broadcast", lambda op, x: np.broadcast_to(x, op.attrs["shape"]))
+def _broadcast(op: Op) -> list[TileType]:
+    """broadcast(x) {shape}: x is a scalar, or has the same rank and repeats along its axes of extent 1."""
+    (x,), shape = op.operands, op.attrs["shape"]
+    fits = not x.shape or (len(x.shape) == len(shape) and all(a in (1, b) for a, b in zip(x.shape, shape)))
+    _require(fits, op, f"cannot broadcast to {list(shape)}")
+    return [TileType(x.dtype, shape)]
+
+
+@_define("reshape", lambda op, x: np.reshape(x, op.attrs["shape"]))
+def _reshape(op: Op) -> list[TileType]:
+    """reshape(x) {shape}: row-major. Either side may be a scalar."""
+    (x,), shape = op.operands, op.attrs["shape"]
+    _require(x.type.size == math.prod(shape), op, f"{list(shape)} has another number of elements")
+    return [TileType(x.dtype, shape)]
+
+
+@_define("permute", lambda op, x: np.transpose(x, op.attrs["order"]))
+def _permute(op: Op) -> list[TileType]:
+    """permute(x) {order}: axis k of the result is axis order[k] of x."""
+    (x,), order = op.operands, op.attrs["order"]
+    _require(sorted(order) == list(range(len(x.shape))), op, f"{list(order)} is no order of the axes")
+    return [TileType(x.dtype, tuple(x.shape[axis] for axis in order))]
+
+
+@_define("join", lambda op, a, b: np.stack([a, b], axis=-1))
+def _join(op: Op) -> list[TileType]:
+    a, b = op.operands
+    _require(a.type == b.type, op, "types don't match")
+    return [TileType(a.dtype, (*a.shape, 2))]
+
+
+@_define("split", lambda op, x: (x[..., 0], x[..., 1]))
+def _split(op: Op) -> list[TileType]:
+    (x,) = op.operands
+    _require(x.shape[-1:] == (2,), op, "the last axis must have extent 2")
+    return [TileType(x.dtype, x.shape[:-1])] * 2
+
+
+def _take(op: Op, x: Array, index: Array) -> Array:
+    axis = op.attrs["axis"]
+    return np.take_along_axis(x, np.clip(index.astype(np.int64), 0, x.shape[axis] - 1), axis)
+
+
+@_define("gather", _take)
+def _gather(op: Op) -> list[TileType]:
+    """gather(x, index) {axis}: NumPy's take_along_axis, with the index clamped to the axis."""
+    x, index = op.operands
+    fits = len(x.shape) == len(index.shape) and _without_axis(op, x) == _without_axis(op, index)
+    _require(fits and index.dtype.kind in _INTEGER, op, "needs integer indices that match on the other axes")
+    return [TileType(x.dtype, index.shape)]
+
+
+# Operations along an axis. The order in which lanes combine is the back end's choice.
+
+REDUCTIONS = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.fmax,
+    "min": np.fmin,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def _without_axis(op: Op, x: Value) -> tuple[int, ...]:
+    axis = op.attrs["axis"]
+    _require(0 <= axis < len(x.shape), op, f"there is no axis {axis}")
+    return x.shape[:axis] + x.shape[axis + 1 :]
+
+
+def _combine_along(op: Op, x: Array) -> Array:
+    dtype, ufunc = op.result.dtype, REDUCTIONS[op.attrs["kind"]]
+    wide = x.astype(np.float32) if arithmetic.is_narrow_float(dtype) else x
+    if op.name == "scan":
+        return ufunc.accumulate(wide, axis=op.attrs["axis"], dtype=wide.dtype).astype(dtype.numpy)
+    start = arithmetic.identity_of(op.attrs["kind"], dtype)
+    return ufunc.reduce(wide, axis=op.attrs["axis"], dtype=wide.dtype, initial=start).astype(dtype.numpy)
+
+
+@_define("reduce", _combine_along)
+@_define("scan", _combine_along)
+def _reduce_or_scan(op: Op) -> list[TileType]:
+    """reduce(x) {kind, axis} drops the axis; scan(x) {kind, axis} is inclusive. `kind` names a binary op."""
+    (x,), kind = op.operands, op.attrs["kind"]
+    kinds = _BITS if kind in ("and", "or", "xor") else _NUMBER
+    _require(kind in REDUCTIONS and x.dtype.kind in kinds, op, f"'{kind}' is not defined for {x.dtype}")
+    rest = _without_axis(op, x)
+    return [x.type if op.name == "scan" else TileType(x.dtype, rest)]
+
+
+@_define("reduce_with")
+@_define("scan_with")
+def _reduce_or_scan_with(op: Op) -> list[TileType]:
+    """reduce_with(*xs) {axis} and scan_with likewise. The region combines scalars: (*left, *right) -> *both."""
+    (region,), scalars = op.regions, [TileType(x.dtype) for x in op.operands]
+    _require(len({x.shape for x in op.operands}) == 1, op, "the inputs must have one shape")
+    fits = _types(region.params) == scalars * 2 and _types(region.yields) == scalars
+    _require(fits, op, f"the combining function must return {scalars}, not {_types(region.yields)}")
+    rest = _without_axis(op, op.operands[0])
+    return [x.type if op.name == "scan_with" else TileType(x.dtype, rest) for x in op.operands]
+
+
+def _sorted(op: Op, x: Array) -> Array:
+    wide = x.astype(np.float32) if arithmetic.is_narrow_float(op.result.dtype) else x
+    ascending = np.sort(wide, axis=-1).astype(x.dtype)
+    return ascending[..., ::-1] if op.attrs["descending"] else ascending
+
+
+@_define("sort", _sorted)
+def _sort(op: Op) -> list[TileType]:
+    """sort(x) {descending}: along the last axis."""
+    (x,) = op.operands
+    _require(x.shape and x.dtype.kind in _NUMBER, op, "needs a tile of numbers")
+    return [x.type]
+
+
+def _count(op: Op, x: Array) -> Array:
+    bins = op.attrs["bins"]
+    return np.bincount(x[(x >= 0) & (x < bins)], minlength=bins).astype(np.int32)
+
+
+@_define("histogram", _count)
+def _histogram(op: Op) -> list[TileType]:
+    """histogram(x) {bins}: how often each of 0 .. bins - 1 occurs; other values don't count."""
+    (x,) = op.operands
+    _require(len(x.shape) == 1 and x.dtype is types.i32, op, "needs a one-dimensional tile of i32")
+    return [TileType(types.i32, (op.attrs["bins"],))]
+
+
+def _multiply(op: Op, a: Array, b: Array, acc: Array) -> Array:
+    wide = np.float32 if arithmetic.is_narrow_float(op.result.dtype) else acc.dtype
+    return (np.matmul(a.astype(wide), b.astype(wide)) + acc.astype(wide)).astype(acc.dtype)
+
+
+@_define("dot", _multiply)
+def _dot(op: Op) -> list[TileType]:
+    """dot(a, b, acc) {precision}: acc + a @ b, with one optional batch axis.
+
+    `precision` is what an NVIDIA GPU may do with fp32 operands: "tf32", "tf32x3" or "ieee".
+    """
+    a, b, acc = op.operands
+    _require(len(a.shape) == len(b.shape) and len(a.shape) in (2, 3), op, "needs two tiles of rank 2 or 3")
+    _require(a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2], op, "the shapes don't chain")
+    _require(acc.shape == (*a.shape[:-1], b.shape[-1]), op, "the accumulator has the wrong shape")
+    _require(a.dtype is b.dtype or (a.dtype.is_fp8() and b.dtype.is_fp8()), op, "the operands' dtypes differ")
+    _require(a.dtype.is_floating() == acc.dtype.is_floating(), op, "the accumulator has the wrong dtype")
+    return [acc.type]
+
+
+# Global memory. Within a program, these take effect in order. A load or store with a `tag` is
+# asynchronous: until `wait` names that tag, the loaded value must not be used.
+
+
+def _pointee(op: Op, numbers: Sequence[Value], masks: Sequence[Value]) -> TileType:
+    pointer = op.operands[0]
+    _require(isinstance(pointer.dtype, PointerType), op, "needs a pointer")
+    pointee = TileType(pointer.dtype.element_ty, pointer.shape)
+    _require(all(v.type == pointee for v in numbers), op, f"the value must be {pointee}")
+    _require(all(m.type == TileType(types.i1, pointer.shape) for m in masks), op, "the mask doesn't match")
+    return pointee
+
+
+@_define("load", reads=True)
+def _load(op: Op) -> list[TileType]:
+    """load(pointer) or load(pointer, mask, other)."""
+    _require(len(op.operands) in (1, 3), op, "a mask needs `other`")
+    return [_pointee(op, op.operands[2:], op.operands[1:2])]
+
+
+@_define("store", writes=True)
+def _store(op: Op) -> list[TileType]:
+    """store(pointer, value) or store(pointer, value, mask)."""
+    _pointee(op, op.operands[1:2], op.operands[2:])
+    return []
+
+
+ATOMICS = ("add", "max", "min", "and", "or", "xor", "xchg")
+
+
+@_define("atomic", reads=True, writes=True)
+def _atomic(op: Op) -> list[TileType]:
+    """atomic(pointer, value[, mask]) {kind}: gives the old values, and 0 in masked-off lanes."""
+    pointee, kind = _pointee(op, op.operands[1:2], op.operands[2:]), op.attrs["kind"]
+    kinds = _INTEGER if kind in ("and", "or", "xor") else _NUMBER
+    fits = kind in ATOMICS and pointee.element.kind in kinds and pointee.element.bits >= 16
+    _require(fits, op, f"atomic_{kind} is not defined for {pointee.element}")
+    return [pointee]
+
+
+@_define("atomic_cas", reads=True, writes=True)
+def _atomic_cas(op: Op) -> list[TileType]:
+    """atomic_cas(pointer, expected, value): compares bits, and gives the old values."""
+    return [_pointee(op, op.operands[1:], [])]
+
+
+@_define("wait", ordered=True)  # wait() {tag}
+@_define("barrier", ordered=True)  # barrier(): between the threads of one program on a GPU
+@_define("assume", ordered=True)  # assume(condition)
+@_define("assert", ordered=True)  # assert(condition) {message}: checked by the interpreter
+@_define("print", ordered=True)  # print(*values) {prefix}
+def _no_results(op: Op) -> list[TileType]:
+    return []
+
+
+# Control flow. There is no early exit: the front end turns `return` into branches.
+
+
+@_define("for")
+def _for(op: Op) -> list[TileType]:
+    """for(start, stop, step, *initial), with the region (index, *carried) -> *carried.
+
+    It counts down only if `step` is a negative constant; any other step below 1 means no iterations.
+    """
+    (body,), index, carried = op.regions, op.operands[0].type, _types(op.operands[3:])
+    fits = _types(op.operands[:3]) == [index] * 3 and not index.shape and index.element.kind in _INTEGER
+    _require(fits, op, "the bounds must be integer scalars of one type")
+    fits = _types(body.params) == [index, *carried] and _types(body.yields) == carried
+    _require(fits, op, "the carried values change type")
+    return carried
+
+
+@_define("while")
+def _while(op: Op) -> list[TileType]:
+    """while(*initial), with the regions (*carried) -> condition and (*carried) -> *carried."""
+    (test, body), carried = op.regions, _types(op.operands)
+    _require(_types(test.yields) == [TileType(types.i1)], op, "the condition must be one bool")
+    fits = _types(test.params) == _types(body.params) == _types(body.yields) == carried
+    _require(fits, op, "the carried values change type")
+    return carried
+
+
+@_define("if")
+def _if(op: Op) -> list[TileType]:
+    """if(condition), with two regions that yield the results."""
+    then, otherwise = op.regions
+    _require(_types(op.operands) == [TileType(types.i1)], op, "the condition must be one bool")
+    _require(_types(then.yields) == _types(otherwise.yields), op, "the arms yield different types")
+    return _types(then.yields)
