@@ -1,0 +1,159 @@
+"""Rewrites the IR until each op has one Triton spelling that keeps its operands' types."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.ir import OPS, Function, Op, PointerType, Rewriter, TileType, Value, has_effects, types
+from tilewright.ir.arithmetic import is_narrow_float
+from tilewright.ir.ops import COMPARISONS
+
+# What Triton computes in 16-bit floats without promoting or refusing them.
+_NARROW_ARITHMETIC = {"add", "sub", "mul", "abs", *COMPARISONS}
+_MOVES = {"select", "cast", "bitcast", "hint"}
+_BUILT_IN = {"reduce": ("add", "max", "min"), "scan": ("add", "mul")}
+
+
+def legalize(function: Function) -> Function:
+    return _Legalizer().run(function)
+
+
+def fit_dots(function: Function, has_tf32: bool) -> Function:
+    """Gives each dot an inner extent and a precision that the matrix units take. Run `pad_tiles` first."""
+    return _DotFitter(has_tf32).run(function)
+
+
+class _Legalizer(Rewriter):
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if handler := getattr(self, f"_{op.name}", None):
+            return handler(op, *operands)
+        if OPS[op.name].elementwise and op.name not in _MOVES and is_narrow_float(operands[0].dtype):
+            if operands[0].dtype.is_fp8() or op.name not in _NARROW_ARITHMETIC:
+                return self._widened(op, operands)
+        return self.copy(op, operands)
+
+    def _widen(self, x: Value) -> Value:
+        if x.dtype.bits >= 32:
+            return x
+        return self.cast(x, types.fp32 if x.dtype.is_floating() else types.i32)
+
+    def _widened(self, op: Op, operands: Sequence[Value]) -> list[Value]:
+        return [self.cast(self.copy(op, [self._widen(x) for x in operands])[0], op.result.dtype)]
+
+    def _wait(self, op: Op) -> list[Value]:
+        return []  # Triton waits for a load where its value is used
+
+    def _cast(self, op: Op, x: Value) -> list[Value]:
+        ends = (x.dtype, op.attrs["to"])
+        direct = all(t.is_floating() and t.bits <= 32 for t in ends) and not all(t.is_fp8() for t in ends)
+        if any(map(is_narrow_float, ends)) and not direct:
+            return [self.cast(self.cast(x, types.fp32), ends[1])]
+        return self.copy(op, [x])
+
+    def _umulhi(self, op: Op, a: Value, b: Value) -> list[Value]:
+        bits = a.dtype.bits
+        if bits >= 32:
+            return self.copy(op, [a, b])
+        a, b = (self.cast(self.cast(x, types.integer_type(bits, signed=False)), types.u32) for x in (a, b))
+        return [self.cast(self.binary("shr", self.value("mul", a, b), bits), op.result.dtype)]
+
+    def _gather(self, op: Op, x: Value, index: Value) -> list[Value]:
+        index = self.cast(index, types.i32)
+        if x.dtype.is_ptr():
+            (taken,) = self.copy(op, [self.value("bitcast", x, to=types.i64), index])
+            return [self.value("bitcast", taken, to=x.dtype)]
+        return self._widened(op, [x, index]) if x.dtype.is_bool() else self.copy(op, [x, index])
+
+    def _reshape(self, op: Op, x: Value) -> list[Value]:
+        if op.result.shape or not x.shape or x.dtype.is_ptr():
+            return self.copy(op, [x])
+        only = self._widen(self.reshape(x, [1]))  # older Tritons cannot reshape a tile into a scalar
+        return [self.cast(self.value("reduce", only, kind="max", axis=0), x.dtype)]
+
+    def _reduce(self, op: Op, x: Value) -> list[Value]:
+        kind = op.attrs["kind"]
+        if kind in _BUILT_IN[op.name]:
+            return self._widened(op, [x])
+        wide = self._widen(x)
+        combine = self.region([TileType(wide.dtype)] * 2, lambda a, b: [self.value(kind, a, b)])
+        combined = self.append(f"{op.name}_with", [wide], [combine], axis=op.attrs["axis"]).result
+        return [self.cast(combined, x.dtype)]
+
+    _scan = _reduce
+
+    def _sort(self, op: Op, x: Value) -> list[Value]:
+        return [x] if x.shape[-1] == 1 else self._widened(op, [x])
+
+    def _dot(self, op: Op, a: Value, b: Value, acc: Value) -> list[Value]:
+        total = acc if acc.dtype is types.fp16 and a.dtype is not types.bf16 and a.dtype.bits <= 16 else None
+        total = total or self._widen(acc)
+        if types.fp64 in (a.dtype, acc.dtype):
+            a, b, total = (self.cast(x, types.fp64) for x in (a, b, total))
+        if a.dtype.is_floating() or (a.dtype is types.i8 and total.dtype is types.i32):
+            return [self.cast(self.copy(op, [a, b, total])[0], acc.dtype)]
+        shape = (*a.shape, b.shape[-1])  # the matrix units take no other integers
+        a = self.broadcast(self.reshape(self.cast(a, total.dtype), (*a.shape, 1)), shape)
+        b = self.broadcast(self.reshape(self.cast(b, total.dtype), (*b.shape[:-2], 1, *b.shape[-2:])), shape)
+        products = self.value("reduce", self.value("mul", a, b), kind="add", axis=len(shape) - 2)
+        return [self.cast(self.value("add", total, products), acc.dtype)]
+
+    def _atomic_cas(self, op: Op, pointer: Value, expected: Value, x: Value) -> list[Value]:
+        if not x.dtype.is_floating():
+            return self.copy(op, [pointer, expected, x])
+        bits = types.integer_type(x.dtype.bits, signed=True)
+        operands = [self.value("bitcast", v, to=bits) for v in (expected, x)]
+        (old,) = self.copy(op, [self.value("bitcast", pointer, to=PointerType(bits)), *operands])
+        return [self.value("bitcast", old, to=x.dtype)]
+
+    def _for(self, op: Op, *operands: Value) -> list[Value]:
+        dtype = operands[0].dtype
+        if dtype in (types.i32, types.i64):
+            return self.copy(op, operands)
+        bounds = [self.cast(bound, types.i64) for bound in operands[:3]]  # Triton compares them as signed
+
+        def body(index: Value, *carried: Value) -> list[Value]:
+            return self.inline(op.regions[0], [self.cast(index, dtype), *carried])
+
+        return self.loop(bounds, operands[3:], body, **op.attrs)
+
+    def _while(self, op: Op, *initial: Value) -> list[Value]:
+        """Python's loop tests one expression, so a longer test moves before the loop and to its end."""
+        test, body = op.regions
+        simple = all(len(o.results) == 1 and not o.regions and not has_effects(o) for o in test.ops)
+        if simple and len(test.ops) <= 8 and not any(OPS[o.name].reads for o in test.ops):
+            return self.copy(op, initial)
+
+        def tested(carried: Sequence[Value]) -> list[Value]:
+            return [*self.inline(test, carried), *carried]
+
+        operands = tested(initial)
+        carried_types = [v.type for v in operands]
+        regions = [
+            self.region(carried_types, lambda going, *_: [going]),
+            self.region(carried_types, lambda _, *carried: tested(self.inline(body, carried))),
+        ]
+        return self.append("while", operands, regions, **op.attrs).results[1:]
+
+
+class _DotFitter(Rewriter):
+    def __init__(self, has_tf32: bool) -> None:
+        super().__init__()
+        self.precision = {} if has_tf32 else {"precision": "ieee"}
+
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name != "dot":
+            return self.copy(op, operands)
+        a, b, acc = operands
+        factor, rank = (32 if a.dtype.bits == 8 else 16) // a.shape[-1], len(a.shape)
+        if factor > 1:
+            a, b = self._spread(a, rank - 1, factor), self._spread(b, rank - 2, factor)
+        return [self.value("dot", a, b, acc, **(op.attrs | self.precision))]
+
+    def _spread(self, x: Value, axis: int, factor: int) -> Value:
+        """Puts `factor - 1` zeros after each element along `axis`."""
+        before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        shape = (*before, extent, factor, *after)
+        copies = self.broadcast(self.reshape(x, (*before, extent, 1, *after)), shape)
+        is_first = self.binary("eq", self.iota(shape, axis + 1), 0)
+        spread = self.value("select", is_first, copies, self.const(0, x.dtype, shape))
+        return self.reshape(spread, (*before, extent * factor, *after))

@@ -1,0 +1,210 @@
+"""Prints the IR as a Triton module. Nothing here needs Triton itself."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tilewright.backends.gpu.expressions import Expr, expression, keywords, type_name
+from tilewright.backends.gpu.legalize import legalize
+from tilewright.errors import SourceLine
+from tilewright.ir import OPS, Block, Function, Names, Op, Value, has_effects, types
+
+_RESERVED = {*keyword.kwlist, "tl", "triton", "libdevice", "range", "float", "LAUNCH_OPTIONS"}
+_LOOP_HINTS = ("num_stages", "loop_unroll_factor", "disallow_acc_multi_buffer", "flatten", "disable_licm")
+_LONGEST_INLINE = 72  # a longer expression gets a name
+
+Line = tuple[str, SourceLine | None]
+
+
+@dataclass(frozen=True)
+class TritonModule:
+    text: str
+    kernel: str  # its name in the text
+    params: tuple[str, ...]
+    body_origins: tuple[SourceLine | None, ...]  # the user's line for each line of the kernel, from `def` on
+
+
+def print_triton(function: Function, libdevice: str = "triton.language.extra") -> str:
+    """The kernel as a module, with its name and parameters. `libdevice` is the package that has that module.
+
+    Tile sizes stay as they are, and Triton's own rules hold for what it leaves undefined.
+    """
+    return triton_module(function, libdevice).text
+
+
+def triton_module(function: Function, libdevice: str = "triton.language.extra") -> TritonModule:
+    function = legalize(function)
+    printer = _Printer(function)
+    printer.block(function.body)
+    kernel = [(printer.signature(), function.loc), *(printer.lines or [("    pass", None)])]
+    definitions = [*printer.helpers, "\n".join([printer.decorator(), *(text for text, _ in kernel)])]
+    imports = ["import triton", "import triton.language as tl"]
+    if any("libdevice." in text for text in definitions):
+        imports.append(f"from {libdevice} import libdevice")
+    text = "\n\n\n".join(["\n".join(imports), *definitions]) + "\n"
+    return TritonModule(text, printer.kernel, tuple(printer.params), tuple(loc for _, loc in kernel))
+
+
+def _is_safe(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and name not in _RESERVED
+
+
+class _Printer:
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        given = [function.name, *(p.name for p in function.params)]
+        self.names = Names([*_RESERVED, *filter(_is_safe, given)])
+        self.kernel, *self.params = (name if _is_safe(name) else self.names.fresh(name) for name in given)
+        self.exprs: dict[Value, Expr] = {}
+        self.lines: list[Line] = []
+        self.helpers: list[str] = []  # the combining functions of reductions and scans
+        self.depth = 1
+        self.loc: SourceLine | None = None
+        self.uses: Counter[Value] = Counter()
+        self.user_block: dict[Value, Block] = {}
+        self._count_uses(function.body)
+        self._name(function.params, self.params)
+
+    def _count_uses(self, block: Block) -> None:
+        for value in (*(v for op in block.ops for v in op.operands), *block.yields):
+            self.uses[value] += 1
+            self.user_block[value] = block
+        for op in block.ops:
+            for region in op.regions:
+                self._count_uses(region)
+
+    def decorator(self) -> str:
+        """Triton would turn the argument 1 into a constant, which has no dtype."""
+        pairs = zip(self.function.params, self.params)
+        loose = [name for p, name in pairs if p.dtype.is_int() and p.name not in self.function.aligned]
+        return f"@triton.jit(do_not_specialize={loose})".replace("'", '"') if loose else "@triton.jit"
+
+    def signature(self) -> str:
+        def declared(param: Value, name: str) -> str:
+            inferred = param.dtype.is_ptr() or param.dtype in (types.i1, types.i32, types.fp32)
+            return name if inferred else f"{name}: {type_name(param.dtype)}"
+
+        return f"def {self.kernel}({', '.join(map(declared, self.function.params, self.params))}):"
+
+    def _emit(self, text: str) -> None:
+        self.lines.append(("    " * self.depth + text, self.loc))
+
+    @contextmanager
+    def _suite(self, header: str) -> Iterator[None]:
+        self._emit(header)
+        count = len(self.lines)
+        self.depth += 1
+        yield
+        if len(self.lines) == count:
+            self._emit("pass")
+        self.depth -= 1
+
+    def _name(self, values: Sequence[Value], names: Sequence[str] | None = None) -> list[str]:
+        names = [self.names.fresh(v.name) for v in values] if names is None else list(names)
+        for value, name in zip(values, names, strict=True):
+            self.exprs[value] = Expr(name, value.type, value.shape)
+        return names
+
+    def block(self, block: Block, all_inline: bool = False) -> list[str]:
+        """Prints the ops, and returns the text of what the block yields."""
+        for op in block.ops:
+            self.loc = op.loc
+            operands = [self.exprs[v] for v in op.operands]
+            if op.regions:
+                getattr(self, f"_{op.name}")(op, operands)
+                continue
+            expr = expression(op, operands)
+            if not any(self.uses[v] for v in op.results):
+                if has_effects(op):
+                    self._emit(expr.text)
+                self._name(op.results, ["_"] * len(op.results))
+            elif len(op.results) > 1:
+                self._emit(f"{', '.join(self._name(op.results))} = {expr.text}")
+            elif all_inline or self._stays_inline(op, expr, block):
+                self.exprs[op.result] = expr
+            else:
+                name = self.names.fresh(op.result.name)
+                self._emit(f"{name} = {expr.text}")
+                self.exprs[op.result] = Expr(name, expr.type, expr.shape)
+        return [self.exprs[v].whole.text for v in block.yields]
+
+    def _stays_inline(self, op: Op, expr: Expr, block: Block) -> bool:
+        if expr.constant is not None or re.fullmatch(r"\w+(\[[:, None]*\])?", expr.text):
+            return True
+        result = op.result
+        if OPS[op.name].reads or self.uses[result] > 1 or self.user_block[result] is not block:
+            return False
+        return result in block.yields or (not result.name and len(expr.text) <= _LONGEST_INLINE)
+
+    def _assign(self, names: Sequence[str], texts: Sequence[str]) -> None:
+        """Sets all the names at once."""
+        pairs = [(name, text) for name, text in zip(names, texts) if name != text]
+        words = [set(re.findall(r"\w+", text)) for _, text in pairs]
+        if any(name in later for k, (name, _) in enumerate(pairs) for later in words[k + 1 :]):
+            pairs = [(", ".join(name for name, _ in pairs), ", ".join(text for _, text in pairs))]
+        for name, text in pairs:
+            self._emit(f"{name} = {text}")
+
+    def _carry(self, op: Op, initial: Sequence[Expr]) -> list[str]:
+        """Starts one variable for each value that a loop carries."""
+        count = len(initial)
+        params = [region.params[len(region.params) - count :] for region in op.regions]
+        names = [self.names.fresh(p.name or r.name) for p, r in zip(params[-1], op.results)]
+        self._assign(names, [x.whole.text for x in initial])
+        for values in (*params, op.results):
+            self._name(values, names)
+        return names
+
+    def _loop_body(self, header: str, body: Block, names: Sequence[str]) -> None:
+        with self._suite(header):
+            texts = self.block(body)
+            # Triton takes a variable for unchanged if it is given another's value and both began equal.
+            copied = [text in names and text != name for name, text in zip(names, texts)]
+            self._assign(names, [f"tl.where(True, {t}, {t})" if c else t for t, c in zip(texts, copied)])
+
+    def _for(self, op: Op, operands: list[Expr]) -> None:
+        (body,), bounds = op.regions, operands[:3]
+        names = self._carry(op, operands[3:])
+        texts = [bound.bare.text for bound in bounds]
+        if body.params[0].dtype is types.i64 and all(bound.constant is not None for bound in bounds):
+            texts[0] = bounds[0].text
+        if bounds[2].constant is not None:
+            texts[2:] = [] if bounds[2].constant == 1 else [str(bounds[2].constant)]
+        hints = keywords(op, *_LOOP_HINTS, "warp_specialize")
+        (index,) = self._name(body.params[:1])
+        steps = f"{'tl.' if hints else ''}range({', '.join([*texts, *hints])})"
+        self._loop_body(f"for {index} in {steps}:", body, names)
+
+    def _while(self, op: Op, operands: list[Expr]) -> None:
+        names = self._carry(op, operands)
+        (condition,) = self.block(op.regions[0], all_inline=True)
+        self._loop_body(f"while {condition}:", op.regions[1], names)
+
+    def _if(self, op: Op, operands: list[Expr]) -> None:
+        names = self._name(op.results)
+        for header, arm in zip((f"if {operands[0].text}:", "else:"), op.regions):
+            if header != "else:" or arm.ops or names:
+                with self._suite(header):
+                    self._assign(names, self.block(arm))
+
+    def _reduce_with(self, op: Op, operands: list[Expr]) -> None:
+        (region,), outer = op.regions, (self.lines, self.depth)
+        helper = self.names.fresh("combine")
+        self.lines, self.depth = [], 0
+        with self._suite(f"def {helper}({', '.join(self._name(region.params))}):"):
+            self._emit(f"return {', '.join(self.block(region))}")
+        self.helpers.append("\n".join(["@triton.jit", *(text for text, _ in self.lines)]))
+        (self.lines, self.depth), self.loc = outer, op.loc
+        tiles = ", ".join(x.whole.text for x in operands)
+        function = "tl.reduce" if op.name == "reduce_with" else "tl.associative_scan"
+        arguments = f"({tiles})" if len(operands) > 1 else tiles
+        self._emit(
+            f"{', '.join(self._name(op.results))} = {function}({arguments}, {op.attrs['axis']}, {helper})"
+        )
+
+    _scan_with = _reduce_with

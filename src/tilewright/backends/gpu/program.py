@@ -1,0 +1,98 @@
+"""Turns the IR into a Triton module for one target, and that into machine code."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.backends.base import Options
+from tilewright.backends.gpu.guards import guard_edge_cases
+from tilewright.backends.gpu.legalize import fit_dots
+from tilewright.backends.gpu.printer import triton_module
+from tilewright.errors import CompileError, SourceLine
+from tilewright.ir import Function, types
+from tilewright.passes import run_passes
+from tilewright.passes.barriers import insert_barriers
+from tilewright.passes.padding import pad_tiles
+from tilewright.passes.simplify import simplify
+from tilewright.targets import GpuTarget
+
+_DEFAULT_WARPS = 4
+
+
+def launch_options(target: GpuTarget, options: Options) -> dict[str, Any]:
+    """The options that this target knows. Warps beyond its limit are dropped, which changes no result."""
+    known = {name: options[name] for name in target.options if options.get(name) is not None}
+    warps = known.get("num_warps", _DEFAULT_WARPS)
+    if not isinstance(warps, int) or warps < 1 or warps & (warps - 1):
+        raise CompileError(f"num_warps must be a power of two, not {warps!r}")
+    return known | {"num_warps": min(warps, target.max_threads // target.warp_size)}
+
+
+class TritonProgram:
+    def __init__(self, function: Function, target: GpuTarget, options: Options) -> None:
+        self.target = target
+        self.options = launch_options(target, options)
+        self.function = run_passes(
+            function,
+            pad_tiles,
+            functools.partial(fit_dots, has_tf32=target.has_tf32),
+            simplify,
+            functools.partial(insert_barriers, threads=self.options["num_warps"] * target.warp_size),
+            guard_edge_cases,
+        )
+        self.module = triton_module(self.function)
+        self.source = f"{self.module.text}\n\nLAUNCH_OPTIONS = {self.options}\n"
+        self._binaries: dict[str, Any] = {}
+
+    @functools.cached_property
+    def kernel(self) -> Any:
+        """The module's `@triton.jit` function. Triton reads its source back through linecache."""
+        path = f"tilewright/{hashlib.sha256(self.source.encode()).hexdigest()[:16]}/{self.module.kernel}.py"
+        linecache.cache[path] = (len(self.source), None, self.source.splitlines(keepends=True), path)
+        namespace: dict[str, Any] = {"__name__": "tilewright_generated"}
+        exec(compile(self.source, path, "exec", dont_inherit=True), namespace)
+        return namespace[self.module.kernel]
+
+    def binary(self, arch: str, warp_size: int) -> Any:
+        """Triton's compiled kernel. Triton keeps it in a disk cache of its own."""
+        if arch not in self._binaries:
+            self._binaries[arch] = self._compile(arch, warp_size)
+        return self._binaries[arch]
+
+    def _compile(self, arch: str, warp_size: int) -> Any:
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        params, aligned = self.function.params, self.function.aligned
+        signature = {
+            name: "u1" if p.dtype is types.i1 else p.dtype.name for name, p in zip(self.module.params, params)
+        }
+        hints = {(k,): [["tt.divisibility", 16]] for k, p in enumerate(params) if p.name in aligned}
+        chip = GPUTarget(
+            self.target.triton_backend, int(arch[3:]) if arch.startswith("sm_") else arch, warp_size
+        )
+        try:
+            source = triton.compiler.ASTSource(self.kernel, signature, attrs=hints)
+            return triton.compile(source, chip, dict(self.options))
+        except Exception as error:  # Triton raises many kinds, some of them bare
+            causes = _chain(error)
+            reason = getattr(causes[-1], "error_message", None) or str(causes[-1]) or repr(causes[-1])
+            message = f"Triton cannot compile {self.function.name} for {arch}: {reason.strip()}"
+            raise CompileError(message, self._origin(causes)) from error
+
+    def _origin(self, causes: Sequence[BaseException]) -> SourceLine | None:
+        """The user's line for the generated one that Triton blames."""
+        for error in causes:
+            line, text = getattr(getattr(error, "node", None), "lineno", 0), getattr(error, "src", "") or ""
+            if line and re.match(rf"def {self.module.kernel}\(", text):
+                return self.module.body_origins[line - 1]
+        return self.function.loc
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    return [error, *(_chain(error.__cause__) if error.__cause__ else [])]
