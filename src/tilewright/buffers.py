@@ -78,7 +78,9 @@ def describe(x: Any) -> Buffer:
     if is_torch_tensor(x):
         return _describe_tensor(x)
     view = dlpack.borrow(x)
-    return Buffer(view, view.address, _dtype(view.dtype), view.shape, view.strides, view.device, view.readonly)
+    return Buffer(
+        view, view.address, _dtype(view.dtype), view.shape, view.strides, view.device, view.readonly
+    )
 
 
 def _dtype(name: str) -> ScalarType:

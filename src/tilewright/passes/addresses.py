@@ -38,7 +38,7 @@ class View:
     conditions: tuple[Condition, ...]
 
     def kind(self, axis: int) -> str:
-        """"uniform", "affine", "index" (it adds a vector that varies along no other axis) or "general"."""
+        """ "uniform", "affine", "index" (it adds a vector that varies along no other axis) or "general"."""
         tiles = [lanes for lanes in self.offset.index_tiles if axis in lanes.axes]
         if not tiles:
             return "affine" if self.offset.varies_along(axis) else "uniform"
@@ -76,7 +76,9 @@ def conditions_of(mask: Value, forms: AffineForms) -> list[Condition]:
         seen.add(key)
         if op := value.made_by("and"):
             pending += [(operand, axes) for operand in reversed(op.operands)]
-        elif (op := value.made_by("broadcast", "reshape", "permute")) and (moves := axis_mapping(op)) is not None:
+        elif (op := value.made_by("broadcast", "reshape", "permute")) and (
+            moves := axis_mapping(op)
+        ) is not None:
             pending.append((op.operands[0], {old: axes[new] for old, new in moves.items()}))
         else:
             slack = _slack(value, forms)
@@ -110,7 +112,9 @@ def pointer_origins(function: Function) -> dict[Value, frozenset[str | None]]:
     while changed:
         changed = False
         for sources, names in flows:
-            found = frozenset().union(*(origins.get(v, ()) for v in sources)) if sources else frozenset([None])
+            found = (
+                frozenset().union(*(origins.get(v, ()) for v in sources)) if sources else frozenset([None])
+            )
             for value in names:
                 changed |= origins.get(value) != found
                 origins[value] = found

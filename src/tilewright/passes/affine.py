@@ -169,7 +169,9 @@ class AffineForms:
                 return index + Affine.number(op.attrs["start"])
             case "broadcast" | "reshape" | "permute":
                 mapping = axis_mapping(op)
-                return forms[0] if forms[0].is_uniform else None if mapping is None else forms[0].moved(mapping)
+                return (
+                    forms[0] if forms[0].is_uniform else None if mapping is None else forms[0].moved(mapping)
+                )
             case "add" | "addptr":
                 return forms[0] + forms[1]
             case "sub":
@@ -181,7 +183,9 @@ class AffineForms:
                 return forms[0] * Affine.number(1 << (forms[1].constant or 0))
             case "hint":
                 return forms[0]
-            case "cast" if _is_offset(op.operands[0].dtype) and op.operands[0].dtype.bits <= op.result.dtype.bits:
+            case "cast" if (
+                _is_offset(op.operands[0].dtype) and op.operands[0].dtype.bits <= op.result.dtype.bits
+            ):
                 return forms[0]
         return None
 

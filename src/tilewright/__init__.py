@@ -1,0 +1,53 @@
+"""Tile kernels for LLM serving: written once, run on CPU, GPU and NPU."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from tilewright import language as tl
+from tilewright.errors import CompileError, Error, KernelFault, LaunchError, MemoryOverflowError
+from tilewright.runtime.compiler import cache_info
+from tilewright.runtime.context import target
+from tilewright.runtime.decorator import jit
+from tilewright.runtime.interception import intercept_triton
+from tilewright.runtime.sizes import cdiv, next_power_of_2
+from tilewright.runtime.tuning import Config, autotune, heuristics
+
+__version__ = "0.1.0"
+
+jit_kernel = jit
+
+# The names that are imported on first use, by the module that has them.
+_LAZY: dict[str, tuple[str, ...]] = {}
+_HOMES = {name: module for module, names in _LAZY.items() for name in names}
+_SUBPACKAGES = ("ops", "serving")
+
+__all__ = [
+    "CompileError",
+    "Config",
+    "Error",
+    "KernelFault",
+    "LaunchError",
+    "MemoryOverflowError",
+    "autotune",
+    "cache_info",
+    "cdiv",
+    "heuristics",
+    "intercept_triton",
+    "jit",
+    "jit_kernel",
+    "next_power_of_2",
+    "target",
+    "tl",
+]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"tilewright.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tilewright' has no attribute '{name}'")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]

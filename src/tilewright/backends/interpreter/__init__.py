@@ -1,0 +1,47 @@
+"""`cpu_sim`: runs the IR one program at a time on NumPy. It is what the other back ends must agree with."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, Options
+from tilewright.backends.interpreter.memory import Accesses, Memory
+from tilewright.backends.interpreter.program import Program
+from tilewright.buffers import Buffer
+from tilewright.ir import Function, format_function
+from tilewright.ir.arithmetic import as_number
+
+
+class InterpreterExecutable(Executable):
+    runs_on = "interpreter"
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.source = format_function(function)
+        self._accesses = Accesses(function)
+
+    def launch(self, grid: Grid, arguments: Sequence[Argument]) -> None:
+        named = {p.name: a for p, a in zip(self.function.params, arguments) if isinstance(a, Buffer)}
+        memory = Memory(self._accesses, named, grid)
+        with np.errstate(all="ignore"):
+            values = [
+                p.dtype.numpy.type(a.address if isinstance(a, Buffer) else as_number(a, p.dtype))
+                for p, a in zip(self.function.params, arguments)
+            ]
+            for z, y, x in itertools.product(*map(range, reversed(grid))):
+                memory.begin_program()
+                Program(memory, (x, y, z), grid).run(self.function.body, values)
+
+    def files(self) -> dict[str, str]:
+        return {f"{self.function.name}.ir": self.source}
+
+
+class InterpreterBackend(Backend):
+    def compile(self, function: Function, options: Options) -> Executable:
+        return InterpreterExecutable(function)
+
+    def availability(self) -> Availability:
+        return Availability("interpreter", "checks bounds and races; slow")

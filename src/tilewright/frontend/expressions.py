@@ -1,0 +1,201 @@
+"""Evaluates a kernel's expressions: constants as Python does, tiles by emitting IR."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.errors import CompileError, SourceLine
+from tilewright.frontend.foreign import adopt
+from tilewright.frontend.scope import BUILTINS, Outside
+from tilewright.frontend.source import KernelSource
+from tilewright.frontend.structures import flatten
+from tilewright.ir import OpBuilder
+from tilewright.language.tensor import Tensor, to_tensor, truth
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: lambda x: not x if isinstance(x, bool) else ~x,
+    ast.Not: lambda x: ~truth(x) if isinstance(x, Tensor) else not x,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+_TAKE_TILES = [BUILTINS[name] for name in ("len", "tuple", "list", "getattr", "hasattr")]
+_CONSTRUCTS = {"Lambda": "lambda", "NamedExpr": "':='", "MatMult": "'@' (use tl.dot)", "Dict": "a dict"}
+_CONSTRUCTS |= {"FunctionDef": "a nested function", "ImportFrom": "import", "GeneratorExp": "a generator"}
+
+
+def unsupported(node: ast.AST) -> CompileError:
+    kind = type(node).__name__
+    return CompileError(f"{_CONSTRUCTS.get(kind, repr(kind.lower()))} is not supported in a kernel")
+
+
+class Expressions(ABC):
+    """One call of one jit function."""
+
+    def __init__(self, source: KernelSource, builder: OpBuilder, outside: Outside, caller: SourceLine | None):
+        self.source = source
+        self.builder = builder
+        self.outside = outside
+        self.caller = caller
+        self.variables: dict[str, Any] = {}
+        self._lines: dict[int, SourceLine] = {}
+
+    @abstractmethod
+    def inline(self, callee: KernelSource, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def choose(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any: ...
+
+    @abstractmethod
+    def assign(self, target: ast.expr, value: Any) -> None: ...
+
+    @abstractmethod
+    def unrolled(self, iterable: Any) -> Sequence[Any]: ...
+
+    def locate(self, node: ast.expr | ast.stmt) -> None:
+        if node.lineno not in self._lines:
+            self._lines[node.lineno] = self.source.line(node.lineno, self.caller)
+        self.builder.loc = self._lines[node.lineno]
+
+    def evaluate(self, node: ast.expr | None) -> Any:
+        match node:
+            case None:
+                return None
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return (
+                    self.variables[name] if name in self.variables else self.outside.name(self.source, name)
+                )
+            case ast.Attribute(holder, name):
+                return self.outside.attribute(self.evaluate(holder), name)
+            case ast.Call():
+                return self._call(node)
+            case ast.BinOp(left, op, right):
+                return self.operate(node, op, self.evaluate(left), self.evaluate(right))
+            case ast.UnaryOp(op, operand):
+                return self.operate(node, op, self.evaluate(operand))
+            case ast.Compare():
+                return self._compare(node)
+            case ast.BoolOp():
+                return self._logical(node)
+            case ast.IfExp(test, body, orelse):
+                if isinstance(condition := self.evaluate(test), Tensor):
+                    return self.choose(condition, lambda: self.evaluate(body), lambda: self.evaluate(orelse))
+                return self.evaluate(body if condition else orelse)
+            case ast.Tuple(items) | ast.List(items):
+                return tuple(self._spread(items))
+            case ast.Subscript(holder, index):
+                return self._subscript(self.evaluate(holder), self.evaluate(index))
+            case ast.Slice(lower, upper, step):
+                return slice(self.evaluate(lower), self.evaluate(upper), self.evaluate(step))
+            case ast.ListComp(item, [loop]):
+                return self._comprehension(item, loop)
+            case ast.JoinedStr(parts):
+                return "".join(str(self.evaluate(part)) for part in parts)
+            case ast.FormattedValue(value):
+                return self.evaluate(value)
+        self.locate(node)
+        raise unsupported(node)
+
+    def operate(self, node: ast.expr | ast.stmt, op: ast.AST, *operands: Any) -> Any:
+        self.locate(node)
+        if type(op) not in _OPERATORS:
+            raise unsupported(op)
+        return _OPERATORS[type(op)](*operands)
+
+    def _compare(self, node: ast.Compare) -> Any:
+        values = [self.evaluate(side) for side in (node.left, *node.comparators)]
+        if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn):
+            if isinstance(node.ops[0], ast.Eq | ast.NotEq) and any(value is None for value in values):
+                return (values[0] is values[1]) == isinstance(node.ops[0], ast.Eq)
+            return self.operate(node, node.ops[0], *values)
+        if flatten(tuple(values)):
+            raise CompileError("'in' and chained comparisons need constants; combine tests with '&' and '|'")
+        return all(self.operate(node, op, a, b) for op, a, b in zip(node.ops, values, values[1:]))
+
+    def _logical(self, node: ast.BoolOp) -> Any:
+        """Short-circuits on constants only."""
+        is_and, combined, value = isinstance(node.op, ast.And), None, None
+        for operand in node.values:
+            value = self.evaluate(operand)
+            if not isinstance(value, Tensor):
+                if bool(value) != is_and:
+                    return value
+            elif combined is None:
+                combined = value
+            else:
+                combined = truth(combined) & truth(value) if is_and else truth(combined) | truth(value)
+        return value if combined is None else combined
+
+    def _subscript(self, holder: Any, index: Any) -> Any:
+        if isinstance(holder, int | float):
+            holder = to_tensor(holder)
+        if isinstance(index, Tensor) and not isinstance(holder, Tensor):
+            raise CompileError(f"a tuple's index must be a compile-time constant, not {index!r}")
+        return adopt(holder[index])
+
+    def _spread(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        values = []
+        for node in nodes:
+            values += self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+        return values
+
+    def _comprehension(self, item: ast.expr, loop: ast.comprehension) -> tuple[Any, ...]:
+        outer, results = self.variables, []
+        self.variables = dict(outer)
+        for value in self.unrolled(self.evaluate(loop.iter)):
+            self.assign(loop.target, value)
+            if all(self.evaluate(test) for test in loop.ifs):
+                results.append(self.evaluate(item))
+        self.variables = outer
+        return tuple(results)
+
+    def _call(self, node: ast.Call) -> Any:
+        self.locate(node)
+        function, args, kwargs = self.evaluate(node.func), self._spread(node.args), {}
+        for keyword in node.keywords:
+            if keyword.arg is None:
+                raise CompileError("'**' arguments are not supported in a kernel")
+            kwargs[keyword.arg] = self.evaluate(keyword.value)
+        self.locate(node)
+        if isinstance(function, KernelSource):
+            return self.inline(function, args, kwargs)
+        if (getattr(function, "__module__", None) or "").startswith("tilewright."):
+            args = [self._callable(value) for value in args]
+            kwargs = {name: self._callable(value) for name, value in kwargs.items()}
+        elif flatten((*args, *kwargs.values())) and not (
+            function in _TAKE_TILES or hasattr(function, "_make")
+        ):
+            advice = "use .to(dtype)" if function in (int, float, bool) else "is @tw.jit missing?"
+            raise CompileError(f"{ast.unparse(node.func)} is plain Python and cannot take a tile; {advice}")
+        return adopt(function(*args, **kwargs))
+
+    def _callable(self, value: Any) -> Any:
+        """Lets a function of the language, such as `reduce`, call a jit function."""
+        return (lambda *args: self.inline(value, args, {})) if isinstance(value, KernelSource) else value

@@ -1,0 +1,101 @@
+"""Resolves the names that a kernel takes from outside, and remembers what they were."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from tilewright import language as tl
+from tilewright.errors import CompileError
+from tilewright.frontend.foreign import Unsupported, adopt, member
+from tilewright.frontend.source import KernelSource
+from tilewright.language.tensor import Tensor, is_method, to_tensor
+
+
+class Guard(NamedTuple):
+    """Compiled code is current only while `holder[name]`, or that attribute of it, is still `value`."""
+
+    holder: Any
+    name: str
+    value: Any
+
+    def holds(self) -> bool:
+        if isinstance(self.holder, dict):
+            return self.holder.get(self.name, Guard) is self.value
+        return getattr(self.holder, self.name, Guard) is self.value
+
+
+def _extremum(on_constants: Callable[..., Any], on_tiles: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*values: Any, **options: Any) -> Any:
+        if any(isinstance(value, Tensor) for value in values):
+            return functools.reduce(functools.partial(on_tiles, **options), values)
+        return on_constants(*values)
+
+    return apply
+
+
+def _absolute(x: Any) -> Any:
+    return tl.abs(x) if isinstance(x, Tensor) else abs(x)
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    """Constants are not wrapped here, so whatever is no run-time value counts as a constexpr."""
+    return isinstance(value, kinds) or (kinds is tl.constexpr and not isinstance(value, Tensor))
+
+
+BUILTINS: dict[str, Any] = {
+    name: getattr(builtins, name)
+    for name in ("len", "int", "float", "bool", "str", "tuple", "list", "getattr", "hasattr", "round", "pow")
+}
+BUILTINS |= {"range": tl.range, "print": tl.device_print, "abs": _absolute, "isinstance": _is_instance}
+BUILTINS |= {"min": _extremum(min, tl.minimum), "max": _extremum(max, tl.maximum)}
+
+
+class Outside:
+    """Everything that one compile looks up beyond its functions' own variables."""
+
+    def __init__(self) -> None:
+        self.guards: dict[tuple[int, str], Guard] = {}
+
+    def _watch(self, holder: Any, name: str, value: Any) -> Any:
+        self.guards[id(holder), name] = Guard(holder, name, value)
+        return adopt(value)
+
+    def name(self, source: KernelSource, name: str) -> Any:
+        code = source.fn.__code__
+        if name in code.co_freevars:
+            cell = (source.fn.__closure__ or ())[code.co_freevars.index(name)]
+            return self._watch(cell, "cell_contents", cell.cell_contents)
+        if name in source.fn.__globals__:
+            return self._watch(source.fn.__globals__, name, source.fn.__globals__[name])
+        if name in BUILTINS:
+            return BUILTINS[name]
+        if name in code.co_varnames:
+            raise CompileError(
+                f"'{name}' is not defined here; a name first bound in a loop, or in only one arm of a "
+                "run-time `if`, does not outlive it"
+            )
+        if hasattr(builtins, name):
+            raise CompileError(f"Python's '{name}' is not supported in a kernel")
+        raise CompileError(f"the name '{name}' is not defined")
+
+    def attribute(self, holder: Any, name: str) -> Any:
+        if isinstance(holder, Unsupported):
+            return Unsupported(f"{holder.name}.{name}")
+        if isinstance(holder, ModuleType) and holder.__name__.startswith("tilewright.language"):
+            return member(holder, name)
+        if isinstance(holder, int | float) and (name in ("dtype", "shape") or is_method(name)):
+            holder = to_tensor(holder)
+        if name == "value" and (isinstance(holder, Tensor) or not hasattr(holder, name)):
+            return holder  # of a constexpr
+        value = getattr(holder, name)
+        # A property or a method is made anew each time, so its identity says nothing.
+        is_stored = hasattr(holder, "__dict__") and getattr(holder, name) is value
+        return self._watch(holder, name, value) if is_stored and not _is_ours(holder) else adopt(value)
+
+
+def _is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith("tilewright.")

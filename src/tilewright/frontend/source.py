@@ -1,0 +1,67 @@
+"""A jit function's text, syntax tree and parameters."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.errors import CompileError, SourceLine
+from tilewright.ir import ScalarType
+from tilewright.ir.types import scalar_type_named
+
+
+class KernelSource:
+    """The text is read when the function is decorated, so a later edit of its file cannot mislead."""
+
+    def __init__(self, fn: Callable[..., Any], text: tuple[Sequence[str], int] | None = None) -> None:
+        if not inspect.isfunction(fn) or fn.__name__ == "<lambda>":
+            raise CompileError(f"only a function defined with `def` can be compiled, not {fn!r}")
+        self.fn = fn
+        self.name = fn.__name__
+        self.file = fn.__code__.co_filename
+        try:
+            self.lines, self.first_line = text or inspect.getsourcelines(fn.__code__)
+        except OSError:
+            raise CompileError(f"cannot read the source of {self.name}; define it in a file") from None
+
+    @functools.cached_property
+    def tree(self) -> ast.FunctionDef:
+        indented = self.lines[0][:1].isspace()
+        node: Any = ast.parse("if 1:\n" * indented + "".join(self.lines)).body[0]
+        definition = ast.increment_lineno(node.body[0] if indented else node, self.first_line - 1 - indented)
+        if not isinstance(definition, ast.FunctionDef):
+            raise CompileError(f"{self.name} must be a plain function", self.line(self.first_line))
+        return definition
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.fn)
+
+    @functools.cached_property
+    def constexpr_names(self) -> frozenset[str]:
+        """The parameters annotated as compile-time constants."""
+        return frozenset(name for name, text in self._annotations.items() if "constexpr" in text)
+
+    @functools.cached_property
+    def declared_types(self) -> dict[str, ScalarType]:
+        """The types of the parameters annotated like `n: tl.int64`."""
+        words = {name: re.findall(r"[*\w]+", text)[-1:] for name, text in self._annotations.items()}
+        found = {name: scalar_type_named(w[0]) for name, w in words.items() if w and w[0] != "bool"}
+        return {
+            name: dtype for name, dtype in found.items() if dtype and "pointer" not in self._annotations[name]
+        }
+
+    @property
+    def _annotations(self) -> dict[str, str]:
+        return {name: str(annotation) for name, annotation in self.fn.__annotations__.items()}
+
+    def line(self, number: int, caller: SourceLine | None = None) -> SourceLine:
+        return SourceLine(self.file, number, self.lines[number - self.first_line].strip(), self.name, caller)
+
+    @property
+    def loc(self) -> SourceLine:
+        return self.line(self.tree.lineno)

@@ -1,0 +1,48 @@
+"""Variables hold tiles, constants or tuples of them; loops and branches carry only flat lists of values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tilewright.ir import Value
+from tilewright.language.tensor import Tensor, to_tensor
+
+
+def mapped(apply: Callable[[Any], Any], items: tuple[Any, ...]) -> tuple[Any, ...]:
+    results = [apply(item) for item in items]
+    return items._make(results) if hasattr(items, "_make") else tuple(results)
+
+
+def at_run_time(value: Any) -> Any:
+    """What a plain assignment or a `return` makes of a value: its numbers stop being constants."""
+    if type(value) is tuple:
+        return mapped(at_run_time, value)
+    return to_tensor(value) if isinstance(value, int | float) else value
+
+
+def flatten(value: Any) -> list[Value]:
+    if isinstance(value, tuple):
+        return [leaf for item in value for leaf in flatten(item)]
+    return [value.value] if isinstance(value, Tensor) else []
+
+
+def rebuild(like: Any, leaves: Iterator[Value]) -> Any:
+    if isinstance(like, tuple):
+        return mapped(lambda item: rebuild(item, leaves), like)
+    return Tensor(next(leaves)) if isinstance(like, Tensor) else like
+
+
+def same_form(a: Any, b: Any) -> bool:
+    """Whether two values differ only in what their tiles hold."""
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(same_form, a, b))
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and a.value.type == b.value.type
+    return a is b or (type(a) is type(b) and a == b)
+
+
+def form_of(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(form_of, value))})"
+    return str(value.value.type) if isinstance(value, Tensor) else repr(value)

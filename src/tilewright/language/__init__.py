@@ -1,0 +1,132 @@
+"""The kernel language: Triton's names, with Triton's meaning."""
+
+from tilewright.ir import types as _types
+from tilewright.language import extra, math
+from tilewright.language.blocks import (
+    advance,
+    load_tensor_descriptor,
+    make_block_ptr,
+    make_tensor_descriptor,
+    store_tensor_descriptor,
+)
+from tilewright.language.constants import PropagateNan, constexpr, pointer_type, range, static_range
+from tilewright.language.directives import (
+    assume,
+    debug_barrier,
+    device_assert,
+    device_print,
+    max_constancy,
+    max_contiguous,
+    multiple_of,
+    static_assert,
+    static_print,
+)
+from tilewright.language.math import (
+    abs,
+    add,
+    cdiv,
+    ceil,
+    clamp,
+    cos,
+    div_rn,
+    dot,
+    erf,
+    exp,
+    exp2,
+    fdiv,
+    floor,
+    fma,
+    log,
+    log2,
+    maximum,
+    minimum,
+    mul,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    sqrt_rn,
+    sub,
+    swizzle2d,
+    tanh,
+    umulhi,
+    where,
+)
+from tilewright.language.memory import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xchg,
+    atomic_xor,
+    load,
+    store,
+)
+from tilewright.language.random import rand, rand4x, randint, randint4x, randn, randn4x, uint_to_uniform_float
+from tilewright.language.reductions import (
+    argmax,
+    argmin,
+    associative_scan,
+    cumprod,
+    cumsum,
+    histogram,
+    max,
+    min,
+    reduce,
+    reduce_or,
+    softmax,
+    sort,
+    sum,
+    topk,
+    xor_sum,
+)
+from tilewright.language.shapes import (
+    arange,
+    broadcast,
+    broadcast_to,
+    cat,
+    expand_dims,
+    flip,
+    full,
+    gather,
+    interleave,
+    join,
+    num_programs,
+    permute,
+    program_id,
+    ravel,
+    reshape,
+    split,
+    trans,
+    view,
+    zeros,
+    zeros_like,
+)
+from tilewright.language.tensor import cast
+
+int1, int8, int16, int32, int64 = _types.i1, _types.i8, _types.i16, _types.i32, _types.i64
+uint8, uint16, uint32, uint64 = _types.u8, _types.u16, _types.u32, _types.u64
+float8e4nv, float8e5, float16, bfloat16 = _types.fp8e4nv, _types.fp8e5, _types.fp16, _types.bf16
+float32, float64 = _types.fp32, _types.fp64
+dtype = _types.ScalarType
+
+# fmt: off
+__all__ = [
+    "PropagateNan", "abs", "add", "advance", "arange", "argmax", "argmin", "associative_scan", "assume",
+    "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or", "atomic_xchg",
+    "atomic_xor", "bfloat16", "broadcast", "broadcast_to", "cast", "cat", "cdiv", "ceil", "clamp",
+    "constexpr", "cos", "cumprod", "cumsum", "debug_barrier", "device_assert", "device_print", "div_rn",
+    "dot", "dtype", "erf", "exp", "exp2", "expand_dims", "extra", "fdiv", "flip", "float16", "float32",
+    "float64", "float8e4nv", "float8e5", "floor", "fma", "full", "gather", "histogram", "int1", "int16",
+    "int32", "int64", "int8", "interleave", "join", "load", "load_tensor_descriptor", "log", "log2",
+    "make_block_ptr", "make_tensor_descriptor", "math", "max", "max_constancy", "max_contiguous", "maximum",
+    "min", "minimum", "mul", "multiple_of", "num_programs", "permute", "pointer_type", "program_id", "rand",
+    "rand4x", "randint", "randint4x", "randn", "randn4x", "range", "ravel", "reduce", "reduce_or",
+    "reshape", "rsqrt", "sigmoid", "sin", "softmax", "sort", "split", "sqrt", "sqrt_rn", "static_assert",
+    "static_print", "static_range", "store", "store_tensor_descriptor", "sub", "sum", "swizzle2d", "tanh",
+    "topk", "trans", "uint16", "uint32", "uint64", "uint8", "uint_to_uniform_float", "umulhi", "view",
+    "where", "xor_sum", "zeros", "zeros_like",
+]
+# fmt: on

@@ -1,0 +1,126 @@
+"""Block pointers and tensor descriptors: windows on a strided tensor, lowered to pointer tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tilewright.errors import CompileError
+from tilewright.ir import types
+from tilewright.language import memory
+from tilewright.language.constants import static_ints
+from tilewright.language.shapes import lane_index
+from tilewright.language.tensor import BlockType, Tensor, cast, to_tensor
+
+
+class BlockPointer(NamedTuple):
+    base: Tensor
+    shape: tuple[Tensor, ...]
+    strides: tuple[Tensor, ...]
+    offsets: tuple[Tensor, ...]
+    block_shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> Any:
+        return self.base.dtype
+
+    type = dtype
+
+    def advance(self, offsets: Sequence[Any]) -> BlockPointer:
+        steps = _per_axis(offsets, self.block_shape, types.i32, "offsets")
+        return self._replace(offsets=tuple(at + step for at, step in zip(self.offsets, steps)))
+
+    def lanes(self, checked_axes: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+        """The window's pointer tile, and the mask of its lanes that are in bounds along the checked axes."""
+        pointers, mask = self.base, None
+        for axis, (extent, stride, offset) in enumerate(zip(self.shape, self.strides, self.offsets)):
+            line = tuple(n if k == axis else 1 for k, n in enumerate(self.block_shape))
+            index = cast(offset + lane_index(line, axis), types.i64)
+            pointers = pointers + index * stride
+            if axis in checked_axes:
+                inside = (index >= 0) & (index < extent)
+                mask = inside if mask is None else mask & inside
+        return pointers, mask
+
+
+def _per_axis(values: Any, block_shape: tuple[int, ...], dtype: Any, what: str) -> tuple[Tensor, ...]:
+    scalars = [to_tensor(v) for v in (values if isinstance(values, tuple | list) else [values])]
+    if len(scalars) != len(block_shape) or any(x.shape or not x.dtype.is_int() for x in scalars):
+        raise CompileError(f"the {what} must be {len(block_shape)} integer scalars")
+    return tuple(cast(x, dtype) for x in scalars)
+
+
+def make_block_ptr(
+    base: Tensor, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any = None
+) -> BlockPointer:
+    if memory.pointer_operand(base).shape:
+        raise CompileError(f"the base must be one pointer, not {base!r}")
+    block = static_ints([block_shape], "block_shape")
+    return BlockPointer(
+        base,
+        _per_axis(shape, block, types.i64, "shape"),
+        _per_axis(strides, block, types.i64, "strides"),
+        _per_axis(offsets, block, types.i32, "offsets"),
+        block,
+    )
+
+
+def advance(base: BlockPointer, offsets: Sequence[Any]) -> BlockPointer:
+    return base.advance(offsets)
+
+
+class TensorDescriptor(NamedTuple):
+    """Reads and writes blocks of a tensor; lanes outside it read as padding and are not written."""
+
+    origin: BlockPointer
+    padding: str
+
+    @property
+    def dtype(self) -> Any:
+        return self.origin.dtype.element_ty
+
+    @property
+    def shape(self) -> tuple[Tensor, ...]:
+        return self.origin.shape
+
+    @property
+    def strides(self) -> tuple[Tensor, ...]:
+        return self.origin.strides
+
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        return self.origin.block_shape
+
+    @property
+    def block_type(self) -> BlockType:
+        return BlockType(self.dtype, self.block_shape)
+
+    def _lanes(self, offsets: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+        return self.origin.advance(offsets).lanes(range(len(self.block_shape)))
+
+    def load(self, offsets: Sequence[Any]) -> Tensor:
+        return memory.load(*self._lanes(offsets), other=memory.padding_value(self.padding))
+
+    def store(self, offsets: Sequence[Any], value: Tensor) -> None:
+        pointers, mask = self._lanes(offsets)
+        memory.store(pointers, value, mask)
+
+    def atomic_add(self, offsets: Sequence[Any], value: Tensor) -> None:
+        pointers, mask = self._lanes(offsets)
+        memory.atomic_add(pointers, value, mask)
+
+
+def make_tensor_descriptor(
+    base: Tensor, shape: Any, strides: Any, block_shape: Any, padding_option: str = "zero"
+) -> TensorDescriptor:
+    return TensorDescriptor(
+        make_block_ptr(base, shape, strides, [0] * len(shape), block_shape), padding_option
+    )
+
+
+def load_tensor_descriptor(desc: TensorDescriptor, offsets: Sequence[Any]) -> Tensor:
+    return desc.load(offsets)
+
+
+def store_tensor_descriptor(desc: TensorDescriptor, offsets: Sequence[Any], value: Tensor) -> None:
+    desc.store(offsets, value)

@@ -1,0 +1,13 @@
+"""NVIDIA's extras. Launches never overlap (`launch_pdl` is dropped), so there is nothing to wait for."""
+
+from tilewright.language.extra import libdevice
+
+__all__ = ["gdc_launch_dependents", "gdc_wait", "libdevice"]
+
+
+def gdc_wait() -> None:
+    pass
+
+
+def gdc_launch_dependents() -> None:
+    pass

@@ -1,0 +1,110 @@
+"""Loads, stores and atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.language.constants import static_ints
+from tilewright.language.context import builder
+from tilewright.language.tensor import Tensor, broadcast_all, cast, constant, emit, method, stretch, to_tensor
+
+
+def pointer_operand(pointer: Any) -> Tensor:
+    if not isinstance(pointer, Tensor) or not pointer.dtype.is_ptr():
+        raise CompileError(f"expected a pointer, not {pointer!r}")
+    return pointer
+
+
+def padding_value(option: str) -> float:
+    if option not in ("", "zero", "nan"):
+        raise CompileError(f"padding_option must be 'zero' or 'nan', not {option!r}")
+    return float("nan") if option == "nan" else 0
+
+
+def _is_window(pointer: Any, mask: Any) -> bool:
+    if isinstance(pointer, tuple) and hasattr(pointer, "lanes"):
+        if mask is not None:
+            raise CompileError("a block pointer takes boundary_check, not a mask")
+        return True
+    return False
+
+
+def _mask_operand(mask: Any) -> Tensor:
+    tile = to_tensor(mask)
+    if not tile.dtype.is_bool():
+        raise CompileError(f"a mask must be of bools, not of {tile.dtype}")
+    return tile
+
+
+def _stored(value: Any, pointer: Tensor) -> Tensor:
+    return stretch(cast(value, pointer.dtype.element_ty), pointer.shape)
+
+
+def _hints(**hints: Any) -> dict[str, Any]:
+    return {name: hint for name, hint in hints.items() if hint}
+
+
+def load(
+    pointer: Any,
+    mask: Any = None,
+    other: Any = None,
+    boundary_check: Any = (),
+    padding_option: str = "",
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+    volatile: bool = False,
+) -> Tensor:
+    if _is_window(pointer, mask):
+        pointer, mask = pointer.lanes(static_ints([boundary_check], "boundary_check"))
+        other = None if mask is None else padding_value(padding_option)
+    pointer = pointer_operand(pointer)
+    hints = _hints(cache_modifier=cache_modifier, eviction_policy=eviction_policy, volatile=volatile)
+    if mask is None:
+        if other is not None:
+            raise CompileError("`other` needs a mask")
+        return emit("load", pointer, **hints)
+    pointer, mask = broadcast_all(pointer, _mask_operand(mask))
+    fill = constant(0, pointer.dtype.element_ty) if other is None else other
+    return emit("load", pointer, mask, _stored(fill, pointer), **hints)
+
+
+def _write(name: str, pointer: Any, value: Any, mask: Any, **attrs: Any) -> list[Tensor]:
+    operands = [pointer_operand(pointer), _stored(value, pointer)]
+    if mask is not None:
+        operands.append(stretch(_mask_operand(mask), pointer.shape))
+    return [Tensor(v) for v in builder().append(name, [x.value for x in operands], **attrs).results]
+
+
+@method
+def store(
+    pointer: Any,
+    value: Any,
+    mask: Any = None,
+    boundary_check: Any = (),
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+) -> None:
+    if _is_window(pointer, mask):
+        pointer, mask = pointer.lanes(static_ints([boundary_check], "boundary_check"))
+    hints = _hints(cache_modifier=cache_modifier, eviction_policy=eviction_policy)
+    _write("store", pointer, value, mask, **hints)
+
+
+def _atomic(kind: str) -> Callable[..., Tensor]:
+    def apply(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Tensor:
+        return _write("atomic", pointer, val, mask, kind=kind, **_hints(sem=sem, scope=scope))[0]
+
+    apply.__name__ = apply.__qualname__ = f"atomic_{kind}"
+    return method(apply)
+
+
+atomic_add, atomic_max, atomic_min, atomic_xchg = map(_atomic, ("add", "max", "min", "xchg"))
+atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
+
+
+@method
+def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: Any = None, scope: Any = None) -> Tensor:
+    operands = pointer_operand(pointer), _stored(cmp, pointer), _stored(val, pointer)
+    return emit("atomic_cas", *operands, **_hints(sem=sem, scope=scope))

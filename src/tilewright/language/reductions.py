@@ -1,0 +1,172 @@
+"""Functions that combine or order the lanes along an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.ir import TileType, Value, types
+from tilewright.language.constants import static_axis, static_int
+from tilewright.language.context import builder
+from tilewright.language.math import exp, lift_bfloat16, where
+from tilewright.language.shapes import expand_dims, flip, gather, lane_index, ravel, reshape
+from tilewright.language.tensor import Tensor, cast, emit, method, to_tensor
+
+
+def _kept(result: Tensor, x: Tensor, axis: int | None, keep_dims: bool) -> Tensor:
+    if not keep_dims:
+        return result
+    return reshape(result, (1,) * len(x.shape)) if axis is None else expand_dims(result, axis)
+
+
+def _reduce(kind: str, x: Tensor, axis: int | None, keep_dims: bool) -> Tensor:
+    axes = range(len(x.shape)) if axis is None else [static_axis(axis, len(x.shape))]
+    result = x
+    if len(axes) > 1 and x.dtype.is_floating() and x.dtype.bits < 32:
+        result = cast(x, types.fp32)  # so that it is rounded once
+    for each in reversed(axes):
+        result = emit("reduce", result, kind=kind, axis=each)
+    return _kept(cast(result, x.dtype), x, axis, keep_dims)
+
+
+def _summable(input: Any, dtype: Any) -> Tensor:
+    x = to_tensor(input)
+    if dtype is None and x.dtype.is_int() and x.dtype.bits < 32:
+        dtype = types.integer_type(32, x.dtype.is_int_signed())
+    return x if dtype is None else cast(x, dtype)
+
+
+@method
+def sum(input: Any, axis: int | None = None, keep_dims: bool = False, dtype: Any = None) -> Tensor:
+    return _reduce("add", _summable(input, dtype), axis, keep_dims)
+
+
+@method
+def xor_sum(input: Tensor, axis: int | None = None, keep_dims: bool = False) -> Tensor:
+    return _reduce("xor", input, axis, keep_dims)
+
+
+@method
+def reduce_or(input: Tensor, axis: int | None, keep_dims: bool = False) -> Tensor:
+    return _reduce("or", input, axis, keep_dims)
+
+
+def _extreme(kind: str, input: Any, axis: int | None, with_index: bool, keep_dims: bool) -> Any:
+    x = lift_bfloat16(input)
+    wide = x if x.dtype.bits >= 32 else cast(x, types.fp32 if x.dtype.is_floating() else types.i32)
+    if not with_index:
+        return _reduce(kind, wide, axis, keep_dims)
+    lanes, along = (ravel(wide), 0) if axis is None else (wide, static_axis(axis, len(x.shape)))
+    best, extent = _reduce(kind, lanes, along, False), lanes.shape[along]
+    places = where(lanes == expand_dims(best, along), lane_index(lanes.shape, along), extent)
+    index = _reduce("min", places, along, False)
+    index = where(index < extent, index, 0)  # no lane is the best where all are NaN
+    return _kept(cast(best, x.dtype), x, axis, keep_dims), _kept(index, x, axis, keep_dims)
+
+
+@method
+def max(
+    input: Any,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    return _extreme("max", input, axis, return_indices, keep_dims)
+
+
+@method
+def min(
+    input: Any,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    return _extreme("min", input, axis, return_indices, keep_dims)
+
+
+@method
+def argmax(input: Tensor, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> Tensor:
+    return _extreme("max", input, axis, True, keep_dims)[1]
+
+
+@method
+def argmin(input: Tensor, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> Tensor:
+    return _extreme("min", input, axis, True, keep_dims)[1]
+
+
+@method
+def softmax(
+    x: Tensor, dim: int | None = None, keep_dims: bool = False, ieee_rounding: bool = False
+) -> Tensor:
+    powers = exp(x - max(x, dim or 0, keep_dims=keep_dims))
+    return powers / sum(powers, dim or 0, keep_dims=keep_dims)
+
+
+def _scan(kind: str, x: Tensor, axis: int, reverse: bool) -> Tensor:
+    if reverse:
+        return flip(_scan(kind, flip(x, axis), axis, False), axis)
+    return emit("scan", x, kind=kind, axis=static_axis(axis, len(x.shape)))
+
+
+@method
+def cumsum(input: Tensor, axis: int = 0, reverse: bool = False, dtype: Any = None) -> Tensor:
+    return _scan("add", _summable(lift_bfloat16(input), dtype), axis, reverse)
+
+
+@method
+def cumprod(input: Tensor, axis: int = 0, reverse: bool = False) -> Tensor:
+    return _scan("mul", lift_bfloat16(input), axis, reverse)
+
+
+def _combined(name: str, xs: Sequence[Tensor], axis: int, combine_fn: Callable[..., Any]) -> list[Tensor]:
+    def combine(*scalars: Value) -> list[Value]:
+        result = combine_fn(*map(Tensor, scalars))
+        return [to_tensor(x).value for x in (result if isinstance(result, tuple) else [result])]
+
+    region = builder().region([TileType(x.dtype) for x in xs] * 2, combine)
+    op = builder().append(name, [x.value for x in xs], [region], axis=static_axis(axis, len(xs[0].shape)))
+    return [Tensor(result) for result in op.results]
+
+
+@method
+def reduce(input: Any, axis: int | None, combine_fn: Callable[..., Any], keep_dims: bool = False) -> Any:
+    if isinstance(input, Tensor):
+        return reduce((input,), axis, combine_fn, keep_dims)[0]
+    xs = [ravel(x) for x in input] if axis is None else input
+    results = _combined("reduce_with", xs, axis or 0, combine_fn)
+    return tuple(_kept(result, input[0], axis, keep_dims) for result in results)
+
+
+@method
+def associative_scan(input: Any, axis: int, combine_fn: Callable[..., Any], reverse: bool = False) -> Any:
+    if isinstance(input, Tensor):
+        return associative_scan((input,), axis, combine_fn, reverse)[0]
+    if reverse:
+        return tuple(
+            flip(x, axis) for x in associative_scan([flip(x, axis) for x in input], axis, combine_fn)
+        )
+    return tuple(_combined("scan_with", input, axis, combine_fn))
+
+
+@method
+def sort(x: Tensor, dim: int | None = None, descending: bool = False) -> Tensor:
+    if dim is not None and static_axis(dim, len(x.shape)) != len(x.shape) - 1:
+        raise CompileError("only the last axis can be sorted")
+    return emit("sort", x, descending=bool(descending))
+
+
+def topk(x: Tensor, k: int, dim: int | None = None) -> Tensor:
+    if not 0 < static_int(k, "k") <= x.shape[-1]:
+        raise CompileError(f"cannot take the top {k} of {x.shape[-1]} lanes")
+    return gather(sort(x, dim, descending=True), lane_index((*x.shape[:-1], k), len(x.shape) - 1), -1)
+
+
+@method
+def histogram(input: Tensor, num_bins: int, mask: Tensor | None = None) -> Tensor:
+    if not input.dtype.is_int():
+        raise CompileError(f"histogram needs integers, not {input.dtype}")
+    x = cast(input, types.i32)
+    return emit("histogram", x if mask is None else where(mask, x, -1), bins=static_int(num_bins, "num_bins"))

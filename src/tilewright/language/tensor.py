@@ -1,0 +1,243 @@
+"""A run-time value inside a kernel, and its operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from tilewright.errors import CompileError
+from tilewright.ir import ElementType, PointerType, ScalarType, Value, types
+from tilewright.language.context import builder
+from tilewright.language.promotion import common_shape, common_type, literal_type, with_literal
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class BlockType(NamedTuple):
+    """What `tile.type` gives."""
+
+    element_ty: Any
+    shape: tuple[int, ...]
+
+    @property
+    def scalar(self) -> Any:
+        return self.element_ty
+
+    def is_block(self) -> bool:
+        return True
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: binary(name, other, self) if reflected else binary(name, self, other)
+
+
+class Tensor:
+    """A scalar or a tile. Most functions of the language are its methods too."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    @property
+    def dtype(self) -> Any:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def numel(self) -> int:
+        return self.value.type.size
+
+    @property
+    def type(self) -> Any:
+        return BlockType(self.dtype, self.shape) if self.shape else self.dtype
+
+    @property
+    def T(self) -> Tensor:
+        return self.trans()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _METHODS:
+            raise AttributeError(f"a tile has no attribute '{name}'")
+        return _METHODS[name].__get__(self)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        shape = list(self.shape)
+        for position, entry in enumerate(index if isinstance(index, tuple) else (index,)):
+            if entry is None:
+                shape.insert(position, 1)
+            elif not (isinstance(entry, slice) and entry.start is entry.stop is entry.step is None):
+                raise CompileError(f"a tile can be indexed only by ':' and None, not by {entry!r}")
+        return Tensor(builder().reshape(self.value, shape))
+
+    def __bool__(self) -> bool:
+        raise CompileError(f"{self!r} is used where a compile-time constant is needed")
+
+    def __iter__(self) -> Any:
+        raise CompileError("a tile cannot be unpacked or iterated over")
+
+    def __repr__(self) -> str:
+        return f"a run-time value of type {self.value.type}"
+
+    def __neg__(self) -> Tensor:
+        return binary("sub", constant(0, self.dtype), self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __invert__(self) -> Tensor:
+        return binary("xor", self, constant(-1, self.dtype))
+
+    def __pow__(self, other: Any) -> Tensor:
+        raise CompileError("tiles have no '**'; multiply, or use libdevice.pow")
+
+    __rpow__ = __pow__
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("quot"), _operator("quot", True)
+    __mod__, __rmod__ = _operator("rem"), _operator("rem", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+
+_METHODS: dict[str, Any] = {}
+
+
+def method(function: F) -> F:
+    """Makes `x.f(...)` mean `f(x, ...)`."""
+    _METHODS[function.__name__] = function
+    return function
+
+
+def is_method(name: str) -> bool:
+    return name in _METHODS
+
+
+def emit(name: str, *operands: Tensor, **attrs: Any) -> Tensor:
+    return Tensor(builder().value(name, *(x.value for x in operands), **attrs))
+
+
+def constant(number: Any, dtype: ElementType, shape: tuple[int, ...] = ()) -> Tensor:
+    return Tensor(builder().const(number or 0, dtype, shape))  # as in Triton, a literal -0.0 is 0.0
+
+
+def to_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else constant(x, literal_type(x))
+
+
+def stretch(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if common_shape(x.shape, shape) != shape:
+        raise CompileError(f"the shape {list(x.shape)} does not broadcast to {list(shape)}")
+    return Tensor(builder().broadcast(x.value, shape))
+
+
+def broadcast_all(*xs: Tensor) -> list[Tensor]:
+    shape = common_shape(*(x.shape for x in xs))
+    return [stretch(x, shape) for x in xs]
+
+
+def check_dtype(dtype: Any) -> Any:
+    dtype = dtype.element_ty if isinstance(dtype, BlockType) else dtype
+    if not isinstance(dtype, ScalarType | PointerType):
+        raise CompileError(f"expected a dtype such as tl.float32, not {dtype!r}")
+    return dtype
+
+
+@method
+def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> Tensor:
+    x, dtype = to_tensor(input), check_dtype(dtype)
+    if x.dtype == dtype:
+        return x
+    if x.dtype.is_ptr() and not dtype.is_ptr():
+        return cast(emit("bitcast", x, to=types.i64), dtype)
+    if dtype.is_ptr() and x.dtype.is_int():
+        x = cast(x, types.i64)
+    if bitcast or dtype.is_ptr():
+        return emit("bitcast", x, to=dtype)
+    if fp_downcast_rounding not in (None, "rtne", "rtz"):
+        raise CompileError(f"fp_downcast_rounding must be 'rtne' or 'rtz', not {fp_downcast_rounding!r}")
+    nearest = emit("cast", x, to=dtype)
+    if fp_downcast_rounding != "rtz" or not (x.dtype.is_floating() and dtype.is_floating()):
+        return nearest
+    # A float's bits count its magnitude, so one step towards zero undoes rounding away from it.
+    overshot = emit("abs", cast(nearest, x.dtype)) > emit("abs", x)
+    bits = cast(nearest, types.integer_type(dtype.bits, signed=False), bitcast=True)
+    return cast(bits - cast(overshot, bits.dtype), dtype, bitcast=True)
+
+
+_METHODS["to"] = cast
+
+
+def promote(a: Any, b: Any, divides: bool = False) -> list[Tensor]:
+    """Two operands in one dtype and one shape."""
+    if isinstance(a, Tensor) == isinstance(b, Tensor):
+        a, b = to_tensor(a), to_tensor(b)
+    if any(isinstance(x, Tensor) and x.dtype.is_ptr() for x in (a, b)):
+        a, b = to_tensor(a), to_tensor(b)
+        if a.dtype != b.dtype:
+            raise CompileError(f"{a.dtype} and {b.dtype} cannot be combined")
+        return broadcast_all(a, b)
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        dtype = common_type(a.dtype, b.dtype, divides)
+    else:
+        tile, number = (a, b) if isinstance(a, Tensor) else (b, a)
+        dtype = with_literal(tile.dtype, number, divides)
+    return broadcast_all(*(lift(x, dtype) if isinstance(x, Tensor) else constant(x, dtype) for x in (a, b)))
+
+
+def lift(x: Tensor, dtype: ElementType) -> Tensor:
+    """A cast that the user did not write, which `widen_offsets` therefore looks through."""
+    is_offset = x.dtype is types.i32 and dtype is types.i64
+    return emit("cast", x, to=dtype, promoted=True) if is_offset else cast(x, dtype)
+
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ON_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and", "max": "or", "min": "and"}
+_ON_ONE_BIT |= {name: name for name in ("and", "or", "xor", "eq", "ne")}
+
+
+def binary(name: str, a: Any, b: Any) -> Tensor:
+    """An operator of the language, named as in the IR."""
+    if any(isinstance(x, Tensor) and x.dtype.is_ptr() for x in (a, b)):
+        return _pointer_arithmetic(name, to_tensor(a), to_tensor(b))
+    if name in _COMPARISONS:
+        a, b = to_tensor(a), to_tensor(b)
+    x, y = promote(a, b, divides=name in ("div", "quot", "rem"))
+    if name == "div" and x.dtype.is_int():
+        return emit(name, cast(x, types.fp32), cast(y, types.fp32))
+    if x.dtype.is_bool():
+        if name in _ON_ONE_BIT:
+            return emit(_ON_ONE_BIT[name], x, y)
+        return cast(emit(name, cast(x, types.i32), cast(y, types.i32)), types.i1)
+    if name == "shr" and x.dtype.is_int():  # the left side's own sign picks the kind of shift
+        shifted = types.integer_type(x.dtype.bits, (a if isinstance(a, Tensor) else b).dtype.is_int_signed())
+        return cast(emit(name, cast(x, shifted), cast(y, shifted)), x.dtype)
+    if name == "quot" and x.dtype.is_floating():
+        raise CompileError(f"'//' needs integers, not {x.dtype}")
+    return emit(name, x, y)
+
+
+def _pointer_arithmetic(name: str, a: Tensor, b: Tensor) -> Tensor:
+    if name in _COMPARISONS:
+        return binary(name, cast(a, types.i64), cast(b, types.i64))
+    pointer, offset = (b, a) if name == "add" and b.dtype.is_ptr() else (a, b)
+    if name not in ("add", "sub") or not offset.dtype.is_int() or not pointer.dtype.is_ptr():
+        raise CompileError(f"a pointer can only move by an integer: cannot {name} {a.dtype} and {b.dtype}")
+    if offset.dtype not in (types.i32, types.i64):
+        offset = cast(offset, types.i32 if offset.dtype.bits < 32 else types.i64)
+    return emit("addptr", *broadcast_all(pointer, -offset if name == "sub" else offset))
+
+
+def truth(x: Any) -> Tensor:
+    return cast(x, types.i1)

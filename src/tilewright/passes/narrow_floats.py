@@ -1,0 +1,35 @@
+"""Does the arithmetic of narrow floats in fp32, for targets that can only store and convert them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tilewright.ir import OPS, ElementType, Function, Op, Rewriter, Value, types
+
+_ONLY_MOVES = ("select", "cast", "bitcast", "hint")
+_ALONG_AN_AXIS = ("reduce", "scan", "sort")
+
+
+def widen_float_arithmetic(function: Function, dtypes: Collection[ElementType]) -> Function:
+    """Each result is rounded back, so values stay the same. A `dot` keeps its operands as they are."""
+    return _Widener(dtypes).run(function)
+
+
+class _Widener(Rewriter):
+    def __init__(self, dtypes: Collection[ElementType]) -> None:
+        super().__init__()
+        self.dtypes = dtypes
+
+    def _wide(self, value: Value) -> Value:
+        return self.cast(value, types.fp32) if value.dtype in self.dtypes else value
+
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name == "cast" and operands[0].dtype in self.dtypes and op.result.dtype is not types.fp32:
+            return [self.cast(self._wide(operands[0]), op.result.dtype)]
+        if op.name == "cast" and op.result.dtype in self.dtypes:
+            return self.copy(op, [self.cast(operands[0], types.fp32)])
+        if op.name == "dot":
+            operands = [*operands[:2], self._wide(operands[2])]
+        elif op.name in _ALONG_AN_AXIS or (OPS[op.name].elementwise and op.name not in _ONLY_MOVES):
+            operands = [self._wide(value) for value in operands]
+        return [self.cast(new, old.dtype) for new, old in zip(self.copy(op, operands), op.results)]

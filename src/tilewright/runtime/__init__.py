@@ -1,0 +1,1 @@
+"""Launches kernels: reads arguments, picks or compiles a variant and runs it."""

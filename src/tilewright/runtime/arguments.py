@@ -1,0 +1,161 @@
+"""Checks a launch's grid and arguments, and sorts the arguments into the classes that variants differ by."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tilewright.backends.base import Argument, Grid
+from tilewright.buffers import Buffer, describe, is_array
+from tilewright.errors import LaunchError
+from tilewright.frontend import Parameter, adopt
+from tilewright.frontend.structures import mapped
+from tilewright.ir import ElementType, PointerType, types
+from tilewright.language import constexpr
+from tilewright.language.blocks import BlockPointer, TensorDescriptor
+
+# Each reaches its own target and is ignored by the others.
+OPTIONS = frozenset(
+    {"num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug", "sanitize_overflow"}
+    | {"launch_pdl", "launch_cooperative_grid", "ptx_options", "enable_reflect_ftz", "grf_mode"}
+    | {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint", "fit", "multibuffer"}
+)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How a kernel wants its arguments classified."""
+
+    constexprs: frozenset[str]
+    declared: Mapping[str, ElementType]
+    unspecialized: frozenset[str] = frozenset()  # any value gives the same variant
+    unaligned: frozenset[str] = frozenset()  # only 1 is special
+
+
+@dataclass
+class Specialization:
+    """What a variant is compiled for, with the run-time arguments that it was read from."""
+
+    signature: dict[str, ElementType] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    aligned: set[str] = field(default_factory=set)
+    wide: bool = False
+    arguments: list[Argument] = field(default_factory=list)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        constants = tuple((name, constant_key(value)) for name, value in self.constants.items())
+        return tuple(self.signature.items()), constants, frozenset(self.aligned), self.wide
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return {name: a for name, a in zip(self.signature, self.arguments) if isinstance(a, Buffer)}
+
+    @property
+    def device(self) -> str | None:
+        devices = {buffer.device: name for name, buffer in reversed(self.buffers.items())}
+        if len(devices) > 1:
+            places = ", ".join(f"{name} is on {device}" for device, name in sorted(devices.items()))
+            raise LaunchError(f"the arguments must be on one device, but {places}")
+        return next(iter(devices), None)
+
+
+def constant_key(value: Any) -> Any:
+    """Tells 1, 1.0 and True apart, as well as 0.0 and -0.0, and lets NaN equal itself."""
+    if isinstance(value, tuple):
+        return type(value), tuple(map(constant_key, value))
+    try:
+        hash(value)
+    except TypeError:
+        return repr(value)
+    return repr(value) if isinstance(value, float) else (type(value), value)
+
+
+def specialize(values: Mapping[str, Any], policy: Policy) -> Specialization:
+    result = Specialization()
+
+    def classify(name: str, value: Any, owner: str) -> Any:
+        """The constant that the kernel sees, or a Parameter."""
+        if type(value).__name__ == "constexpr":
+            return adopt(value)
+        if type(value).__name__ == "TensorDescriptor" and hasattr(value, "base"):
+            value = _descriptor_fields(value)
+        elif type(value).__name__ == "TensorWrapper":  # from triton.reinterpret
+            value = replace(describe(value.base), dtype=adopt(value.dtype))
+        if isinstance(value, tuple):
+            names = (f"{name}_{position}" for position in range(len(value)))
+            return mapped(lambda item: classify(_unused(next(names), values), item, owner), value)
+        if not is_array(value) and not isinstance(value := adopt(value), int | float):
+            if value is None or isinstance(value, str | types.ScalarType) or hasattr(value, "tree"):
+                return value
+            raise LaunchError(
+                f"argument '{name}' must be an array, a number or None, not a {type(value).__name__}"
+            )
+        special = owner not in policy.unspecialized
+        if special and type(value) is int and value == 1 and name not in policy.declared:
+            return 1
+        argument, dtype = _typed(name, value, policy.declared.get(name))
+        result.signature[name] = dtype
+        result.arguments.append(argument)
+        result.wide |= isinstance(argument, Buffer) and argument.is_wide
+        number = argument.address if isinstance(argument, Buffer) else argument
+        if special and owner not in policy.unaligned and type(number) is int and number % 16 == 0:
+            result.aligned.add(name)
+        return Parameter(name)
+
+    for name, value in values.items():
+        if name in policy.constexprs and is_array(value):
+            raise LaunchError(f"argument '{name}' is a tl.constexpr, so it cannot be an array")
+        seen = adopt(value) if name in policy.constexprs else classify(name, value, name)
+        if not isinstance(seen, Parameter):
+            result.constants[name] = seen
+    return result
+
+
+def _unused(name: str, taken: Mapping[str, Any]) -> str:
+    return _unused(f"{name}_", taken) if name in taken else name
+
+
+def _descriptor_fields(host: Any) -> TensorDescriptor:
+    origin, block = constexpr((0,) * len(host.shape)), constexpr(tuple(host.block_shape))
+    fields: Any = (host.base, tuple(host.shape), tuple(host.strides), origin, block)
+    return TensorDescriptor(BlockPointer(*fields), getattr(host, "padding", "zero"))
+
+
+def _typed(name: str, value: Any, declared: Any) -> tuple[Argument, ElementType]:
+    if is_array(value):
+        try:
+            buffer = describe(value)
+        except LaunchError as error:
+            raise LaunchError(f"argument '{name}': {error}") from None
+        if declared not in (None, PointerType(buffer.dtype)):
+            raise LaunchError(f"argument '{name}' must be {declared}, not an array of {buffer.dtype}")
+        return buffer, PointerType(buffer.dtype)
+    if declared is not None and declared.is_floating():
+        return float(value), declared
+    if declared is None and not isinstance(value, int):
+        return float(value), types.fp32
+    usual = (types.i1,) if isinstance(value, bool) else (types.i32, types.i64, types.u64)
+    for dtype in (declared,) if declared else usual:
+        if isinstance(value, int) and dtype.is_int() and dtype.lowest <= value <= dtype.highest:
+            return (bool(value) if dtype.is_bool() else int(value)), dtype
+    raise LaunchError(
+        f"argument '{name}' must be {declared or 'an integer of at most 64 bits'}, not {value!r}"
+    )
+
+
+def resolve_grid(grid: Any, values: Mapping[str, Any]) -> Grid:
+    """`grid` is up to three extents, or a function of the arguments by name that returns them."""
+    given = grid(dict(values)) if callable(grid) else grid
+    try:
+        extents = [operator.index(extent) for extent in given]
+    except TypeError:
+        extents = []
+    if not 1 <= len(extents) <= 3 or not all(0 <= extent <= types.i32.highest for extent in extents):
+        raise LaunchError(f"the grid must be a tuple of 1 to 3 integers from 0 to 2**31 - 1, not {given!r}")
+    x, y, z = [*extents, 1, 1][:3]
+    if x * y * z > types.i64.highest:
+        raise LaunchError(f"the grid {given!r} has 2**63 programs or more")
+    return x, y, z

@@ -1,0 +1,29 @@
+"""The one door to the back ends' compilers."""
+
+from __future__ import annotations
+
+import threading
+from typing import NamedTuple
+
+from tilewright.backends import get_backend
+from tilewright.backends.base import Executable, Options
+from tilewright.ir import Function
+
+_counter_lock = threading.Lock()
+_compiles = 0
+
+
+class CacheInfo(NamedTuple):
+    compiles: int  # variants that this process gave to a back end, whether or not the disk cache had them
+
+
+def cache_info() -> CacheInfo:
+    return CacheInfo(_compiles)
+
+
+def compile_function(function: Function, target: str, options: Options) -> Executable:
+    global _compiles
+    executable = get_backend(target).compile(function, options)
+    with _counter_lock:
+        _compiles += 1
+    return executable

@@ -1,0 +1,46 @@
+"""What surrounds a launch on this thread: the chosen target, and whether it is being recorded."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from tilewright.backends import get_target
+
+Hook = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]  # (kernel, grid, args, kwargs)
+
+chosen_target: ContextVar[str | None] = ContextVar("tilewright_target", default=None)
+recorder: ContextVar[Hook | None] = ContextVar("tilewright_recorder", default=None)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def target(name: str) -> Any:
+    """A context manager in which this thread's launches run on the named target."""
+    return _setting(chosen_target, sys.intern(get_target(name).name))
+
+
+def recording(hook: Hook | None) -> Any:
+    """A context manager in which `kernel[grid](...)` calls `hook` instead, before reading any argument."""
+    return _setting(recorder, hook)
+
+
+def choose_target(device: str) -> str:
+    """The target in force, or else the one for arrays on this device."""
+    if name := chosen_target.get() or os.environ.get("TILEWRIGHT_TARGET"):
+        return name
+    if device == "cpu":
+        return "cpu"
+    torch = sys.modules.get("torch")
+    return "rocm" if torch is not None and torch.version.hip else "cuda"

@@ -1,0 +1,267 @@
+"""Kernels and their compiled variants."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from types import MethodType
+from typing import Any
+
+from tilewright.backends import get_target
+from tilewright.backends.base import Executable, LaunchRecord
+from tilewright.errors import CompileError, Error, LaunchError
+from tilewright.frontend import Guard, KernelSource, Lowered, adopt, lower
+from tilewright.ir import ElementType, Function, PointerType, ScalarType, format_function
+from tilewright.ir.types import parse_type
+from tilewright.passes import run_passes
+from tilewright.passes.addresses import accessed_parameters
+from tilewright.passes.simplify import simplify
+from tilewright.passes.widen import widen_offsets
+from tilewright.runtime import context, native
+from tilewright.runtime.arguments import (
+    OPTIONS,
+    Policy,
+    Specialization,
+    constant_key,
+    resolve_grid,
+    specialize,
+)
+from tilewright.runtime.compiler import compile_function
+
+Signature = Mapping[str, Any]  # a type, or its name such as "*fp32", for each run-time parameter
+
+_kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
+
+
+class Launchable:
+    """`launchable[grid](*arguments)`. What is written here is the meaning; `native` remembers its outcomes."""
+
+    name: str
+    parameters: inspect.Signature
+    policy: Policy
+
+    def variant_for(
+        self, values: dict[str, Any], options: dict[str, Any]
+    ) -> tuple[CompiledKernel, Specialization]:
+        raise NotImplementedError
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return MethodType(self._launcher, () if grid is None else grid)
+
+    @functools.cached_property
+    def _launcher(self) -> Callable[..., Any]:
+        return native.launcher_for(self)
+
+    def launch(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if hook := context.recorder.get():
+            return hook(self, grid, args, kwargs)
+        compiled, record = self.prepare(grid, args, kwargs)
+        record.run()
+        return compiled
+
+    def bind(self, grid: Any, /, *args: Any, **kwargs: Any) -> LaunchRecord:
+        """Checks and compiles a launch without running it."""
+        return self.prepare(grid, args, kwargs)[1]
+
+    def named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """A launch's arguments by name, without its options."""
+        known = self.parameters.parameters
+        try:
+            bound = self.parameters.bind(
+                *args, **{k: v for k, v in kwargs.items() if k in known or k not in OPTIONS}
+            )
+        except TypeError as error:
+            raise LaunchError(f"{self.name}({', '.join(known)}): {error}") from None
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def prepare(
+        self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[CompiledKernel, LaunchRecord]:
+        values = self.named(args, kwargs)
+        extents = resolve_grid(grid, values)
+        options = {
+            name: adopt(value) for name, value in kwargs.items() if name in OPTIONS and value is not None
+        }
+        compiled, seen = self.variant_for(values, options)
+        for name, buffer in seen.buffers.items():
+            if buffer.readonly and name in compiled.written:
+                raise LaunchError(f"{self.name} writes through '{name}', but that array is read-only")
+        return compiled, LaunchRecord(compiled.executable, extents, tuple(seen.arguments))
+
+
+class Kernel(Launchable):
+    """A jit function: launch it as `kernel[grid](...)`, or call it from another one."""
+
+    def __init__(
+        self,
+        source: KernelSource,
+        do_not_specialize: Collection[str | int] = (),
+        do_not_specialize_on_alignment: Collection[str | int] = (),
+    ) -> None:
+        self.source, self.fn, self.name = source, source.fn, source.name
+        self.__name__, self.__doc__, self.__module__ = source.name, source.fn.__doc__, source.fn.__module__
+        self.parameters = source.signature
+        self.arg_names = list(self.parameters.parameters)
+        unspecialized, unaligned = (
+            frozenset(name for k, name in enumerate(self.arg_names) if name in given or k in given)
+            for given in (do_not_specialize, do_not_specialize_on_alignment)
+        )
+        self.policy = Policy(source.constexpr_names, source.declared_types, unspecialized, unaligned)
+        self._variants: dict[Any, CompiledKernel] = {}
+        self._compiling = threading.RLock()
+        _kernels.add(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise LaunchError(f"{self.name} is a kernel: launch it as {self.name}[grid](...)")
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name} at {self.source.loc}>"
+
+    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> CompiledKernel:
+        """Compiles what this launch would run."""
+        return self.prepare(grid, args, kwargs)[0]
+
+    def lower(self, signature: Signature, constexprs: Mapping[str, Any] | None = None) -> Function:
+        """The simplified IR, assuming nothing about the run-time arguments but their types."""
+        return self._lower(self._declared(signature, constexprs or {})).function
+
+    def compile(
+        self, target: str, signature: Signature, constexprs: Mapping[str, Any] | None = None, **options: Any
+    ) -> CompiledKernel:
+        if unknown := sorted(options.keys() - OPTIONS):
+            raise CompileError(f"unknown option '{unknown[0]}'; the options are {', '.join(sorted(OPTIONS))}")
+        return self.variant(self._declared(signature, constexprs or {}), target, options, declared=True)
+
+    def variant_for(
+        self, values: dict[str, Any], options: dict[str, Any]
+    ) -> tuple[CompiledKernel, Specialization]:
+        seen = specialize(values, self.policy)
+        return self.variant(seen, context.choose_target(seen.device or "cpu"), options), seen
+
+    def variant(
+        self, seen: Specialization, target: str, options: dict[str, Any], declared: bool = False
+    ) -> CompiledKernel:
+        wanted = get_target(target).device
+        if (device := seen.device) and device.partition(":")[0] != wanted:
+            raise LaunchError(
+                f"the target '{target}' needs arrays on '{wanted}', but these are on '{device}'"
+            )
+        key = (seen.key, target, declared, *((name, constant_key(options[name])) for name in sorted(options)))
+        with self._compiling:
+            found = self._variants.get(key)
+            if found is None or not all(guard.holds() for guard in found.guards):
+                lowered = self._lower(seen)
+                executable = compile_function(lowered.function, target, options)
+                found = CompiledKernel(self, seen, target, options, declared, lowered, executable)
+                self._variants[key] = found
+        return found
+
+    def _lower(self, seen: Specialization) -> Lowered:
+        lowered = lower(self.source, seen.signature, seen.constants, seen.aligned)
+        # Widening comes first, since folding would wrap products of constants.
+        passes = (widen_offsets, simplify) if seen.wide else (simplify,)
+        return replace(lowered, function=run_passes(lowered.function, *passes))
+
+    def _declared(self, signature: Signature, constexprs: Mapping[str, Any]) -> Specialization:
+        if unknown := sorted({*signature, *constexprs} - set(self.arg_names)):
+            message = f"{self.name} has no parameter '{unknown[0]}'; it has {', '.join(self.arg_names)}"
+            raise CompileError(message, self.source.loc)
+        seen, missing = Specialization(), []
+        for name, parameter in self.parameters.parameters.items():
+            is_constexpr = name in self.policy.constexprs or signature.get(name) == "constexpr"
+            if name in constexprs:
+                seen.constants[name] = adopt(constexprs[name])
+            elif not is_constexpr and (dtype := signature.get(name, self.policy.declared.get(name))):
+                seen.signature[name] = _element_type(dtype)
+            elif parameter.default is not parameter.empty:
+                seen.constants[name] = adopt(parameter.default)
+            else:
+                missing.append(f"a value for {name}" if is_constexpr else f"a type for {name}")
+        if missing:
+            raise CompileError(f"compiling {self.name} needs {', '.join(missing)}", self.source.loc)
+        return seen
+
+
+def _element_type(given: Any) -> ElementType:
+    dtype = adopt(given)
+    return dtype if isinstance(dtype, ScalarType | PointerType) else parse_type(str(given))
+
+
+class CompiledKernel(Launchable):
+    """One variant. Launch it with the arguments that are not constexprs, which are already bound."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        seen: Specialization,
+        target: str,
+        options: dict[str, Any],
+        declared: bool,
+        lowered: Lowered,
+        executable: Executable,
+    ) -> None:
+        self.kernel, self.name, self.target, self.options = kernel, kernel.name, target, options
+        self.executable, self.signature, self.constants = executable, seen.signature, seen.constants
+        self.guards: tuple[Guard, ...] = lowered.guards
+        self.written = accessed_parameters(lowered.function)[1]
+        self._declared = declared
+        self._bound = {n: v for n, v in seen.constants.items() if declared or n in kernel.policy.constexprs}
+        free = [p for name, p in kernel.parameters.parameters.items() if name not in self._bound]
+        self.parameters = inspect.Signature(free)
+        self.policy = kernel.policy
+        if declared:
+            self.policy = Policy(frozenset(self._bound), dict(seen.signature), frozenset(kernel.arg_names))
+
+    @property
+    def ir(self) -> str:
+        return format_function(self.executable.function)
+
+    @property
+    def source(self) -> str:
+        return self.executable.source
+
+    @property
+    def memory(self) -> Any:
+        return self.executable.memory
+
+    @property
+    def runs_on(self) -> str:
+        return self.executable.runs_on
+
+    def named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if len(args) == len(self.kernel.arg_names):  # as Triton's handles are called: with the constexprs
+            args, kwargs = (), {**kwargs, **dict(zip(self.kernel.arg_names, args))}
+        for name, value in self._bound.items():
+            if name in kwargs and constant_key(adopt(kwargs[name])) != constant_key(value):
+                raise LaunchError(f"{self.name} was compiled for {name}={value!r}, not {kwargs[name]!r}")
+        values = super().named(args, {k: v for k, v in kwargs.items() if k not in self._bound}) | self._bound
+        return {name: values[name] for name in self.kernel.arg_names}
+
+    def variant_for(
+        self, values: dict[str, Any], options: dict[str, Any]
+    ) -> tuple[CompiledKernel, Specialization]:
+        """Arguments that break what this variant assumes get a sibling of it."""
+        seen = specialize(values, self.policy)
+        if self._declared and (
+            absent := [name for name in self.policy.declared if name not in seen.signature]
+        ):
+            raise LaunchError(f"argument '{absent[0]}' must be {self.policy.declared[absent[0]]}")
+        return self.kernel.variant(seen, self.target, self.options | options, self._declared), seen
+
+    def failure(self, code: int) -> Error:
+        return self.executable.failure(code)
+
+
+def _release_locks() -> None:
+    """A thread that was compiling does not exist in a forked child."""
+    for kernel in _kernels:
+        kernel._compiling = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_release_locks)
