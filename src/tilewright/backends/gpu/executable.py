@@ -35,10 +35,7 @@ class GpuExecutable(Executable):
         self.runs_on = "hardware" if gpu else "source only"
         self.binary = None
         if target.triton_backend and is_installed("triton"):
-            if gpu is None or options.get("arch"):
-                self.binary = self.program.binary(options.get("arch") or target.arch, target.warp_size)
-            else:
-                self.binary = self._binary_for(gpu)
+            self.binary = self._binary_for(gpu) if gpu else self.program.binary(target.arch, target.warp_size)
 
     def files(self) -> dict[str, str]:
         stem, stages = self.program.module.kernel, self.binary.asm if self.binary else {}

@@ -1,0 +1,27 @@
+"""The kernels of LLM serving, written in the tile language. They take NumPy arrays or torch tensors."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+# Each module is imported when one of its names is first used.
+_MODULES: dict[str, tuple[str, ...]] = {
+    "planner.metadata": ("get_ps_metadata_info_v1", "get_ps_metadata_v1"),
+    "attention.paged": ("PagedAttention", "paged_attention"),
+    "attention.states": ("merge_states",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tilewright.ops' has no attribute '{name}'")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

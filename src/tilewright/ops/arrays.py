@@ -1,0 +1,174 @@
+"""How the ops read, check and allocate their arrays, which are NumPy's or torch's."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilewright.backends import get_backend
+from tilewright.buffers import Buffer
+from tilewright.ir import ScalarType, types
+from tilewright.runtime import context
+
+Shape = tuple[int, ...]
+
+_OVERLAP_EFFORT = 100_000  # steps of NumPy's exact search, after which views count as overlapping
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All of an array but its address. Equal ones are usually one object, so checks on them cache well."""
+
+    shape: Shape
+    strides: Shape  # in elements
+    dtype: ScalarType
+    device: str
+    is_torch: bool
+
+    @functools.cached_property
+    def reach(self) -> tuple[int, int]:
+        """The half-open range of bytes that it spans, from its first element."""
+        return Buffer(None, 0, self.dtype, self.shape, self.strides).extent
+
+    @functools.cached_property
+    def is_contiguous(self) -> bool:
+        step = 1
+        for extent, stride in zip(self.shape[::-1], self.strides[::-1]):
+            if extent > 1 and stride != step:
+                return 0 in self.shape
+            step *= extent
+        return True
+
+    @functools.cached_property
+    def overlaps_itself(self) -> bool:
+        """Whether two of its elements are one. If they are, they differ along some first axis."""
+        if self.is_contiguous:
+            return False
+        for axis, (extent, stride) in enumerate(zip(self.shape, self.strides)):
+            rest, strides = self.shape[axis + 1 :], self.strides[axis:]
+            first = Layout((1, *rest), strides, self.dtype, self.device, self.is_torch)
+            others = Layout((extent - 1, *rest), strides, self.dtype, self.device, self.is_torch)
+            if overlap(first, 0, others, stride * self.dtype.itemsize):
+                return True
+        return False
+
+
+def layout_of(name: str, x: Any) -> Layout:
+    if isinstance(x, np.ndarray):
+        layout = _layout(x.shape, x.strides, x.dtype, None)
+    elif (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        layout = _layout(x.shape, x.stride(), x.dtype, x.device)
+    else:
+        raise TypeError(f"{name} must be a NumPy array or a torch tensor, not a {type(x).__name__}")
+    if layout is None:
+        raise TypeError(f"{name} has the unsupported dtype {x.dtype}")
+    return layout
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: Shape, strides: Shape, dtype: Any, torch_device: Any) -> Layout | None:
+    scalar = scalar_type(dtype)
+    if scalar is None:
+        return None
+    if torch_device is None:
+        return Layout(shape, tuple(stride // scalar.itemsize for stride in strides), scalar, "cpu", False)
+    return Layout(tuple(shape), strides, scalar, str(torch_device), True)
+
+
+def scalar_type(dtype: Any) -> ScalarType | None:
+    """Reads a dtype of torch, NumPy or the language, or its name."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype)
+    return types.scalar_type_named(name.removeprefix("torch."))
+
+
+def address_of(x: Any) -> int:
+    return x.__array_interface__["data"][0] if isinstance(x, np.ndarray) else x.data_ptr()
+
+
+def overlap(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
+    """Whether two views share a byte. Interleaved ones, such as the halves of each row, do not."""
+    (a_low, a_high), (b_low, b_high) = a.reach, b.reach
+    if max(a_address + a_low, b_address + b_low) >= min(a_address + a_high, b_address + b_high):
+        return False
+    return _interleaved_overlap(a, b, b_address - a_address)
+
+
+@functools.lru_cache(maxsize=1024)
+def _interleaved_overlap(a: Layout, b: Layout, distance: int) -> bool:
+    def stand_in(layout: Layout, offset: int) -> np.ndarray[Any, Any]:
+        size = layout.dtype.itemsize
+        fields = {
+            "version": 3,
+            "shape": layout.shape,
+            "typestr": f"|V{size}",
+            "data": ((1 << 60) + offset, True),
+        }
+        fields["strides"] = tuple(stride * size for stride in layout.strides)
+        return np.asarray(SimpleNamespace(__array_interface__=fields))  # never read
+
+    return np.may_share_memory(stand_in(a, 0), stand_in(b, distance), max_work=_OVERLAP_EFFORT)  # type: ignore[call-overload]
+
+
+def check_output(name: str, out: Any, layout: Layout) -> None:
+    if layout.overlaps_itself:
+        raise ValueError(
+            f"{name} overlaps itself: its shape is {layout.shape} and its strides {layout.strides}"
+        )
+    if not layout.is_torch and not out.flags.writeable:
+        raise ValueError(f"{name} is read-only")
+
+
+def one_device(**layouts: Layout | None) -> str:
+    devices = {layout.device: name for name, layout in reversed(layouts.items()) if layout}
+    if len(devices) > 1:
+        places = ", ".join(f"{name} is on {device}" for device, name in sorted(devices.items()))
+        raise ValueError(f"the arrays must be on one device, but {places}")
+    return next(iter(devices))
+
+
+def integer(name: str, value: Any, least: int = 1, most: int = types.i32.highest) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if not least <= number <= most:
+        raise ValueError(
+            f"{name} must be {f'at least {least}' if number < least else f'at most {most}'}, not {number}"
+        )
+    return number
+
+
+def empty(shape: Shape, dtype: ScalarType, device: str, is_torch: bool = False) -> Any:
+    """A torch tensor if asked for, or off the host; else a NumPy array."""
+    if device == "cpu" and not is_torch:
+        return np.empty(shape, dtype.numpy)
+    torch, torch_dtype, torch_device = _in_torch(dtype, device)
+    return torch.empty(shape, dtype=torch_dtype, device=torch_device)
+
+
+@functools.cache
+def _in_torch(dtype: ScalarType, device: str) -> tuple[Any, Any, Any]:
+    import torch
+
+    return torch, getattr(torch, dtype.numpy.name), torch.device(device)
+
+
+def to_host(x: Any) -> np.ndarray[Any, Any]:
+    """An integer array as NumPy's. For one on a GPU this copies and waits."""
+    return x if isinstance(x, np.ndarray) else x.cpu().numpy()
+
+
+def compute_units(device: str) -> int:
+    """The threads or multiprocessors that a launch on this device's arrays would have."""
+    return get_backend(context.choose_target(device)).compute_units(device)
+
+
+def is_recording() -> bool:
+    """Whether launches are being recorded for later, so that arrays don't hold their data yet."""
+    return context.recorder.get() is not None

@@ -1,0 +1,1 @@
+"""Paged attention: a plan made on the device, and the kernels that follow it."""

@@ -1,0 +1,217 @@
+"""Attention over a paged KV cache, for any mix of decode and prefill."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tilewright.ir import types
+from tilewright.ops import arrays
+from tilewright.ops.arrays import integer, layout_of
+from tilewright.ops.attention import checks, kernels, planning
+from tilewright.ops.attention.tilings import Tiling, tilings_for
+from tilewright.ops.planner.tiles import NO_LIMIT
+
+
+class _Phase(NamedTuple):
+    """Decode or prefill: its part of the plan, and room for its partial results."""
+
+    tiling: Tiling
+    programs: int
+    table: Any
+    partials: Any
+
+
+class PagedAttention:
+    """Call `plan` once per step, then `run` once per layer.
+
+    Both only launch kernels, on a workspace that is made here, so they can be captured in a CUDA graph or
+    recorded in a workload. One object serves one stream at a time. `num_cus` defaults to the device's.
+    """
+
+    def __init__(
+        self,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        page_size: int,
+        dtype: Any,
+        device: Any,
+        *,
+        max_batch: int,
+        max_tokens: int,
+        v_head_dim: int | None = None,
+        num_cus: int | None = None,
+    ) -> None:
+        v_size = head_dim if v_head_dim is None else v_head_dim
+        self._heads = heads = checks.check_heads(
+            num_qo_heads, num_kv_heads, head_dim, v_size, page_size, dtype, device
+        )
+        self.max_batch = integer("max_batch", max_batch, 0)
+        self.max_tokens = integer("max_tokens", max_tokens, 0, NO_LIMIT // heads.qo_heads)
+        units = arrays.compute_units(heads.device) if num_cus is None else integer("num_cus", num_cus)
+        tilings = tilings_for(heads.device, heads.group, heads.k_size, heads.v_size, heads.dtype)
+
+        # With no more tokens than requests, prefill is too unlikely to be worth a launch in every run.
+        rows = self.max_tokens * heads.group
+        decode_only = self.max_tokens <= self.max_batch or rows <= tilings.most_decode_rows
+        kinds = (tilings.decode,) if decode_only else (tilings.decode, tilings.prefill)
+        capacity = self.max_batch + rows // min(tiling.rows for tiling in kinds)
+        self._width = max(capacity, planning.TOTALS, *(units * tiling.programs for tiling in kinds)) + 1
+        self._tables = arrays.empty(
+            (len(kinds), planning.TABLE_ROWS.value, self._width), types.i64, heads.device
+        )
+        self._phases = [self._phase(tiling, units, self._tables[k]) for k, tiling in enumerate(kinds)]
+        self._units, self._merge_programs = units, units * tilings.merge_programs
+
+        first, last = self._phases[0], self._phases[-1]
+        self._plan_sizes = (
+            *(self._width, capacity, NO_LIMIT - 1 if decode_only else tilings.most_decode_rows),
+            *(first.programs, last.programs, heads.kv_heads, heads.page_size, heads.group),
+            *((t.rows, t.keys, t.overhead, t.margin) for t in (first.tiling, last.tiling)),
+        )
+        self._merge_buffers = (first.table, first.partials, *((None, None) if decode_only else last[2:]))
+        self._merge_sizes = (
+            *(heads.qo_heads, heads.group, heads.v_size),
+            *((t.rows, *t.merge) for t in (first.tiling, last.tiling)),
+        )
+        self._kv_indices: Any = None
+        self._needs: checks.Needs | None = None
+
+    def _phase(self, tiling: Tiling, units: int, table: Any) -> _Phase:
+        programs = units * tiling.programs
+        shape = (2 * programs, tiling.rows * (self._heads.v_size + 2))
+        return _Phase(tiling, programs, table, arrays.empty(shape, types.fp32, self._heads.device))
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._tables.nbytes + sum(phase.partials.nbytes for phase in self._phases)
+
+    def plan(
+        self,
+        qo_indptr: Any,
+        kv_indptr: Any,
+        kv_indices: Any,
+        context_lens: Any,
+        *,
+        causal: bool = True,
+        window: int | None = None,
+        validate: bool = False,
+    ) -> None:
+        """Shares out one step's work. `run` reads `kv_indices` in place, so leave it as it is until then."""
+        heads, batch = self._heads, (qo_indptr, kv_indptr, context_lens)
+        listed = layout_of("kv_indices", kv_indices)
+        requests = checks.check_batch(heads, self.max_batch, listed, *map(layout_of, checks.BATCH, batch))
+        window = (
+            NO_LIMIT if window is None else min(integer("window", window, most=types.i64.highest), NO_LIMIT)
+        )
+        needs = None
+        if (validate or heads.device == "cpu") and not arrays.is_recording():
+            needs = checks.check_batch_data(heads, self.max_tokens, kv_indices, batch)
+        planning.plan_attention[(len(self._phases),)](
+            self._tables, *batch, requests, min(listed.shape[0], NO_LIMIT), 1 if causal else 0, window,
+            *self._plan_sizes, 512, num_warps=16,
+        )  # fmt: skip
+        self._kv_indices, self._needs = kv_indices, needs
+
+    def run(
+        self,
+        q: Any,
+        k_cache: Any,
+        v_cache: Any,
+        *,
+        sm_scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Any = None,
+        out: Any = None,
+        return_lse: bool = False,
+    ) -> Any:
+        """The output [tokens, qo_heads, v_head_dim], or (output, LSE) with `return_lse`."""
+        heads = self._heads
+        if self._kv_indices is None:
+            raise ValueError("there is no plan yet: call plan before run")
+        queries, keys, values = (
+            layout_of("q", q),
+            layout_of("k_cache", k_cache),
+            layout_of("v_cache", v_cache),
+        )
+        given = None if out is None else layout_of("out", out)
+        checks.check_layer(
+            heads, queries, keys, values, given, None if sinks is None else layout_of("sinks", sinks)
+        )
+        scale = heads.k_size**-0.5 if sm_scale is None else checks.number("sm_scale", sm_scale)
+        softcap = None if softcap is None else checks.number("softcap", softcap, positive=True)
+        tokens, pages = queries.shape[0], keys.shape[0]
+        if self._needs is not None:
+            checks.check_needs(self._needs, queries, keys)
+        elif tokens > self.max_tokens:
+            raise ValueError(f"q has {tokens} tokens, but max_tokens is {self.max_tokens}")
+        if given:
+            checks.check_out(
+                out, given, {"q": (q, queries), "k_cache": (k_cache, keys), "v_cache": (v_cache, values)}
+            )
+            out_strides = given.strides
+        else:
+            out = arrays.empty(
+                (tokens, heads.qo_heads, heads.v_size), heads.dtype, heads.device, queries.is_torch
+            )
+            out_strides = (heads.qo_heads * heads.v_size, heads.v_size, 1)
+        lse = None
+        if return_lse:
+            lse = arrays.empty((tokens, heads.qo_heads), types.fp32, heads.device, queries.is_torch)
+
+        if tokens:
+            for tiling, programs, table, partials in self._phases:
+                kernels.attend[(programs,)](
+                    table, partials, self._kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap,
+                    self._width, tokens, pages - 1, *queries.strides, *keys.strides, *values.strides, *out_strides,
+                    scale > 0, heads.qo_heads, heads.group, heads.k_size, heads.v_size, heads.page_size,
+                    tiling.rows, tiling.keys, tiling.peel, **tiling.options,
+                )  # fmt: skip
+            kernels.merge_partials[(self._merge_programs,)](
+                *self._merge_buffers, out, lse, sinks, self._width, tokens, 0 if given else 1, *out_strides,
+                *self._merge_sizes,
+            )  # fmt: skip
+        return (out, lse) if return_lse else out
+
+    def draw_plan(self) -> str:
+        """The last plan as an SVG picture, with one bar of work for each program. It waits for a GPU."""
+        from tilewright.ops.attention.picture import draw_plan
+
+        if self._kv_indices is None:
+            raise ValueError("there is no plan yet: call plan before draw_plan")
+        return draw_plan([(p.tiling, p.programs, arrays.to_host(p.table)) for p in self._phases], self._units)
+
+
+def paged_attention(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    qo_indptr: Any,
+    kv_indptr: Any,
+    kv_indices: Any,
+    context_lens: Any,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    sm_scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    out: Any = None,
+    return_lse: bool = False,
+    validate: bool = False,
+) -> Any:
+    """Plans and runs in one call, on a workspace of its own. For many layers, use `PagedAttention`."""
+    queries, keys, values = layout_of("q", q), layout_of("k_cache", k_cache), layout_of("v_cache", v_cache)
+    checks.check_ranks(queries, keys, values)
+    (tokens, qo_heads, k_size), (_, page_size, kv_heads, _) = queries.shape, keys.shape
+    lengths = layout_of("context_lens", context_lens)
+    attention = PagedAttention(
+        qo_heads, kv_heads, k_size, page_size, queries.dtype, queries.device,
+        max_batch=lengths.shape[0] if lengths.shape else 0, max_tokens=tokens, v_head_dim=values.shape[3],
+    )  # fmt: skip
+    attention.plan(
+        qo_indptr, kv_indptr, kv_indices, context_lens, causal=causal, window=window, validate=validate
+    )
+    return attention.run(
+        q, k_cache, v_cache, sm_scale=sm_scale, softcap=softcap, sinks=sinks, out=out, return_lse=return_lse
+    )

@@ -1,0 +1,106 @@
+"""The attention plan: one table for decode rows and one for prefill rows, made by one launch.
+
+An item is a tile with one KV head. All items lie end to end, head after head, and each program takes an
+equal share of their cost. A share begins at a cut: an item, and a block of keys within it. A program leaves
+at most two partial results: in slot 2c if share c begins inside an item, and in 2c + 1 if it begins an
+item that it doesn't finish. The partials of one item are a group.
+"""
+
+from __future__ import annotations
+
+import tilewright.language as tl
+from tilewright.ops.planner.tiles import (
+    FIRST_ROW,
+    FIRST_TOKEN,
+    QUERIES,
+    START,
+    TILE_FIELDS,
+    last_at_most,
+    list_tiles,
+    share_owner,
+    share_start,
+)
+from tilewright.runtime.decorator import jit
+
+# In the table's first row.
+TILES, GROUPS, MOST_GROUP_ROWS, CAUSAL, WINDOW, BATCH_START, BATCH_END = map(tl.constexpr, range(7))
+TOTALS = 7
+CUT_ITEM, CUT_BLOCK = map(tl.constexpr, range(TILE_FIELDS, TILE_FIELDS + 2))
+GROUP_CUT, GROUP_SIZE, GROUP_HEAD, GROUP_TOKEN, GROUP_ROW, GROUP_ROWS = map(
+    tl.constexpr, range(TILE_FIELDS + 2, TILE_FIELDS + 8)
+)
+TABLE_ROWS = tl.constexpr(TILE_FIELDS + 8)
+
+
+@jit
+def _cut_shares(
+    table, width, tiles, units, heads, programs, group, tile_rows, overhead, margin, BLOCK: tl.constexpr
+):
+    """A cut within `margin` blocks of an item's end moves there, so that no partial is too small to pay."""
+    total = heads * units
+    shares = tl.minimum(tl.maximum(total // (overhead + margin), 1), programs)
+    groups, most_rows = 0, 0
+    for first in range(0, programs + 1, BLOCK):
+        cut = first + tl.arange(0, BLOCK)
+        real = cut <= programs
+        position = share_start(tl.minimum(cut, shares), total, shares)
+        head = position // tl.maximum(units, 1)
+        t = last_at_most(table + START * width, tiles, position - head * units)
+        tile = table + t
+        first_block = head * units + tl.load(tile + START * width) + overhead
+        end = head * units + tl.load(tile + START * width + 1)
+        begun = position >= first_block + margin
+        inside = begun & (position <= end - margin)
+        tl.store(table + CUT_ITEM * width + cut, head * tiles + t + tl.where(begun & ~inside, 1, 0), real)
+        tl.store(table + CUT_BLOCK * width + cut, tl.where(inside, position - first_block, 0), real)
+
+        leads = inside & (share_start(cut - 1, total, shares) < first_block + margin)
+        size = share_owner(end - margin, total, shares) - cut + 2
+        first_row = tl.load(tile + FIRST_ROW * width)
+        rows = tl.minimum(tl.load(tile + QUERIES * width) * group - first_row, tile_rows).to(tl.int32)
+        first_token = tl.load(tile + FIRST_TOKEN * width)
+        record = table + groups + tl.cumsum(leads.to(tl.int32), 0) - 1
+        tl.store(record + GROUP_CUT * width, cut, leads)
+        tl.store(record + GROUP_SIZE * width, size, leads)
+        tl.store(record + GROUP_HEAD * width, head, leads)
+        tl.store(record + GROUP_TOKEN * width, first_token, leads)
+        tl.store(record + GROUP_ROW * width, first_row, leads)
+        tl.store(record + GROUP_ROWS * width, rows, leads)
+        groups += tl.sum(leads.to(tl.int32), 0)
+        most_rows = tl.maximum(most_rows, tl.max(tl.where(leads, rows, 0), 0))
+    tl.store(table + GROUPS, groups)
+    tl.store(table + MOST_GROUP_ROWS, most_rows)
+
+
+@jit(
+    do_not_specialize=[
+        *("qo_indptr", "kv_indptr", "context_lens", "requests", "listed_pages", "causal", "window", "width"),
+        *("capacity", "most_decode_rows", "decode_programs", "prefill_programs", "heads", "page_size"),
+    ]
+)
+def plan_attention(
+    tables, qo_indptr, kv_indptr, context_lens, requests, listed_pages, causal, window, width, capacity,
+    most_decode_rows, decode_programs, prefill_programs, heads, page_size, GROUP: tl.constexpr,
+    DECODE: tl.constexpr, PREFILL: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Program 0 plans the decode rows, and program 1 the rest. Each kind has (rows, keys, overhead, margin)."""
+    decodes = tl.program_id(0) == 0
+    table = tables + tl.program_id(0) * TABLE_ROWS * width
+    tile_rows = tl.where(decodes, DECODE[0], PREFILL[0])
+    unit_keys = tl.where(decodes, DECODE[1], PREFILL[1])
+    overhead = tl.where(decodes, DECODE[2], PREFILL[2])
+    margin = tl.where(decodes, DECODE[3], PREFILL[3])
+    rows_taken = (tl.where(decodes, 1, most_decode_rows + 1), tl.where(decodes, most_decode_rows, 2**31 - 1))
+
+    batch = (qo_indptr, kv_indptr, context_lens, requests, listed_pages)
+    tiles, units = list_tiles(
+        table, width, capacity, batch, page_size, (GROUP, tile_rows), rows_taken, unit_keys, overhead, causal,
+        window, BLOCK,
+    )  # fmt: skip
+    programs = tl.where(decodes, decode_programs, prefill_programs)
+    _cut_shares(table, width, tiles, units, heads, programs, GROUP, tile_rows, overhead, margin, BLOCK)
+    tl.store(table + TILES, tiles)
+    tl.store(table + CAUSAL, causal)
+    tl.store(table + WINDOW, window)
+    tl.store(table + BATCH_START, tl.load(qo_indptr))
+    tl.store(table + BATCH_END, tl.load(qo_indptr + requests))

@@ -1,0 +1,1 @@
+"""Shares out attention work evenly among compute units, on the device."""
