@@ -19,7 +19,20 @@ __version__ = "0.1.0"
 jit_kernel = jit
 
 # The names that are imported on first use, by the module that has them.
-_LAZY: dict[str, tuple[str, ...]] = {}
+_LAZY: dict[str, tuple[str, ...]] = {
+    "tilewright.memory": ("TileBufferAnalyzer", "analyze", "retile"),
+    "tilewright.builder": (
+        "CompiledModule", "Constexpr", "DType", "In", "InOut", "KernelHandle", "KernelSignature",
+        "Location", "NPUFunction", "NPUFunctionBuilder", "NPUModule", "Out", "Scalar", "ScheduleHints",
+        "Tile",
+    ),
+    "tilewright.workloads": (
+        "ConflictError", "Dense", "DenseDyn", "DispatchPolicy", "P", "Program", "Ragged", "Sparse",
+        "Symbol", "Task", "TaskError", "TaskWindow", "Tensor", "WindowMode", "Workload", "WorkloadError",
+        "combine", "cond", "for_each", "host_task", "parallel_for", "select", "sequential", "task",
+        "workload",
+    ),
+}  # fmt: skip
 _HOMES = {name: module for module, names in _LAZY.items() for name in names}
 _SUBPACKAGES = ("ops", "serving")
 

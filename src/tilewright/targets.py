@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 _INT32_MAX = 2**31 - 1
 
@@ -31,6 +31,72 @@ class GpuTarget(Target):
     has_tf32: bool = False
     options: tuple[str, ...] = ("num_warps", "num_stages", "enable_fp_fusion", "debug")
 
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """A core of its own that multiplies matrices. It meets the vector core in global memory."""
+
+    staging: str  # the space that operands are loaded into
+    left: str
+    right: str
+    accumulator: str
+    types: Mapping[str, str]  # the accumulator's type for each operand type
+    box: int = 16  # extents are padded to multiples of this, and rows to the target's alignment
+    max_extent: int = 4095
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChipTarget(Target):
+    """A core whose tiles live in on-chip memory that the compiler plans."""
+
+    alignment: int = 32
+    vector_space: str  # where tiles live, but for the matrix unit's
+    # The types that each vector instruction takes. What is not listed becomes a scalar loop.
+    vector_ops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    conversions: tuple[tuple[str, str], ...] = ()  # of the vector unit: (from, to)
+    vector_bytes: int = 256  # that one instruction handles at a time
+    matrix: MatrixUnit | None = None
+    vendor_model: str = ""  # "module:function" that estimates what the vendor's compiler needs
+    arch: str = ""
+
+
+_FLOATS = ("fp32", "fp16")
+_NUMBERS = (*_FLOATS, "i32")
+_ASCEND_A2 = ChipTarget(
+    name="ascend_npu",
+    backend="tilewright.backends.ascend.backend:AscendBackend",
+    description="Ascend A2 and A3 (910B, 910C), as PTO-ISA C++",
+    arch="A2A3",
+    max_grid=(65535, 1, 1),
+    memory={"UB": 192 << 10, "L1": 512 << 10, "L0A": 64 << 10, "L0B": 64 << 10, "L0C": 128 << 10},
+    vector_space="UB",
+    vector_ops={
+        **dict.fromkeys(("add", "sub", "mul", "max", "min"), _NUMBERS),
+        **dict.fromkeys(("div", "exp", "log", "sqrt", "abs", "compare", "expand"), _FLOATS),
+        **dict.fromkeys(("and", "or", "shl", "shr", "arange"), ("i32",)),
+        "select": (*_NUMBERS, "bf16", "i16", "u16", "u32"),
+        "reduce_rows": ("fp32", "i32"),
+        "reduce_columns": ("fp32",),
+    },
+    conversions=(
+        *(pair for t in ("fp16", "bf16", "i32", "i16") for pair in (("fp32", t), (t, "fp32"))),
+        *(pair for t in ("i8", "u8") for pair in (("fp16", t), (t, "fp16"))),
+        ("i32", "i64"),
+        ("i64", "fp32"),
+    ),
+    matrix=MatrixUnit(
+        "L1", "L0A", "L0B", "L0C", {"fp32": "fp32", "fp16": "fp32", "bf16": "fp32", "i8": "i32"}
+    ),
+    vendor_model="tilewright.backends.ascend.estimate:estimate",
+)
+_ASCEND_A5 = replace(
+    _ASCEND_A2,
+    name="ascend_a5",
+    description="Ascend A5 (950), as PTO-ISA C++",
+    arch="A5",
+    memory={**_ASCEND_A2.memory, "UB": 256 << 10, "L0C": 256 << 10},
+    vector_ops={**_ASCEND_A2.vector_ops, "compare": _NUMBERS},
+)
 
 _RECORDS = (
     Target("cpu_sim", "tilewright.backends.interpreter:InterpreterBackend", "the checking interpreter"),
@@ -62,6 +128,8 @@ _RECORDS = (
         max_grid=(_INT32_MAX, 65535, 65535),
         max_threads=256,
     ),
+    _ASCEND_A2,
+    _ASCEND_A5,
 )
 
 TARGETS: dict[str, Target] = {target.name: target for target in _RECORDS}

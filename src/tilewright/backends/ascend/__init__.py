@@ -1,0 +1,1 @@
+"""Ascend NPUs, through generated PTO-ISA C++."""

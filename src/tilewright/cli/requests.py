@@ -1,0 +1,184 @@
+"""Reads `FILE[:KERNEL]`, `--sig`, `--const` and `--launches` into the kernels that they name."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tilewright.cli.suggestions import suggested_options
+from tilewright.errors import CompileError
+from tilewright.ir import Function
+from tilewright.ir.types import parse_type, scalar_type_named
+from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.loader import KernelFile, local_constexprs
+
+
+@dataclass(frozen=True)
+class Request:
+    """One kernel of a file, with its types and constants."""
+
+    file: KernelFile
+    name: str
+    signature: Mapping[str, str]
+    constants: Mapping[str, Any]  # for parameters, for constexprs in the kernel's body, and for globals
+
+    @property
+    def parameters(self) -> list[str]:
+        return [
+            arg.arg for arg in ast.walk(self.file.definitions[self.name].args) if isinstance(arg, ast.arg)
+        ]
+
+    @property
+    def constexprs(self) -> dict[str, Any]:
+        return {name: value for name, value in self.constants.items() if name in self.parameters}
+
+    def kernel(self) -> Kernel:
+        """Compile it with `signature` and `constexprs`. Raises if these leave a parameter open."""
+        kernel = self.file.kernel(
+            self.name, {k: v for k, v in self.constants.items() if k not in self.parameters}
+        )
+        given = {
+            *self.signature.keys() - kernel.source.constexpr_names,
+            *self.constants,
+            *kernel.source.declared_types,
+        }
+        missing = [
+            n for n, p in kernel.parameters.parameters.items() if n not in given and p.default is p.empty
+        ]
+        if missing:
+            options = suggested_options(
+                kernel, self.file.definitions[self.name], self.signature, self.constants
+            )
+            raise CompileError(
+                f"{self.name} needs a type or value for {', '.join(missing)}. Correct these guesses and pass them, "
+                f"or record real launches with tw.intercept_triton(record=...) for --launches:\n  {options}"
+            )
+        return kernel
+
+    def lower(self) -> Function:
+        return self.kernel().lower(self.signature, self.constexprs)
+
+    def with_constant(self, name: str, value: Any) -> Request:
+        return replace(self, constants={**self.constants, name: value})
+
+
+def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "kernel", metavar="FILE[:KERNEL]", help="a Python file, which is read but not imported"
+    )
+    parser.add_argument(
+        "--sig", action="append", default=[], metavar="NAME=TYPE,...", help="such as x_ptr=*fp32,n=i32"
+    )
+    parser.add_argument(
+        "--const", action="append", default=[], metavar="NAME=VALUE,...", help="such as BLOCK=8192"
+    )
+    parser.add_argument("--launches", metavar="F.json", help="what tw.intercept_triton(record=...) wrote")
+
+
+def one_request(args: argparse.Namespace) -> Request:
+    first, *others = requests_from(args)
+    if others:
+        names = ", ".join(dict.fromkeys(request.name for request in (first, *others)))
+        raise CompileError(
+            f"this takes one kernel, but got {len(others) + 1} ({names}); pass FILE:KERNEL, --sig and --const"
+        )
+    return first
+
+
+def requests_from(args: argparse.Namespace) -> list[Request]:
+    path, _, name = args.kernel.rpartition(":")
+    if not path or not name.isidentifier() or Path(args.kernel).exists():
+        path, name = args.kernel.removesuffix(":"), ""
+    file = KernelFile(path)
+    if name or not file.definitions:
+        file.kernel(name or "KERNEL")
+    signature = {key: str(parse_type(text)) for key, text in _pairs(args.sig, "--sig", "x_ptr=*fp32").items()}
+    constants = {
+        key: parse_constant(text) for key, text in _pairs(args.const, "--const", "BLOCK=1024").items()
+    }
+    if args.launches:
+        found = [r for r in _recorded(args.launches, file) if name in ("", r.name)]
+        if not found:
+            raise CompileError(
+                f"{args.launches} has no launch of {name or f'a kernel in {path}'}; pass --sig and --const"
+            )
+    else:
+        found = [
+            Request(file, each, {}, {})
+            for each in ([name] if name else file.kernel_names or file.definitions)
+        ]
+    _check_names(found, signature, constants)
+    return [_completed(request, signature, constants) for request in found]
+
+
+def _completed(request: Request, signature: Mapping[str, str], constants: Mapping[str, Any]) -> Request:
+    types = {name: dtype for name, dtype in signature.items() if name in request.parameters}
+    recorded = {name: value for name, value in request.constants.items() if name not in types}
+    return replace(request, signature={**request.signature, **types}, constants={**recorded, **constants})
+
+
+def _check_names(requests: list[Request], signature: Mapping[str, str], constants: Mapping[str, Any]) -> None:
+    parameters = dict.fromkeys(name for request in requests for name in request.parameters)
+    definitions = requests[0].file.definitions
+    used = {node.id for d in definitions.values() for node in ast.walk(d) if isinstance(node, ast.Name)}
+    local = [name for request in requests for name in local_constexprs(definitions[request.name])]
+    for option, names, known in (
+        ("--sig", signature, parameters),
+        ("--const", constants, {*parameters, *used}),
+    ):
+        if unknown := [name for name in names if name not in known]:
+            offer = ", ".join([*parameters, *local] if option == "--const" else parameters)
+            raise CompileError(
+                f"{option} names '{unknown[0]}', which the kernel does not have; pass one of {offer}"
+            )
+
+
+def _pairs(texts: list[str], option: str, example: str) -> dict[str, str]:
+    pairs = {}
+    for item in re.findall(r"""(?:"[^"]*"|'[^']*'|\([^)]*\)|\[[^\]]*\]|[^,])+""", ",".join(texts)):
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not (name.isidentifier() and equals and value):
+            raise CompileError(f"cannot read '{item.strip()}'; pass pairs, as in {option} {example}")
+        pairs[name] = value
+    return pairs
+
+
+def parse_constant(text: str) -> Any:
+    """A Python literal, a dtype by any of its names, or else the text itself."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        words = {"true": True, "false": False, "none": None, "inf": float("inf"), "-inf": -float("inf")}
+        return words[text] if text in words else _dtype_or_text(text)
+
+
+def _dtype_or_text(value: Any) -> Any:
+    if isinstance(value, str):
+        return scalar_type_named(re.sub(r"^(tl|triton\.language|torch)\.", "", value)) or value
+    return tuple(map(_dtype_or_text, value)) if isinstance(value, list) else value
+
+
+def _recorded(path: str, file: KernelFile) -> list[Request]:
+    try:
+        launches = json.loads(Path(path).read_text(encoding="utf-8-sig"))
+        found = [
+            Request(
+                file,
+                launch["kernel"],
+                dict(launch["signature"]),
+                {k: _dtype_or_text(v) for k, v in launch["constexprs"].items()},
+            )
+            for launch in launches
+            if launch["kernel"] in file.definitions
+        ]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CompileError(
+            f"cannot read launches from {path} ({error}); pass the file that tw.intercept_triton(record=...) wrote"
+        ) from None
+    return list({repr((r.name, r.signature, r.constants)): r for r in found}.values())

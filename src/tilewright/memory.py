@@ -1,0 +1,95 @@
+"""`tw.analyze`, `tw.retile` and `TileBufferAnalyzer`."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from tilewright.backends import get_target
+from tilewright.backends.gpu.printer import print_triton
+from tilewright.builder.function import KernelHandle
+from tilewright.builder.task_kernel import TaskKernel
+from tilewright.errors import CompileError
+from tilewright.ir import Function
+from tilewright.onchip.analysis import analyze_function
+from tilewright.onchip.declared import plan_as_declared
+from tilewright.onchip.report import MemoryReport
+from tilewright.onchip.retiling import fit
+from tilewright.passes.padding import pad_tiles
+from tilewright.runtime.decorator import jit
+from tilewright.targets import TARGETS, ChipTarget
+
+
+def chip_target(name: str) -> ChipTarget:
+    target = get_target(name)
+    if not isinstance(target, ChipTarget):
+        planned = ", ".join(name for name, each in TARGETS.items() if isinstance(each, ChipTarget))
+        raise CompileError(f"the target '{name}' has no on-chip memory to plan; pass one of {planned}")
+    return target
+
+
+def _lowered(
+    kernel: Any, signature: Mapping[str, Any] | None, constexprs: Mapping[str, Any] | None
+) -> Function:
+    kernel = kernel.function if isinstance(kernel, KernelHandle) else kernel
+    if not isinstance(kernel, TaskKernel):
+        return jit(kernel).lower(signature or {}, constexprs)
+    if signature or constexprs:
+        raise CompileError(f"'{kernel.name}' declares its own types, so it takes no signature or constexprs")
+    return kernel.lower()
+
+
+def analyze(
+    kernel: Any,
+    target: str = "ascend_npu",
+    signature: Mapping[str, Any] | None = None,
+    constexprs: Mapping[str, Any] | None = None,
+    multibuffer: bool = False,
+) -> MemoryReport:
+    """What a kernel needs of the target's on-chip memory as it is written, without re-tiling."""
+    return analyze_function(_lowered(kernel, signature, constexprs), chip_target(target), multibuffer)
+
+
+def retile(
+    kernel: Any,
+    target: str = "ascend_npu",
+    signature: Mapping[str, Any] | None = None,
+    constexprs: Mapping[str, Any] | None = None,
+    multibuffer: bool = False,
+) -> str:
+    """A Triton module whose kernel fits, with the same name, run-time arguments and grid.
+
+    Raises MemoryOverflowError, with the reason, where splitting an axis could change the result.
+    """
+    return retiled_source(_lowered(kernel, signature, constexprs), chip_target(target), multibuffer)
+
+
+def retiled_source(function: Function, target: ChipTarget, multibuffer: bool) -> str:
+    fitted = fit(function, target, multibuffer, for_vendor=True)
+    if not fitted.loops:
+        paragraphs = [f"{function.name} fits {target.name} as it is."]
+    else:
+        changes = "; ".join(dict.fromkeys(note.message for note in fitted.loops))
+        paragraphs = [
+            f"{function.name}, re-tiled to fit {target.name}: {changes}.",
+            "This assumes that different pointer arguments are either disjoint, or the same buffer at the same offsets.",
+        ]
+        if fitted.apart:
+            paragraphs[-1] += (
+                f" These must be disjoint: {'; '.join(' and '.join(pair) for pair in fitted.apart)}."
+            )
+    header = (textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") for text in paragraphs)
+    return "\n".join([*header, "", print_triton(pad_tiles(fitted.planned.function))])
+
+
+class TileBufferAnalyzer:
+    """Plans a builder kernel's tiles in the locations that it declares, reusing the space of dead ones."""
+
+    def __init__(self, func: Any, target: str = "ascend_npu") -> None:
+        if not isinstance(func, TaskKernel | KernelHandle):
+            raise CompileError(f"TileBufferAnalyzer takes what build() returns, not {func!r}; use tw.analyze")
+        self.func, self.target = func, chip_target(target)
+
+    def analyze(self, multibuffer: bool = False) -> MemoryReport:
+        return plan_as_declared(_lowered(self.func, None, None), self.target, multibuffer)

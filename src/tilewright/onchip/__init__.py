@@ -1,0 +1,1 @@
+"""On-chip memory, for any `ChipTarget`: lowering to buffers, the memory plan and re-tiling."""

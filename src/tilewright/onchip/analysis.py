@@ -1,0 +1,58 @@
+"""From IR to a memory report."""
+
+from __future__ import annotations
+
+import pkgutil
+from dataclasses import dataclass, replace
+
+from tilewright.ir import Block, Function
+from tilewright.onchip.broadcasts import delay_broadcasts
+from tilewright.onchip.legalize import legalize
+from tilewright.onchip.lowering import lower
+from tilewright.onchip.plan import plan_memory
+from tilewright.onchip.report import MemoryReport, VendorEstimate
+from tilewright.passes import run_passes
+from tilewright.passes.carried import carry_offsets
+from tilewright.passes.dead_code import remove_dead_code
+from tilewright.passes.simplify import simplify
+from tilewright.targets import ChipTarget
+
+
+@dataclass(frozen=True)
+class Planned:
+    function: Function  # as it was given
+    body: Block  # its steps, on storages that have addresses
+    report: MemoryReport
+
+
+def with_plain_offsets(function: Function) -> Function:
+    carries = any(op.name in ("for", "while") and op.results for op in function.walk())
+    return run_passes(function, carry_offsets, simplify) if carries else function
+
+
+def capacities(function: Function, target: ChipTarget) -> dict[str, int]:
+    capacity, budget = dict(target.memory), function.attrs.get("sram_budget_kb")
+    if budget:
+        capacity[target.vector_space] = min(capacity[target.vector_space], int(budget * 1024))
+    return capacity
+
+
+def plan_function(function: Function, target: ChipTarget, multibuffer: bool = False) -> Planned:
+    """Legalises, lowers and places a function as it is written, whether or not it then fits."""
+    legal = run_passes(
+        with_plain_offsets(function), delay_broadcasts, lambda f: legalize(f, target), remove_dead_code
+    )
+    body, capacity = lower(legal, target), capacities(function, target)
+    report = plan_memory(function.name, body, target.name, capacity, target.alignment, multibuffer)
+    return Planned(function, body, report)
+
+
+def estimate_vendor(function: Function, target: ChipTarget, multibuffer: bool) -> VendorEstimate | None:
+    if not target.vendor_model:
+        return None
+    return pkgutil.resolve_name(target.vendor_model)(with_plain_offsets(function), target, multibuffer)
+
+
+def analyze_function(function: Function, target: ChipTarget, multibuffer: bool = False) -> MemoryReport:
+    report = plan_function(function, target, multibuffer).report
+    return replace(report, vendor=estimate_vendor(function, target, multibuffer))

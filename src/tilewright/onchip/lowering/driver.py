@@ -1,0 +1,249 @@
+"""Walks a function in order, and hands each op to the part that lowers it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.ir import OPS, Block, Function, Op, TileType, Value, constant_of, types
+from tilewright.onchip.lowering import reductions, transfers
+from tilewright.onchip.lowering.context import Index, label
+from tilewright.onchip.lowering.placement import Placement
+from tilewright.onchip.lowering.products import MatrixCore, multiply_on_vector_unit
+from tilewright.onchip.lowering.selects import SelectLowering
+from tilewright.onchip.steps import Ref, remove_dead_steps
+from tilewright.targets import ChipTarget
+
+_REARRANGING = ("arange", "broadcast", "reshape", "permute", "join", "split", "gather")
+_IGNORED = ("barrier", "assume", "assert")
+_DEEPEST_LAZY = 24  # operations in a chain that is computed lane by lane
+_MOST_HELD = 3  # stored tiles that one lazy tile may keep alive
+
+
+def lower(function: Function, target: ChipTarget) -> Block:
+    lowering = _Lowering(function, target)
+    lowering.run(function.body)
+    remove_dead_steps(lowering.block)
+    return lowering.block
+
+
+def _is_scalar(value: Value) -> bool:
+    return value.type.size == 1
+
+
+def _corner(value: Value) -> Index:
+    return (0,) * len(value.shape)
+
+
+class _Lowering(SelectLowering):
+    def __init__(self, function: Function, target: ChipTarget) -> None:
+        super().__init__(function, target)
+        self.placement = Placement(function, target)
+        self.matrix = MatrixCore(self, self.placement, target.matrix) if target.matrix else None
+        self.lazy: dict[Value, tuple[int, frozenset[Value]]] = {}  # its depth, and the stored tiles it reads
+
+    def run(self, block: Block) -> None:
+        for op in block.ops:
+            self.loc = op.loc
+            if OPS[op.name].elementwise or op.name in _REARRANGING:
+                for result in op.results:
+                    self._pure(op, result)
+            elif op.name in ("const", "program_id", "num_programs"):
+                self.scalars[op.result] = self.scalar_op(op, [])
+            elif op.name not in _IGNORED:
+                getattr(self, f"_{op.name.removesuffix('_with').removesuffix('_cas')}")(op)
+            for result in op.results:
+                if result in self.known:
+                    self._deepen(self.known[result], op)
+
+    def _deepen(self, ref: Ref, op: Op) -> None:
+        if not op.regions:
+            ref.storage.copies = max(ref.storage.copies, op.attrs.get("depth", 1))
+
+    def _define(self, value: Value, ref: Ref) -> None:
+        if _is_scalar(value):
+            self.scalars[value] = self.get(ref, 0)
+            self.scalars[value].name = value.name
+        else:
+            self.known[value] = ref
+
+    def _pure(self, op: Op, value: Value) -> None:
+        if _is_scalar(value):
+            self.scalars[value] = self._single_lane(op, value)
+            return
+        tiles = [x for x in op.operands if not _is_scalar(x)]
+        parts = [self.lazy.get(x, (0, frozenset([x]))) for x in tiles]
+        depth = 1 + max((depth for depth, _ in parts), default=0)
+        held = frozenset().union(*(held for _, held in parts))
+        if op.name in _REARRANGING[:4] or (value.dtype.is_ptr() and op.name == "addptr"):
+            lazy, depth = True, 0 if value.dtype.is_ptr() else depth
+        elif value.dtype.is_floating() or (held and self.can_vectorize(op)):
+            lazy = False
+        else:
+            lazy = depth <= _DEEPEST_LAZY and len(held) <= _MOST_HELD * (1 + value.dtype.is_bool())
+        if not lazy:
+            self.tile(value)
+            return
+        self.lazy[value] = depth, held
+        if not held:
+            self.indexlike.add(value)
+
+    def _single_lane(self, op: Op, value: Value) -> Value:
+        if OPS[op.name].elementwise:
+            return self.scalar_op(op, [self.scalars[x] for x in op.operands])
+        return (
+            self.scalars[op.operands[0]]
+            if op.name in _REARRANGING[1:4]
+            else self.computed_lane(value, _corner(value))
+        )
+
+    def _load(self, op: Op) -> None:
+        if _is_scalar(op.result):
+            self.scalars[op.result] = transfers.load_lane(self, op, _corner(op.result))
+            self.scalars[op.result].name = op.result.name
+        elif self.matrix and (staged := self.matrix.load_operand(op)):
+            self._deepen(staged, op)
+        else:
+            self.known[op.result] = transfers.load(self, op)
+
+    def _store(self, op: Op) -> None:
+        if not (self.matrix and self.matrix.store_result(op)):
+            transfers.store(self, op)
+
+    def _atomic(self, op: Op) -> None:
+        old = self.allocate(label(op.result), op.result.dtype, op.result.shape)
+        self.lanewise(old, op.result.shape, lambda index: transfers.atomic_lane(self, op, index), op.name)
+        self._define(op.result, old)
+
+    def _wait(self, op: Op) -> None:
+        self.step("wait", None, unit="scalar", attrs=op.attrs)
+
+    def _print(self, op: Op) -> None:
+        self.append("print", [], **op.attrs)
+
+    def _reduce(self, op: Op) -> None:
+        def combine(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+            if not op.regions:
+                return [self.value(op.attrs["kind"], left[0], right[0])]
+            (region,) = op.regions
+            self.scalars.update(zip(region.params, [*left, *right]))
+            self.run(region)
+            self.loc = op.loc
+            return [self.scalars[v] for v in region.yields]
+
+        whole = reductions.reduce_on_vector_unit(self, op) if op.name == "reduce" else None
+        for result, ref in zip(
+            op.results, [whole] if whole else reductions.fold_lane_by_lane(self, op, combine)
+        ):
+            self._define(result, ref)
+
+    _scan = _reduce
+
+    def _sort(self, op: Op) -> None:
+        self._define(op.result, reductions.sort(self, op))
+
+    def _histogram(self, op: Op) -> None:
+        self._define(op.result, reductions.histogram(self, op))
+
+    def _dot(self, op: Op) -> None:
+        if self.matrix and op in self.placement.on_matrix_core:
+            self.matrix.multiply(op)
+        else:
+            self.known[op.result] = multiply_on_vector_unit(self, op, self.placement.on_vector_core[op])
+
+    # Control flow carries scalars alone. A carried tile has a storage, which each path copies into.
+
+    def _homes(self, values: Sequence[Value]) -> list[Ref | None]:
+        return [None if _is_scalar(v) else self.allocate(label(v), v.dtype, v.shape) for v in values]
+
+    def _hand_over(self, values: Sequence[Value], homes: Sequence[Ref | None]) -> list[Value]:
+        """Copies the tiles home, all at once, and returns the scalars."""
+        taken = {home.storage for home in homes if home}
+        moves = [(home, self.tile(value)) for value, home in zip(values, homes) if home]
+        moves = [(home, src) for home, src in moves if src.storage is not home.storage]
+        moves = [(h, self.copy(self.like(s, "(swap)"), s) if s.storage in taken else s) for h, s in moves]
+        for home, src in moves:
+            self.copy(home, src)
+        return [self.scalars[value] for value, home in zip(values, homes) if not home]
+
+    def _take_over(
+        self, values: Sequence[Value], homes: Sequence[Ref | None], scalars: Sequence[Value]
+    ) -> None:
+        self.known.update((value, home) for value, home in zip(values, homes) if home)
+        for value, scalar in zip(
+            (value for value, home in zip(values, homes) if not home), scalars, strict=True
+        ):
+            self.scalars[value], scalar.name = scalar, value.name
+
+    def _resident(self, loop: Op, slot: int) -> Ref | None:
+        """The accumulator of a carried tile that can stay in the matrix core."""
+        if not self.matrix or not self.placement.accumulates(loop, slot):
+            return None
+        initial = loop.operands[3 + slot]
+        if initial in self.matrix.accumulators and self.placement.is_consumed_by(initial, loop):
+            return self.matrix.accumulators[initial]
+        last = loop.regions[0].yields[slot]
+        while last.op and last.op.name == "for":
+            last = last.op.regions[0].yields[last.op.results.index(last)]
+        assert last.op is not None
+        return (
+            self.matrix.zeros(loop.results[slot], last.op.operands[0].dtype)
+            if constant_of(initial) == 0
+            else None
+        )
+
+    def _for(self, op: Op) -> None:
+        (body,) = op.regions
+        resident = {slot: ref for slot in range(len(op.results)) if (ref := self._resident(op, slot))}
+
+        def others(values: Sequence[Value]) -> list[Value]:
+            return [value for slot, value in enumerate(values) if slot not in resident]
+
+        def iteration(index: Value, *scalars: Value) -> list[Value]:
+            self._take_over([body.params[0], *others(body.params[1:])], [None, *homes], [index, *scalars])
+            self.run(body)
+            self.loc = op.loc
+            return self._hand_over(others(body.yields), homes)
+
+        if self.matrix:
+            self.matrix.accumulators.update((body.params[1 + slot], ref) for slot, ref in resident.items())
+        homes = self._homes(others(op.results))
+        initial = self._hand_over(others(op.operands[3:]), homes)
+        hints = {key: op.attrs[key] for key in ("num_stages", "overlap") if key in op.attrs}
+        bounds = [self.scalars[bound] for bound in op.operands[:3]]
+        self._take_over(others(op.results), homes, self.loop(bounds, initial, iteration, **hints))
+        for slot, ref in resident.items():
+            assert self.matrix is not None
+            self.matrix.publish(op.results[slot], ref)
+
+    def _while(self, op: Op) -> None:
+        """The test moves into the body, so that every loop has one block of steps."""
+        (test, body), homes = op.regions, self._homes(op.results)
+        initial = [self.number(True, types.i1), *self._hand_over(op.operands, homes)]
+
+        def iteration(_: Value, *scalars: Value) -> list[Value]:
+            def proceed() -> list[Value]:
+                self._take_over(body.params, homes, scalars)
+                self.run(body)
+                self.loc = op.loc
+                return self._hand_over(body.yields, homes)
+
+            self._take_over(test.params, homes, scalars)
+            self.run(test)
+            go_on, self.loc = self.scalars[test.yields[0]], op.loc
+            return [go_on, *self.branch(go_on, proceed, lambda: scalars)]
+
+        carried = [TileType(value.dtype) for value in initial]
+        regions = [self.region(carried, lambda go_on, *_: [go_on]), self.region(carried, iteration)]
+        self._take_over(op.results, homes, self.append("while", initial, regions).results[1:])
+
+    def _if(self, op: Op) -> None:
+        homes = self._homes(op.results)
+
+        def arm(block: Block) -> list[Value]:
+            self.run(block)
+            self.loc = op.loc
+            return self._hand_over(block.yields, homes)
+
+        condition = self.scalars[op.operands[0]]
+        scalars = self.branch(condition, lambda: arm(op.regions[0]), lambda: arm(op.regions[1]))
+        self._take_over(op.results, homes, scalars)

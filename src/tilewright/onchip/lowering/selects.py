@@ -1,0 +1,158 @@
+"""`where`: by bounds if the mask is a prefix of each row, and else through one bit for each lane."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.ir import Value, constant_of, types
+from tilewright.ir.ops import COMPARISONS
+from tilewright.onchip.broadcasts import origin
+from tilewright.onchip.lowering.bounds import Bounds, is_prefix
+from tilewright.onchip.lowering.context import Index
+from tilewright.onchip.lowering.vector import VectorLowering, as_bits, bit_pattern
+from tilewright.onchip.steps import Number, Ref
+from tilewright.passes.addresses import Condition, conditions_of
+from tilewright.passes.affine import Affine, long_axes
+
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
+@dataclass(frozen=True)
+class Test:
+    """A tile against a scalar, in an order: "lt", "le", "gt" or "ge"; or "and", "or" or "not" of tests."""
+
+    name: str
+    parts: tuple[Test, ...] = ()
+    tile: Ref | None = None
+    scalar: Value | None = None
+
+    @property
+    def tiles(self) -> list[Ref]:
+        return [self.tile] if self.tile else [ref for part in self.parts for ref in part.tiles]
+
+    def __and__(self, other: Test) -> Test:
+        return Test("and", (self, other))
+
+    def __or__(self, other: Test) -> Test:
+        return Test("or", (self, other))
+
+    def __invert__(self) -> Test:
+        return Test("not", (self,))
+
+
+class SelectLowering(VectorLowering):
+    def select(self, *operands: Value) -> Ref:
+        mask, a, b = operands
+        shape, last = a.shape, long_axes(a.shape)[-1]
+        conditions = conditions_of(mask, self.forms)
+        if len(conditions) == 1 and (slack := conditions[0].slack) and slack.constant_stride(last) == 1:
+            conditions, a, b = [replace(conditions[0], slack=Affine.number(1) - slack)], b, a
+        tests = [
+            self._test(c.value, [c.axes[axis] for axis in long_axes(c.value.shape)], shape)
+            for c in conditions
+            if not is_prefix(c, last)
+        ]
+        chosen = self.tile(a)
+        if tests:
+            chosen = self._select_by_bits(functools.reduce(Test.__and__, tests), chosen, self.tile(b))
+        return self.keep_prefix([c for c in conditions if is_prefix(c, last)], chosen, b)
+
+    def keep_prefix(self, conditions: Sequence[Condition], kept: Ref, other: Value) -> Ref:
+        if not conditions:
+            return kept
+        bounds = Bounds(self, conditions, other.shape, long_axes(other.shape))
+        bits = bit_pattern(constant_of(other), other.dtype)
+        dst = self.copy(self.like(kept, "(where)"), self.tile(other) if bits is None else kept)
+
+        def apply(dst: Ref, src: Ref, valid: tuple[Number, Number]) -> None:
+            if bits is None:
+                self.step("move", replace(as_bits(dst), valid=valid), replace(as_bits(src), valid=valid))
+            else:
+                self.pad(dst, valid, bits)
+
+        def one_row(index: Index) -> None:
+            number = self.linear(other.shape, index, bounds.axes[:-1])
+            apply(self.row(dst, number), self.row(kept, number), (1, bounds.in_row(index)))
+
+        if bounds.is_rectangle:
+            apply(dst, kept, bounds.rectangle())
+        else:
+            self.each(other.shape, bounds.axes[:-1], one_row)
+        return dst
+
+    def _test(self, mask: Value, axes: Sequence[int], shape: tuple[int, ...]) -> Test:
+        """`axes` are those of `shape` along which the mask's long axes lie."""
+        mask, axes = _placed(mask, axes)
+        op = None if mask in self.known or not axes else mask.op
+        if op and op.name in ("and", "or"):
+            return Test(op.name, tuple(self._test(x, axes, shape) for x in op.operands))
+        if op and op.name == "xor" and constant_of(op.operands[1]) is True:
+            return ~self._test(op.operands[0], axes, shape)
+        if op and op.name in COMPARISONS and self.has("compare", op.operands[0].dtype):
+            name, (a, b) = op.name, (_placed(x, axes) for x in op.operands)
+            if not a[1]:
+                name, a, b = _MIRRORED[name], b, a
+            if not b[1]:
+                return _against_scalar(name, self.spread(*a, shape), self.scalars[b[0]])
+            if a[0].dtype.is_floating():
+                return self._against_tile(name, self.spread(*a, shape), self.spread(*b, shape))
+        flags = self.spread(mask, axes, shape).viewed(types.u8)
+        numbers = self.allocate("(mask)", types.fp16, shape)
+        self.step("cast", numbers, flags)
+        return Test("gt", tile=numbers, scalar=self.number(0, types.fp16))
+
+    def _against_tile(self, name: str, a: Ref, b: Ref) -> Test:
+        """By the sign of the difference, which is NaN for equal infinities as well as for NaN."""
+        difference = self.like(a, "(compare)")
+        self.step("sub", difference, a, b, in_place=True)
+        below, above = (Test(n, tile=difference, scalar=self.number(0, a.dtype)) for n in ("lt", "gt"))
+        if name in ("lt", "gt"):
+            return below if name == "lt" else above
+        lowest = self.number(-math.inf, a.dtype)
+        ordered = Test("ge", tile=a, scalar=lowest) & Test("ge", tile=b, scalar=lowest)
+        holds = ordered & ~{"le": above, "ge": below}.get(name, below | above)
+        return ~holds if name == "ne" else holds
+
+    def _select_by_bits(self, test: Test, a: Ref, b: Ref) -> Ref:
+        dst = self.like(a, "(where)")
+
+        def one_row(part: Callable[[Ref], Ref], in_place: bool) -> None:
+            bits, address = self._bits(test, part), self.scratch("where", types.u8, 1, self.target.alignment)
+            views = [
+                part(ref).viewed(types.fp32 if a.dtype.bits == 32 else types.fp16) for ref in (dst, a, b)
+            ]
+            self.step("select", views[0], bits, *views[1:], scratch=[address], in_place=in_place)
+
+        # One row at a time is what chips and simulators agree on, so tiles are flattened where they can be.
+        if all(ref.pitch == dst.pitch for ref in test.tiles):
+            one_row(lambda ref: ref.flat, in_place=True)
+        else:
+            self.repeat(dst.rows, lambda i: one_row(lambda ref: self.row(ref, i), in_place=False))
+        return dst
+
+    def _bits(self, test: Test, part: Callable[[Ref], Ref]) -> Ref:
+        if test.tile and test.scalar:
+            tile = part(test.tile)
+            bits = self.allocate("(mask)", types.u8, (-(-tile.cols // 8),))
+            self.step("compare", bits, tile, scalars=[test.scalar], attrs={"order": test.name})
+            return bits
+        parts = [self._bits(p, part) for p in test.parts]
+        bits = self.like(parts[0], "(mask)")
+        self.step(test.name, *(ref.viewed(types.i16) for ref in (bits, *parts)))
+        return bits
+
+
+def _placed(value: Value, axes: Sequence[int]) -> tuple[Value, list[int]]:
+    place = dict(zip(long_axes(value.shape), axes))
+    source, within = origin(value)
+    return source, [place[axis] for axis in within]
+
+
+def _against_scalar(name: str, tile: Ref, scalar: Value) -> Test:
+    if name not in ("eq", "ne"):
+        return Test(name, tile=tile, scalar=scalar)
+    equal = Test("le", tile=tile, scalar=scalar) & Test("ge", tile=tile, scalar=scalar)
+    return equal if name == "eq" else ~equal

@@ -1,0 +1,154 @@
+"""Which changes in the order of memory operations keep a kernel's results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.errors import CompileError
+from tilewright.ir import OPS, Block, Function, Op
+from tilewright.passes.addresses import View, pointer_origins, view_of
+from tilewright.passes.affine import Affine, AffineForms, long_axes
+
+
+class Refusal(CompileError):
+    """An axis cannot become a loop."""
+
+
+def touches_memory(op: Op) -> bool:
+    return OPS[op.name].reads or OPS[op.name].writes
+
+
+def _named(op: Op) -> str:
+    return f"the {op.name} at line {op.loc.line}" if op.loc else f"a {op.name}"
+
+
+@dataclass(frozen=True)
+class Access:
+    """A memory operation, cut along one of its axes, or whole."""
+
+    op: Op
+    axis: int | None = None
+
+
+class MemoryOrder:
+    def __init__(self, function: Function) -> None:
+        self.forms, self.origins = AffineForms(), pointer_origins(function)
+        self.position: dict[Op, int] = {}
+        self.loops: dict[Op, tuple[Op, ...]] = {}
+        self.assumed_apart: set[tuple[str, str]] = set()  # pairs of arguments
+        self._number(function.body, ())
+        self.writers = [op for op in self.position if OPS[op.name].writes]
+
+    def _number(self, block: Block, loops: tuple[Op, ...]) -> None:
+        for op in block.ops:
+            self.position[op], self.loops[op] = len(self.position), loops
+            for region in op.regions:
+                self._number(region, loops if op.name == "if" else (*loops, op))
+
+    def _through(self, op: Op) -> frozenset[str | None]:
+        return self.origins[op.operands[0]]
+
+    def _same_argument(self, a: Op, b: Op) -> bool:
+        x, y = self._through(a), self._through(b)
+        return None in x or None in y or not x.isdisjoint(y)
+
+    def may_meet(self, a: Op, b: Op) -> bool:
+        """Whether their order matters: for one argument, or for two that a caller may well make the same."""
+        if not (OPS[a.name].writes or OPS[b.name].writes):
+            return False
+        if self._same_argument(a, b):
+            return not self._apart(a, b)
+        return a.operands[0].type == b.operands[0].type
+
+    def _apart(self, a: Op, b: Op) -> bool:
+        """Proves that two accesses lie side by side along their contiguous axis."""
+        x, y = view_of(a, self.forms), view_of(b, self.forms)
+        if (
+            x.base is None
+            or x.base is not y.base
+            or len(long_axes(x.shape)) > 1
+            or len(long_axes(y.shape)) > 1
+        ):
+            return self._apart_in_each_row(x, y)
+        return any(
+            _ends_before(low, high.offset.uniform_part - low.offset.uniform_part)
+            for low, high in ((x, y), (y, x))
+            if _ascends(high)
+        )
+
+    def _apart_in_each_row(self, x: View, y: View) -> bool:
+        """The two halves of each row, where rows are at least as far apart as both halves are long."""
+        gap = y.offset - x.offset
+        if x.base is None or x.base is not y.base or x.shape != y.shape or not gap.is_uniform:
+            return False
+        *outer, last = long_axes(x.shape)
+        width = abs(gap.constant or 0)
+        strides = [x.offset.constant_stride(axis) for axis in outer]
+        roomy = (
+            all(stride is not None and stride % (2 * width) == 0 for stride in strides) if width else False
+        )
+        return roomy and x.offset.constant_stride(last) == 1 and x.shape[last] <= width
+
+    def require_movable(self, a: Op, b: Op, what: str) -> None:
+        """Two accesses are about to swap places."""
+        if not (OPS[a.name].writes or OPS[b.name].writes):
+            return
+        if not self._same_argument(a, b):
+            self._assume_apart(a, b)
+        elif not self._apart(a, b):
+            raise Refusal(f"{_named(a)} {what} {_named(b)}, which may touch the same elements", b.loc)
+
+    def require_interleavable(self, a: Access, b: Access) -> None:
+        """Pieces of both are about to alternate, where all of one came before all of the other."""
+        if not (OPS[a.op.name].writes or OPS[b.op.name].writes):
+            return
+        x, y = view_of(a.op, self.forms), view_of(b.op, self.forms)
+        aligned = a.axis is not None and a.axis == b.axis and x.shape == y.shape and _steps_along(x, a.axis)
+        if not self._same_argument(a.op, b.op):
+            if not (aligned and _alike(x.offset, y.offset)):
+                self._assume_apart(a.op, b.op)
+        elif not (aligned and x.base is y.base and x.offset == y.offset) and not self._apart(a.op, b.op):
+            raise Refusal(
+                f"{_named(a.op)} and {_named(b.op)} may reach the same elements at other offsets, "
+                "so one piece would see what another has stored",
+                b.op.loc,
+            )
+
+    def _assume_apart(self, a: Op, b: Op) -> None:
+        if a.operands[0].dtype == b.operands[0].dtype:
+            pairs = (sorted((str(p), str(q))) for p in self._through(a) for q in self._through(b))
+            self.assumed_apart.update((p, q) for p, q in pairs)
+
+    def writers_between(self, load: Op, sink: Op) -> list[Op]:
+        """The stores that can run after `load` and before `sink`, in earlier iterations too."""
+        entered = set(self.loops[sink]) - set(self.loops[load])
+        low, high = self.position[load], self.position[sink]
+        return [
+            w for w in self.writers if low < self.position[w] < high or entered.intersection(self.loops[w])
+        ]
+
+
+def _steps_along(view: View, axis: int) -> bool:
+    return view.kind(axis) == "affine"
+
+
+def _alike(x: Affine, y: Affine) -> bool:
+    """Whether two offsets are equal once the arguments' strides are."""
+
+    def pattern(form: Affine) -> list[str]:
+        return sorted(repr((len(scalars), lanes, c)) for (scalars, lanes), c in form.terms.items())
+
+    return pattern(x) == pattern(y)
+
+
+def _ascends(view: View) -> bool:
+    return all(view.offset.constant_stride(axis) == 1 for axis in long_axes(view.shape))
+
+
+def _ends_before(view: View, distance: Affine) -> bool:
+    if not _ascends(view):
+        return False
+    lengths = [Affine.number(1)]
+    if axes := long_axes(view.shape):
+        lengths = [Affine.number(view.shape[axes[0]]), *view.limits(axes[0])]
+    return any((spare := (distance - length).constant) is not None and spare >= 0 for length in lengths)

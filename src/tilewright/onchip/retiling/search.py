@@ -1,0 +1,137 @@
+"""Finds the largest pieces with which a kernel fits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tilewright.errors import SourceLine
+from tilewright.ir import Function
+from tilewright.onchip.analysis import Planned, estimate_vendor, plan_function, with_plain_offsets
+from tilewright.onchip.report import Note
+from tilewright.onchip.retiling.axes import AxisClass, AxisClasses
+from tilewright.onchip.retiling.ordering import Refusal
+from tilewright.onchip.retiling.splitting import split_axis
+from tilewright.targets import ChipTarget
+
+_MOST_SPLITS = 64
+_SMALLEST_PIECE = 16  # of a contiguous or multiplied axis; smaller ones are padded to this anyway
+
+
+@dataclass(frozen=True)
+class Fitted:
+    planned: Planned
+    loops: tuple[Note, ...] = ()  # what was split
+    apart: tuple[tuple[str, str], ...] = ()  # pairs of arguments that must not be the same buffer
+
+
+@dataclass
+class _Attempt:
+    function: Function
+    loops: list[Note] = field(default_factory=list)
+    apart: set[tuple[str, str]] = field(default_factory=set)
+    refusals: dict[Any, Refusal] = field(default_factory=dict)
+
+    def can_split(self, axis: AxisClass) -> bool:
+        return bool(axis.sinks) and _identity(axis) not in self.refusals
+
+    def split_all(self, choose: Callable[[AxisClasses], Mapping[AxisClass, int]]) -> _Attempt:
+        """Splits one axis at a time, and reduced ones last, so that their loops end up innermost."""
+        for _ in range(_MOST_SPLITS):
+            sizes = choose(AxisClasses(self.function))
+            wanted = [axis for axis, size in sizes.items() if size < axis.extent and self.can_split(axis)]
+            if not wanted:
+                break
+            axis = min(wanted, key=lambda a: ("reduced" in a.roles, "last" in a.roles))
+            try:
+                self.function, apart = split_axis(self.function, axis, sizes[axis])
+            except Refusal as refusal:
+                self.refusals[_identity(axis)] = refusal
+                continue
+            self.apart |= apart
+            self.loops.append(Note(f"an axis of {axis.extent} runs in pieces of {sizes[axis]}", _line(axis)))
+        return self
+
+
+def _line(axis: AxisClass) -> SourceLine | None:
+    return list(axis.sinks)[-1].loc
+
+
+def _identity(axis: AxisClass) -> Any:
+    """What stays the same about a class when another one is split."""
+    return axis.extent, frozenset((op.name, op.loc, axes[0]) for op, axes in axis.sinks.items())
+
+
+def _sizes_within(limit: int, found: AxisClasses, attempt: _Attempt) -> dict[AxisClass, int]:
+    """Halves axes until no tile has more than `limit` lanes."""
+    sizes = {axis: axis.extent for axis in found.classes}
+
+    def floor(axis: AxisClass) -> int:
+        return _SMALLEST_PIECE if axis.roles & {"last", "tm", "tn", "tk"} else 1
+
+    def preference(axis: AxisClass) -> tuple[int, int]:
+        # Rows are the cheapest to split, as nothing is loaded twice. A product is best kept square.
+        multiplied = bool(axis.roles & {"tm", "tn", "tk"})
+        return (1 if multiplied else -("reduced" in axis.roles) - ("last" in axis.roles) + 2), sizes[axis]
+
+    for tile in sorted(found.tiles, key=lambda t: -math.prod(axis.extent for axis in t)):
+        while math.prod(sizes[axis] for axis in tile) > limit:
+            open_axes = [axis for axis in tile if sizes[axis] > floor(axis) and attempt.can_split(axis)]
+            if not open_axes:
+                break
+            axis = max(open_axes, key=preference)
+            sizes[axis] = 1 << ((sizes[axis] - 1).bit_length() - 1)
+    return sizes
+
+
+def _policy_sizes(policy: Mapping[str, Any], found: AxisClasses) -> dict[AxisClass, int]:
+    asked = {
+        a: [policy[role] for role in a.roles & {"tm", "tn", "tk"} if policy.get(role)] for a in found.classes
+    }
+    return {axis: min(sizes) for axis, sizes in asked.items() if sizes}
+
+
+def fit(
+    function: Function, target: ChipTarget, multibuffer: bool = False, for_vendor: bool = False
+) -> Fitted:
+    """Re-tiles a function that overflows. With `for_vendor`, one that only the vendor's compiler refuses too.
+
+    Pieces are chosen to fit by both verdicts. Raises MemoryOverflowError, with the reason, if none do.
+    """
+    policy = function.attrs.get("tile_policy") or {}
+    base = _Attempt(function)
+    if any(policy.get(role) for role in ("tm", "tn", "tk")):
+        base = _Attempt(with_plain_offsets(function)).split_all(lambda found: _policy_sizes(policy, found))
+        base.loops += [
+            Note(f"the tile policy was not followed: {r.message}", r.loc) for r in base.refusals.values()
+        ]
+
+    def suits_vendor(candidate: Function) -> bool:
+        estimate = None if "tiles" in function.attrs else estimate_vendor(candidate, target, multibuffer)
+        return estimate is None or (estimate.fits and (candidate is base.function or not estimate.turned_off))
+
+    first = plan_function(base.function, target, multibuffer)
+    if first.report.fits and (not for_vendor or suits_vendor(base.function)):
+        return _fitted(first, base)
+    plain, fallback, last = with_plain_offsets(base.function), None, base
+    largest = max((v.type.size for op in plain.walk() for v in op.results), default=1)
+    for bits in reversed(range(4, (largest - 1).bit_length())):
+        last = attempt = _Attempt(plain, list(base.loops), set(base.apart))
+        attempt.split_all(lambda found: _sizes_within(1 << bits, found, attempt))  # noqa: B023
+        planned = plan_function(attempt.function, target, multibuffer)
+        if planned.report.fits and suits_vendor(attempt.function):
+            return _fitted(planned, attempt)
+        if planned.report.fits and not for_vendor:
+            fallback = fallback or _fitted(planned, attempt)
+    if fallback:
+        return fallback
+    refusal = next(iter(last.refusals.values()), None)
+    reason = refusal.message if refusal else "it overflows even in the smallest pieces"
+    raise first.report.overflow_error(f"It cannot be re-tiled: {reason}.", refusal.loc if refusal else None)
+
+
+def _fitted(planned: Planned, attempt: _Attempt) -> Fitted:
+    report = replace(planned.report, notes=(*attempt.loops, *planned.report.notes))
+    return Fitted(replace(planned, report=report), tuple(attempt.loops), tuple(sorted(attempt.apart)))

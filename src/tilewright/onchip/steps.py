@@ -1,0 +1,167 @@
+"""A kernel at the level of buffers: scalar IR and control flow, with a `Step` for all work on tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from tilewright.errors import SourceLine
+from tilewright.ir import Block, ElementType, Op, Value, carried_slots, has_effects
+
+WORKSPACE = "workspace"  # a program's own stretch of global memory
+
+VECTOR_UNITS = ("scalar", "vector", "load", "store")
+MATRIX_UNITS = ("stage", "feed", "multiply", "drain")
+
+Number = Value | int
+
+
+@dataclass(eq=False)
+class Storage:
+    """Bytes that the plan must place."""
+
+    name: str
+    space: str
+    nbytes: int  # of one copy
+    loc: SourceLine | None = None
+    kind: str = "tile"  # or "scratch"
+    copies: int = 1
+    merged: Storage | None = None  # the storage that it shares, as an in-place result does
+    offset: int = 0
+    rotor: Op | None = None  # the loop whose iterations take the copies in turn
+
+    @property
+    def root(self) -> Storage:
+        root = self
+        while root.merged is not None:
+            root = root.merged
+        if self.merged is not None:
+            self.merged = root
+        return root
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A matrix within a storage."""
+
+    storage: Storage
+    dtype: ElementType
+    rows: int
+    cols: int
+    pitch: int  # elements from one row to the next
+    at: Number = 0  # the first element
+    valid: tuple[Number, Number] | None = None  # the leading rows and columns that count, if not all do
+    by_columns: bool = False
+
+    @property
+    def dense(self) -> bool:
+        return self.rows == 1 or self.pitch == self.cols
+
+    @property
+    def flat(self) -> Ref:
+        """One row that covers all of them, with their padding."""
+        return replace(self, rows=1, cols=self.rows * self.pitch, pitch=self.rows * self.pitch)
+
+    @property
+    def numbers(self) -> list[Value]:
+        return [n for n in (self.at, *(self.valid or ())) if isinstance(n, Value)]
+
+    def viewed(self, dtype: ElementType) -> Ref:
+        """The same bytes, as another type."""
+        old, new = self.dtype.itemsize, dtype.itemsize
+        return replace(self, dtype=dtype, cols=-(-self.cols * old // new), pitch=self.pitch * old // new)
+
+
+@dataclass(eq=False, repr=False)
+class Step(Op):
+    """One instruction. Its operands and results are scalars.
+
+    One that reaches global memory names the parameters that it may go through, in `reads` or `writes`.
+    """
+
+    unit: str = "vector"
+    dst: Ref | None = None
+    srcs: Sequence[Ref] = ()
+    scratch: Sequence[Ref] = ()
+    in_place: bool = False  # dst may be a source that is not used again
+    reads: frozenset[str | None] = field(default_factory=frozenset)
+    writes: frozenset[str | None] = field(default_factory=frozenset)
+
+    @property
+    def written(self) -> list[Ref]:
+        return [self.dst, *self.scratch] if self.dst else list(self.scratch)
+
+    @property
+    def refs(self) -> list[Ref]:
+        return [*self.written, *self.srcs]
+
+
+def round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """A tile is stored by rows of its last long axis; axes of extent 1 make no difference."""
+    *outer, last = [extent for extent in shape if extent > 1] or [1]
+    return math.prod(outer), last
+
+
+def steps_in(scope: Block | Op) -> Iterator[Step]:
+    return (op for op in scope.walk() if isinstance(op, Step))
+
+
+def is_loop(op: Op) -> bool:
+    return op.name in ("for", "while")
+
+
+def needed(body: Block, is_root: Callable[[Op], bool], through_storage: bool) -> set[Op | Value | Storage]:
+    """The ops and scalars that the root ops depend on, and with `through_storage` the steps that feed them."""
+    uses: dict[Op | Value | Storage, list[Op | Value | Storage]] = {}
+    pending: list[Op | Value | Storage] = []
+
+    def visit(block: Block, parent: list[Op]) -> None:
+        for op in block.ops:
+            carried = len(op.results) if is_loop(op) else 0
+            uses[op] = [*parent, *op.operands[: len(op.operands) - carried]]
+            uses.update((result, [op]) for result in op.results)
+            if op.name == "while":
+                uses[op] += op.regions[0].yields
+            for sources, names in carried_slots(op):
+                uses.update((name, [op, *sources, *names]) for name in names)
+            if isinstance(op, Step):
+                uses[op] += [n for ref in op.refs for n in ref.numbers]
+                if through_storage:
+                    uses[op] += [ref.storage for ref in op.srcs]
+                    if op.dst:
+                        uses.setdefault(op.dst.storage, []).append(op)
+            if is_root(op):
+                pending.append(op)
+            for region in op.regions:
+                visit(region, [op])
+
+    visit(body, [])
+    found = set(pending)
+    while pending:
+        for item in uses.get(pending.pop(), ()):
+            if item not in found:
+                found.add(item)
+                pending.append(item)
+    return found
+
+
+def remove_dead_steps(body: Block) -> None:
+    def matters(op: Op) -> bool:
+        if isinstance(op, Step):
+            return bool(op.writes) or op.name == "wait"
+        return not op.regions and has_effects(op)
+
+    alive = needed(body, matters, through_storage=True)
+    keep_only(body, alive.__contains__)
+
+
+def keep_only(block: Block, keep: Callable[[Op], bool]) -> None:
+    block.ops = [op for op in block.ops if keep(op)]
+    for op in block.ops:
+        for region in op.regions:
+            keep_only(region, keep)

@@ -1,0 +1,279 @@
+"""Takes kernels from a file without importing it: a statement runs only once a kernel needs its name."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import importlib
+import os
+import sys
+import tokenize
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from tilewright import language
+from tilewright.errors import CompileError, SourceLine
+from tilewright.frontend import KernelSource
+from tilewright.frontend.foreign import Unsupported, counterpart_module, member
+from tilewright.runtime import sizes
+from tilewright.runtime.kernel import Kernel
+
+_IMPORTED = {*sys.stdlib_module_names, "tilewright", "numpy", "ml_dtypes", "torch", "packaging"}
+_TRITON = SimpleNamespace(
+    __version__="3.6.0",
+    language=language,
+    cdiv=sizes.cdiv,
+    next_power_of_2=sizes.next_power_of_2,
+    constexpr_function=lambda fn: fn,
+)
+
+
+class UnresolvedName(CompileError):
+    """A kernel needs a global whose value cannot be worked out from its file."""
+
+    root_cause = ""
+
+
+class KernelFile:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        self._module = _Module(self.path, {})
+
+    @property
+    def definitions(self) -> dict[str, ast.FunctionDef]:
+        """Of the jit functions, helpers included."""
+        found = (s for statement in self._module.tree.body for s in _leaves(statement))
+        return {s.name: s for s in found if isinstance(s, ast.FunctionDef) and _is_jit(s)}
+
+    @property
+    def kernel_names(self) -> list[str]:
+        """The jit functions that are no helpers: they return nothing, and no other one calls them."""
+        nodes = {name: list(ast.walk(definition)) for name, definition in self.definitions.items()}
+        called = {n.id for name in nodes for n in nodes[name] if isinstance(n, ast.Name) and n.id != name}
+        returning = {name for name in nodes for n in nodes[name] if isinstance(n, ast.Return) and n.value}
+        return [name for name in nodes if name not in called | returning]
+
+    def kernel(self, name: str, overrides: Mapping[str, Any] | None = None) -> Kernel:
+        """`overrides` replace globals of the file, and constexprs that the kernel's body sets."""
+        if name not in self.definitions:
+            known = ", ".join(self.kernel_names or self.definitions)
+            offer = f"pass FILE:KERNEL with one of {known}" if known else "it has no @triton.jit or @tw.jit"
+            raise CompileError(f"{self.path} has no kernel '{name}'; {offer}")
+        module = _Module(self.path, {}, self._module)
+        kernel = module.define(self.definitions[name])
+        local = local_constexprs(kernel.source.tree)
+        for key, value in (overrides or {}).items():
+            for statement in local.get(key, ()):
+                statement.value = ast.copy_location(ast.Constant(value), statement)
+            if key not in local:
+                module[key] = value
+        return kernel
+
+
+def local_constexprs(definition: ast.FunctionDef) -> dict[str, list[ast.AnnAssign]]:
+    found: dict[str, list[ast.AnnAssign]] = {}
+    for node in ast.walk(definition):
+        is_constexpr = isinstance(node, ast.AnnAssign) and "constexpr" in ast.unparse(node.annotation)
+        if is_constexpr and isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+            found.setdefault(node.target.id, []).append(node)
+    return found
+
+
+def _is_jit(definition: ast.FunctionDef) -> bool:
+    names = (ast.unparse(d.func if isinstance(d, ast.Call) else d) for d in definition.decorator_list)
+    return any(name.rpartition(".")[2] in ("jit", "jit_kernel") for name in names)
+
+
+def _leaves(statement: ast.stmt) -> Iterator[ast.stmt]:
+    """The simple statements and definitions within a top-level statement."""
+    if not isinstance(statement, ast.If | ast.Try):
+        yield statement
+        return
+    handled = [s for handler in getattr(statement, "handlers", ()) for s in handler.body]
+    for inner in (*handled, *statement.orelse, *statement.body):
+        yield from _leaves(inner)
+
+
+def _bound_names(statement: ast.stmt) -> set[str]:
+    names: set[str] = set()
+    for leaf in _leaves(statement):
+        if isinstance(leaf, ast.FunctionDef | ast.ClassDef):
+            names.add(leaf.name)
+        elif isinstance(leaf, ast.Import | ast.ImportFrom):
+            names.update(alias.asname or alias.name.partition(".")[0] for alias in leaf.names)
+        elif isinstance(leaf, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            names.update(
+                n.id for n in ast.walk(leaf) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+            )
+    return names
+
+
+def _parse(path: Path) -> tuple[list[str], ast.Module]:
+    try:
+        with tokenize.open(path) as file:
+            lines = file.readlines()
+        return lines, ast.parse("".join(lines), str(path))
+    except OSError as error:
+        raise CompileError(f"cannot read {path}: {error.strerror}; pass a Python file") from None
+    except (SyntaxError, ValueError) as error:
+        line = getattr(error, "lineno", None)
+        loc = SourceLine(str(path), line, getattr(error, "text", "") or "") if line else None
+        problem = getattr(error, "msg", error)
+        raise CompileError(f"{path} does not parse ({problem}); pass a valid Python file", loc) from None
+
+
+class _Module(dict[str, Any]):
+    """A file's globals, each computed at its first use."""
+
+    def __init__(self, path: Path, loaded: dict[Path, _Module], parsed: _Module | None = None) -> None:
+        super().__init__(__name__=path.stem, __file__=str(path))
+        self.path, self.loaded = path, loaded
+        self.lines: list[str]
+        self.tree: ast.Module
+        self.lines, self.tree = (parsed.lines, parsed.tree) if parsed else _parse(path)
+        self.binders: dict[str, list[ast.stmt]] = {}
+        for statement in self.tree.body:
+            for name in _bound_names(statement):
+                self.binders.setdefault(name, []).append(statement)
+        self.resolving: set[str] = set()
+        loaded[path] = self
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(name) or name in self.binders or self._starred(name) is not None
+
+    def __missing__(self, name: str) -> Any:
+        if name in self.resolving or name not in self:
+            raise KeyError(name)
+        self.resolving.add(name)
+        try:
+            self._run(name, self.binders.get(name, ()))
+            return self[name] if name in self.binders else getattr(self._starred(name), name)
+        except Exception as error:  # the file's own code, which may raise anything
+            cause = getattr(error, "root_cause", None) or f"{type(error).__name__}: {error}"
+            failure = UnresolvedName(
+                f"cannot work out '{name}' from {self.path.name} ({cause}); "
+                f"if it is a constant, pass --const {name}=VALUE"
+            )
+            failure.root_cause = cause
+            raise failure from None
+        finally:
+            self.resolving.remove(name)
+
+    def _starred(self, name: str) -> Any:
+        """The module that `from ... import *` takes this name from."""
+        for statement in self.binders.get("*", ()):
+            if isinstance(statement, ast.ImportFrom) and "*" not in self.resolving:
+                self.resolving.add("*")
+                try:
+                    module = self._import(statement.module or "", statement.level)
+                    if hasattr(module, name):
+                        return module
+                except ImportError:
+                    pass
+                finally:
+                    self.resolving.remove("*")
+        return None
+
+    def _run(self, name: str, statements: Sequence[ast.stmt]) -> None:
+        for statement in (s for s in statements if name in _bound_names(s)):
+            if isinstance(statement, ast.If):
+                self._run(name, self._arm(statement, name))
+            elif isinstance(statement, ast.Try):
+                try:
+                    self._run(name, [*statement.body, *statement.orelse])
+                except Exception:
+                    if not any(name in _bound_names(s) for h in statement.handlers for s in h.body):
+                        raise
+                    self._run(name, statement.handlers[0].body)
+            elif isinstance(statement, ast.Import | ast.ImportFrom):
+                self[name] = self._imported(statement, name)
+            elif isinstance(statement, ast.FunctionDef) and _is_jit(statement):
+                self[name] = self.define(statement)
+            else:
+                self._execute(statement, self)
+
+    def _arm(self, statement: ast.If, name: str) -> Sequence[ast.stmt]:
+        arms = [
+            arm for arm in (statement.body, statement.orelse) if any(name in _bound_names(s) for s in arm)
+        ]
+        if len(arms) == 1 and not super().__contains__(name):  # the kernel cannot work on the other path
+            return arms[0]
+        holds = eval(compile(ast.Expression(statement.test), str(self.path), "eval"), self)
+        return statement.body if holds else statement.orelse
+
+    def _execute(self, statement: ast.stmt, into: dict[str, Any]) -> None:
+        code = compile(
+            ast.Module([statement], []), str(self.path), "exec", __future__.annotations.compiler_flag
+        )
+        exec(code, self, into)
+
+    def define(self, definition: ast.FunctionDef) -> Kernel:
+        bare = ast.FunctionDef(**{**vars(definition), "decorator_list": []})
+        made = _Locals(self)
+        self._execute(bare, made)
+        text = self.lines[definition.lineno - 1 : definition.end_lineno], definition.lineno
+        return Kernel(KernelSource(made[definition.name], text))
+
+    def _imported(self, statement: ast.Import | ast.ImportFrom, name: str) -> Any:
+        alias = next(a for a in statement.names if (a.asname or a.name.partition(".")[0]) == name)
+        if isinstance(statement, ast.Import):
+            return self._import(alias.name if alias.asname else name)
+        parent = statement.module or ""
+        if parent.partition(".")[0] == "triton" and not statement.level:
+            if alias.name in ("language", "extra", "libdevice", "cuda", "hip"):
+                return self._import(f"{parent}.{alias.name}")
+            module = self._import(parent)
+            return getattr(module, alias.name) if module is _TRITON else member(module, alias.name)
+        try:
+            return self._import(f"{parent}.{alias.name}".lstrip("."), statement.level)
+        except ImportError:
+            return getattr(self._import(parent, statement.level), alias.name)
+
+    def _import(self, name: str, level: int = 0) -> Any:
+        top = "" if level else name.partition(".")[0]
+        if top == "triton":
+            if name.endswith(".libdevice"):
+                return language.extra.libdevice
+            is_language = name.startswith("triton.language")
+            return counterpart_module(name) if is_language else _TRITON if name == top else Unsupported(name)
+        if top in _IMPORTED:
+            return importlib.import_module(name)
+        roots = self.path.parents[level - 1 : level] if level else [*self.path.parents, *map(Path, sys.path)]
+        for root in roots:
+            if module := _source_module(root.joinpath(*name.split(".")), self.loaded):
+                return module
+        raise ImportError(f"no module named '{name}'")
+
+
+class _Locals(dict[str, Any]):
+    """Takes a definition, while its defaults still see the lazy globals."""
+
+    def __init__(self, module: _Module) -> None:
+        self.module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self.module[name]
+
+
+class _SourceModule:
+    """Another file of the user's, as lazy as the first."""
+
+    def __init__(self, module: _Module) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        module = self._module
+        if name in module and name not in module.resolving:
+            return module[name]
+        if inner := _source_module(module.path.parent / name, module.loaded):
+            return inner
+        raise AttributeError(f"{module.path} has no '{name}'")
+
+
+def _source_module(stem: Path, loaded: dict[Path, _Module]) -> _SourceModule | None:
+    for path in (stem / "__init__.py", stem.parent / f"{stem.name}.py"):
+        if path.is_file():
+            return _SourceModule(loaded[path] if path in loaded else _Module(path, loaded))
+    return None
