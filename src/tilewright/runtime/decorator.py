@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -32,6 +33,10 @@ def jit(
     if isinstance(fn, Kernel | Wrapper):
         return fn
     source = device_function_of(fn)
+    if source is None and _takes_tiles(fn):
+        from tilewright.builder.tile_style import TileKernel
+
+        return TileKernel.of(fn)
     if source is None:
         return Kernel(KernelSource(fn), do_not_specialize or (), do_not_specialize_on_alignment or ())
     if hasattr(fn, "configs"):
@@ -44,3 +49,8 @@ def jit(
         do_not_specialize or theirs.get("do_not_specialize") or (),
         do_not_specialize_on_alignment or theirs.get("do_not_specialize_on_alignment") or (),
     )
+
+
+def _takes_tiles(fn: Any) -> bool:
+    annotations = getattr(fn, "__annotations__", {}).values()
+    return any(re.search(r"\b(In|Out|InOut|Tile)[\[(]", str(annotation)) for annotation in annotations)

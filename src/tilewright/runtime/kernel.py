@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 import threading
@@ -13,7 +12,8 @@ from types import MethodType
 from typing import Any
 
 from tilewright.backends import get_target
-from tilewright.backends.base import Executable, LaunchRecord
+from tilewright.backends.base import Executable, LaunchRecord, NativeEntry
+from tilewright.buffers import Buffer
 from tilewright.errors import CompileError, Error, LaunchError
 from tilewright.frontend import Guard, KernelSource, Lowered, adopt, lower
 from tilewright.ir import ElementType, Function, PointerType, ScalarType, format_function
@@ -32,6 +32,7 @@ from tilewright.runtime.arguments import (
     specialize,
 )
 from tilewright.runtime.compiler import compile_function
+from tilewright.runtime.forking import pause_openmp
 
 Signature = Mapping[str, Any]  # a type, or its name such as "*fp32", for each run-time parameter
 
@@ -44,6 +45,7 @@ class Launchable:
     name: str
     parameters: inspect.Signature
     policy: Policy
+    bound: Mapping[str, Any] = {}  # the arguments that a launch no longer gives
 
     def variant_for(
         self, values: dict[str, Any], options: dict[str, Any]
@@ -53,15 +55,24 @@ class Launchable:
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         return MethodType(self._launcher, () if grid is None else grid)
 
-    @functools.cached_property
-    def _launcher(self) -> Callable[..., Any]:
-        return native.launcher_for(self)
+    def _launcher(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Serves until a launch has a native entry; the native launcher then takes its place."""
+        return self.launch(grid, args, kwargs, lambda *_: native.install(self))
 
-    def launch(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def launch(
+        self,
+        grid: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        remember: Callable[[CompiledKernel, NativeEntry], None] | None = None,
+    ) -> Any:
         if hook := context.recorder.get():
             return hook(self, grid, args, kwargs)
         compiled, record = self.prepare(grid, args, kwargs)
         record.run()
+        device = next((a.device for a in record.arguments if isinstance(a, Buffer)), None)
+        if remember and device and 0 not in record.grid and (entry := record.executable.native_entry(device)):
+            remember(compiled, entry)
         return compiled
 
     def bind(self, grid: Any, /, *args: Any, **kwargs: Any) -> LaunchRecord:
@@ -208,15 +219,16 @@ class CompiledKernel(Launchable):
     ) -> None:
         self.kernel, self.name, self.target, self.options = kernel, kernel.name, target, options
         self.executable, self.signature, self.constants = executable, seen.signature, seen.constants
+        self.function = lowered.function  # before the target's passes
         self.guards: tuple[Guard, ...] = lowered.guards
         self.written = accessed_parameters(lowered.function)[1]
         self._declared = declared
-        self._bound = {n: v for n, v in seen.constants.items() if declared or n in kernel.policy.constexprs}
-        free = [p for name, p in kernel.parameters.parameters.items() if name not in self._bound]
+        self.bound = {n: v for n, v in seen.constants.items() if declared or n in kernel.policy.constexprs}
+        free = [p for name, p in kernel.parameters.parameters.items() if name not in self.bound]
         self.parameters = inspect.Signature(free)
         self.policy = kernel.policy
         if declared:
-            self.policy = Policy(frozenset(self._bound), dict(seen.signature), frozenset(kernel.arg_names))
+            self.policy = Policy(frozenset(self.bound), dict(seen.signature), frozenset(kernel.arg_names))
 
     @property
     def ir(self) -> str:
@@ -237,10 +249,10 @@ class CompiledKernel(Launchable):
     def named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) == len(self.kernel.arg_names):  # as Triton's handles are called: with the constexprs
             args, kwargs = (), {**kwargs, **dict(zip(self.kernel.arg_names, args))}
-        for name, value in self._bound.items():
+        for name, value in self.bound.items():
             if name in kwargs and constant_key(adopt(kwargs[name])) != constant_key(value):
                 raise LaunchError(f"{self.name} was compiled for {name}={value!r}, not {kwargs[name]!r}")
-        values = super().named(args, {k: v for k, v in kwargs.items() if k not in self._bound}) | self._bound
+        values = super().named(args, {k: v for k, v in kwargs.items() if k not in self.bound}) | self.bound
         return {name: values[name] for name in self.kernel.arg_names}
 
     def variant_for(
@@ -264,4 +276,4 @@ def _release_locks() -> None:
         kernel._compiling = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_release_locks)
+os.register_at_fork(before=pause_openmp, after_in_child=_release_locks)

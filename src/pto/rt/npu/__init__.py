@@ -1,0 +1,25 @@
+"""The kernel builder under its PTO import path. These are tilewright's own objects."""
+
+from tilewright.builder import (
+    CompiledModule,
+    DType,
+    KernelHandle,
+    KernelSignature,
+    Location,
+    NPUFunction,
+    NPUFunctionBuilder,
+    NPUModule,
+    ScheduleHints,
+)
+
+__all__ = [
+    "CompiledModule",
+    "DType",
+    "KernelHandle",
+    "KernelSignature",
+    "Location",
+    "NPUFunction",
+    "NPUFunctionBuilder",
+    "NPUModule",
+    "ScheduleHints",
+]

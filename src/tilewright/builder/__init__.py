@@ -1,0 +1,24 @@
+"""Kernels that are one task over tiles: the fluent builder, and tile-style Python functions."""
+
+from tilewright.builder.annotations import Constexpr, In, InOut, Out, Scalar, Tile
+from tilewright.builder.declarations import DType, KernelSignature, Location, ScheduleHints
+from tilewright.builder.fluent import NPUFunctionBuilder
+from tilewright.builder.function import CompiledModule, KernelHandle, NPUFunction, NPUModule
+
+__all__ = [
+    "CompiledModule",
+    "Constexpr",
+    "DType",
+    "In",
+    "InOut",
+    "KernelHandle",
+    "KernelSignature",
+    "Location",
+    "NPUFunction",
+    "NPUFunctionBuilder",
+    "NPUModule",
+    "Out",
+    "Scalar",
+    "ScheduleHints",
+    "Tile",
+]

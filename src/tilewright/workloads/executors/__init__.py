@@ -1,0 +1,17 @@
+"""Runs a plan: on native threads, on GPU streams, or one launch after another."""
+
+from __future__ import annotations
+
+from tilewright.workloads.executors.base import Executor
+from tilewright.workloads.plan import Plan
+
+
+def executor_for(plan: Plan) -> Executor:
+    if plan.backend.target.device == "cuda":
+        from tilewright.workloads.executors.gpu import GpuExecutor
+
+        return GpuExecutor(plan)
+    from tilewright.workloads.executors.native import NativeExecutor, is_native
+    from tilewright.workloads.executors.serial import SerialExecutor
+
+    return NativeExecutor(plan) if is_native(plan.backend) else SerialExecutor(plan)

@@ -1,0 +1,51 @@
+"""What the executors share: their interface, calling a host task, and naming a task that failed."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+
+from tilewright.errors import Error
+from tilewright.workloads.errors import TaskError
+from tilewright.workloads.plan import Batch, Plan
+from tilewright.workloads.tensors import Tensor
+from tilewright.workloads.timeline import Span
+
+
+class Executor(ABC):
+    launches: int  # how many times a run enters a kernel or a host function
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.launches = plan.task_count
+
+    @abstractmethod
+    def run(self, spans: list[Span] | None) -> None:
+        """Runs every task, and fills `spans` if there is a list."""
+
+    def device_time_ms(self) -> float | None:
+        """Waits for the last run and returns its time, where `run` only enqueues it."""
+        return None
+
+    def is_complete(self) -> bool:
+        return True
+
+
+def call_host(batch: Batch, position: int) -> None:
+    call = batch.host_call
+    assert call is not None
+    scope = batch.site.scope_at(batch.site_index(batch.index(position)))
+    try:
+        call.function(*(x.array_at(scope) if isinstance(x, Tensor) else scope(x) for x in call.args))
+    except Exception as error:
+        problem = TaskError(f"{type(error).__name__}: {error}")
+        raise failure(batch, position, problem) from error
+
+
+def failure(batch: Batch, position: int, error: Error) -> Error:
+    """The same kind of error, naming the task."""
+    site, named = batch.site, copy.copy(error)
+    where = f", made at {site.call.loc}," if error.loc else ""
+    named.message = f"{site.label(batch.site_index(batch.index(position)))}{where} failed: {error.message}"
+    named.args, named.loc = (named.message,), error.loc or site.call.loc
+    return named

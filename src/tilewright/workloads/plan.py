@@ -1,0 +1,183 @@
+"""Cuts a workload into batches of tasks, and finds what each must wait for.
+
+A parallel loop is distributed over its body: each call in it becomes one batch, however long the loop.
+A loop that runs in order gives batches for each iteration, unless its body is a single call.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tilewright.backends import get_backend
+from tilewright.backends.base import Options
+from tilewright.workloads.binding import Bound, bind
+from tilewright.workloads.conflicts import runs_in_parallel
+from tilewright.workloads.dependencies import infer_edges, pruned
+from tilewright.workloads.expressions import Source
+from tilewright.workloads.nodes import HostCall, Loop, Node
+from tilewright.workloads.placement import Placement
+from tilewright.workloads.schedule import Schedule
+from tilewright.workloads.series import Number, Selection, Shape, flatten, select, selected_shape
+from tilewright.workloads.sites import Nest, Site, find_sites, located, sites_in
+
+_WIDEST_JOIN = 8  # more edges than this meet in an empty batch, so that m parts before n cost m + n
+
+
+@dataclass(eq=False)
+class Batch:
+    """Tasks of one call. They are independent of each other, unless `serial`."""
+
+    site: Site
+    selection: Selection
+    shape: Shape
+    bound: Bound  # over `shape`, as the keys are
+    worker_key: Number
+    stream_key: Number
+    serial: bool
+    after: tuple[int, ...]  # the earlier batches to wait for
+    count: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.count = math.prod(self.shape)
+
+    @property
+    def host_call(self) -> HostCall | None:
+        return self.site.call if self.count and isinstance(self.site.call, HostCall) else None
+
+    def indices(self) -> Iterator[Shape]:
+        return map(self.index, range(self.count))
+
+    def index(self, position: int) -> Shape:
+        index = []
+        for extent in reversed(self.shape):
+            position, at = divmod(position, extent)
+            index.append(at)
+        return tuple(reversed(index))
+
+    def site_index(self, index: Shape) -> Shape:
+        if not isinstance(self.selection, tuple):
+            return (int(self.selection[index[0]]),)
+        free = iter(index)
+        return tuple(next(free) if fixed is None else fixed for fixed in self.selection)
+
+
+class Plan:
+    """The batches, in the order in which they are issued, for one binding of sizes and tensors."""
+
+    def __init__(
+        self,
+        root: Node,
+        read: Callable[[Source], Any],
+        schedule: Schedule,
+        target: str,
+        device: str,
+        options: Options,
+    ) -> None:
+        self.target, self.device, self.options = target, device, options
+        self.backend = get_backend(target)
+        self.placement = Placement(schedule, self.backend.compute_units(device))
+        self.window = schedule.window
+        tree = find_sites(root, read)
+        self.bound: dict[Site, Bound] = {}
+        for site in tree.sites:
+            with located(site.call.loc):
+                self.bound[site] = bind(site, target, options)
+        self._keys = {site: self.placement.keys(site) for site in tree.sites}
+        loops = [nest for nest in tree.nests() if isinstance(nest.node, Loop) and not _is_ordered(nest)]
+        self._parallel = {nest for nest in loops if runs_in_parallel(nest, self.bound)}
+
+        self.batches: list[Batch] = []
+        everything = {
+            s: (None,) * len(s.shape) if s.regular else np.arange(s.count) for s in tree.sites if s.count
+        }
+        self._cut(tree, everything, (), False)
+        inferred = infer_edges([batch.bound.footprints() if batch.count else [] for batch in self.batches])
+        edges = [found.union(batch.after) for batch, found in zip(self.batches, inferred)]
+        for batch, after in zip(self.batches, pruned(edges)):
+            batch.after = after
+        self.task_count = sum(batch.count for batch in self.batches)
+
+    def _cut(
+        self, part: Nest | Site, chosen: Mapping[Site, Selection], after: tuple[int, ...], distributed: bool
+    ) -> tuple[int, ...]:
+        """Adds the batches of the chosen tasks, and returns those that mark their end."""
+        if isinstance(part, Site):
+            return self._add(part, chosen[part], after, False) if part in chosen else after
+        distributed |= part in self._parallel
+        rounds = [chosen]
+        if isinstance(part.node, Loop) and part not in self._parallel:
+            sites = [site for site in part.sites if site in chosen]
+            if len(sites) == 1 and len(sites[0].loops) == part.depth + 1 and not distributed:
+                return self._add(sites[0], chosen[sites[0]], after, True)
+            rounds = _iterations(sites, chosen, part.depth)
+        ends: dict[int, None] = {}
+        for current in rounds:
+            for inner in part.parts:
+                if _is_ordered(part) and not isinstance(part.node, Loop):
+                    after = self._joined(self._cut(inner, current, after, distributed))
+                elif any(site in current for site in sites_in(inner)):
+                    ends.update(dict.fromkeys(self._cut(inner, current, after, distributed)))
+            if _is_ordered(part):
+                after, ends = self._joined(tuple(ends)) or after, {}
+        return tuple(ends) or after
+
+    def _add(self, site: Site, selection: Selection, after: tuple[int, ...], serial: bool) -> tuple[int, ...]:
+        shape, bound, (worker, stream) = (
+            selected_shape(site.shape, selection),
+            self.bound[site],
+            self._keys[site],
+        )
+        if shape != site.shape:
+            bound, worker, stream = (
+                bound.selected(selection),
+                select(worker, selection),
+                select(stream, selection),
+            )
+        self.batches.append(Batch(site, selection, shape, bound, worker, stream, serial, after))
+        return (len(self.batches) - 1,)
+
+    def _joined(self, ends: tuple[int, ...]) -> tuple[int, ...]:
+        if len(ends) <= _WIDEST_JOIN:
+            return ends
+        self.batches.append(Batch(self.batches[ends[0]].site, (), (0,), Bound(), 0, 0, False, ends))
+        return (len(self.batches) - 1,)
+
+    def runs_alone(self) -> list[bool]:
+        """For each batch, whether all earlier ones come before it and all later ones after."""
+        count = len(self.batches)
+        first_successor = [count] * count
+        for k in reversed(range(count)):
+            for earlier in self.batches[k].after:
+                first_successor[earlier] = k
+        reach = np.maximum.accumulate([0, *first_successor])[:-1]
+        latest = [max(batch.after, default=-1) for batch in self.batches]
+        back = np.minimum.accumulate([*latest, count][::-1])[::-1][1:]
+        return ((reach <= np.arange(count)) & (back >= np.arange(count))).tolist()
+
+
+def _is_ordered(nest: Nest) -> bool:
+    return getattr(nest.node, "ordered", False)
+
+
+def _iterations(
+    sites: list[Site], chosen: Mapping[Site, Selection], depth: int
+) -> list[Mapping[Site, Selection]]:
+    """Splits the chosen tasks by the iteration of the loop at `depth`."""
+    rounds: dict[int, dict[Site, Selection]] = {}
+    for site in sites:
+        selection = chosen[site]
+        if site.regular:
+            for k in range(site.shape[depth]):
+                rounds.setdefault(k, {})[site] = (*selection[:depth], k, *selection[depth + 1 :])
+            continue
+        counters = flatten(site.counter(depth), site.shape)[selection]
+        order = np.argsort(counters, kind="stable")
+        values, starts = np.unique(counters[order], return_index=True)
+        for k, tasks in zip(values.tolist(), np.split(selection[order], starts[1:])):
+            rounds.setdefault(k, {})[site] = tasks
+    return [rounds[k] for k in sorted(rounds)]

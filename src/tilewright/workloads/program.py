@@ -1,0 +1,190 @@
+"""A compiled workload."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilewright.backends import get_target
+from tilewright.backends.dispatch import Dispatch
+from tilewright.builder.callsite import calling_line
+from tilewright.builder.task_kernel import check_options, target_for
+from tilewright.errors import Error, LaunchError
+from tilewright.workloads.dispatching import dispatch_of, modelled_cycles
+from tilewright.workloads.executors import Executor, executor_for
+from tilewright.workloads.expressions import Source, UnboundSymbol
+from tilewright.workloads.nodes import Node
+from tilewright.workloads.plan import Plan
+from tilewright.workloads.schedule import Schedule
+from tilewright.workloads.sources import Sources
+from tilewright.workloads.timeline import Span, chrome_trace
+from tilewright.workloads.tracing import current_trace
+
+_LEAST_REAL_FIRST = ("source only", "interpreter", "simulator", "hardware")
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Describes the last run; before any, the next."""
+
+    task_count: int
+    launches: int  # on a GPU, a parallel loop over one kernel is one
+    workers: int
+    compile_time_ms: float
+    execute_time_ms: float
+    runs_on: str  # "hardware", "simulator" (the emitted code) or "interpreter" (the IR)
+    total_cycles: int | None  # modelled, on targets that have a model; never measured
+
+
+class Program:
+    def __init__(
+        self,
+        root: Node,
+        name: str,
+        schedule: Schedule,
+        target: str | None,
+        *,
+        require_hardware: bool = False,
+        codegen_artifact_dir: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        began = time.perf_counter()
+        check_options(options)
+        self.name = name
+        self._root, self._schedule, self._options = root, schedule, options
+        self._require_hardware = require_hardware
+        self._sources = Sources(root)
+        self.target = target_for(target, self._sources.devices(), calling_line())
+        self._lock = threading.Lock()
+        self._running: int | None = None  # the thread that is in execute()
+        self._executor: Executor | None = None
+        self._last: Executor | None = None
+        self._host_time_ms = 0.0
+        try:
+            self._prepared()
+        except UnboundSymbol:
+            self._compile_ahead()
+        if codegen_artifact_dir is not None:
+            self._write_files(Path(codegen_artifact_dir))
+        self._compile_time_ms = (time.perf_counter() - began) * 1e3
+
+    def _plan(self, values: Mapping[Source, Any]) -> Plan:
+        device = next(iter(self._sources.devices()), get_target(self.target).device)
+        return Plan(self._root, dict(values).__getitem__, self._schedule, self.target, device, self._options)
+
+    def _prepared(self) -> Executor:
+        if self._sources.refresh() or self._executor is None:
+            self._executor = None
+            devices = self._sources.devices()
+            target_for(self.target, devices, calling_line())
+            self._sources.allocate(next(iter(devices), get_target(self.target).device))
+            plan = self._plan(self._sources.values)
+            if self._require_hardware and (runs_on := _runs_on(plan)) != "hardware":
+                problem = f"the target '{self.target}' has no device here (it has: {runs_on})"
+                raise LaunchError(f"{problem}, and require_hardware is set", calling_line())
+            self._executor = executor_for(plan)
+        return self._executor
+
+    def _compile_ahead(self) -> None:
+        """Compiles the kernels with stand-ins for the symbols. What is wrong shows once they have values."""
+        with contextlib.suppress(Error):
+            executor_for(self._plan({s: 1 if x is None else x for s, x in self._sources.values.items()}))
+
+    def bind(self, changes: Mapping[Any, Any] | None = None, /, **named: Any) -> Program:
+        """Changes this program's sizes, lengths, tensors and symbols, by name or by object, for the next run."""
+        checked = self._sources.checked({**(changes or {}), **named})
+        self._refuse_reentry()
+        with self._lock:
+            self._sources.refresh()
+            self._sources.values.update(checked)
+            self._executor = None
+        return self
+
+    def set_axis_sizes(self, sizes: Mapping[Any, int]) -> None:
+        self.bind(sizes)
+
+    def set_symbol(self, name: str, value: Any) -> None:
+        self.bind({name: value})
+
+    set_symbol_u64 = set_symbol_f32 = set_symbol_ptr = set_symbol
+
+    def execute(self, trace: str | os.PathLike[str] | None = None) -> None:
+        """Runs the tasks. On a GPU it enqueues them on the current stream; elsewhere it waits for them."""
+        self._refuse_reentry()
+        if current_trace():
+            raise LaunchError(
+                "a program cannot run inside a workload; call its workload there", calling_line()
+            )
+        if trace is not None and (Path(trace).is_dir() or not os.access(Path(trace).parent, os.W_OK)):
+            raise LaunchError(f"cannot write the trace to {trace}", calling_line())
+        spans: list[Span] | None = None if trace is None else []
+        with self._lock:
+            executor = self._last = self._prepared()
+            self._running, began = threading.get_ident(), time.perf_counter()
+            try:
+                executor.run(spans)
+            finally:
+                self._running, self._host_time_ms = None, (time.perf_counter() - began) * 1e3
+        if trace is not None:
+            by_stream = executor.plan.backend.target.device == "cuda"
+            Path(trace).write_text(json.dumps(chrome_trace(self.name, spans or [], by_stream), default=str))
+
+    def _refuse_reentry(self) -> None:
+        if self._running == threading.get_ident():
+            raise LaunchError("a task cannot run or rebind the program that it belongs to", calling_line())
+
+    def synchronize(self) -> None:
+        """Waits for the last run, which only a GPU can still be busy with."""
+        if self._last:
+            self._last.device_time_ms()
+
+    def is_complete(self) -> bool:
+        return self._last is not None and self._running is None and self._last.is_complete()
+
+    @property
+    def stats(self) -> Stats:
+        executor = self._last or self._prepared()
+        plan, device_time = executor.plan, executor.device_time_ms()
+        return Stats(
+            plan.task_count,
+            executor.launches,
+            plan.placement.workers,
+            self._compile_time_ms,
+            self._host_time_ms if device_time is None else device_time,
+            _runs_on(plan),
+            modelled_cycles(dispatch_of(plan, self.name)),
+        )
+
+    @property
+    def dispatch(self) -> Dispatch:
+        """The tasks, their workers and their order."""
+        return dispatch_of(self._prepared().plan, self.name)
+
+    def files(self) -> dict[str, str]:
+        """The generated sources by file name: the kernels', and the dispatch where the target emits one."""
+        plan, files = self._prepared().plan, {}
+        for k, executable in enumerate(
+            dict.fromkeys(b.executable for b in plan.bound.values() if b.executable)
+        ):
+            own = executable.files()
+            clashes = any(files.get(name, text) != text for name, text in own.items())
+            files.update({f"variant{k}/{name}" if clashes else name: text for name, text in own.items()})
+        emit = getattr(plan.backend, "dispatch_files", None)
+        return files | (emit(self.dispatch) if emit else {})
+
+    def _write_files(self, folder: Path) -> None:
+        for name, text in self.files().items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+
+
+def _runs_on(plan: Plan) -> str:
+    kinds = {bound.executable.runs_on for bound in plan.bound.values() if bound.executable}
+    return min(kinds or {plan.backend.availability().runs_on}, key=_LEAST_REAL_FIRST.index)

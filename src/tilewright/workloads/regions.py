@@ -1,0 +1,64 @@
+"""A view as each task of a loop nest sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.buffers import Buffer
+from tilewright.workloads.overlap import Footprint, Term
+from tilewright.workloads.series import Number, Selection, Series, bounds, select, spacing, value_at
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Region:
+    array: Buffer  # that it is a view of
+    address: Number
+    shape: tuple[Number, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def whole(array: Buffer) -> Region:
+        return Region(array, array.address, array.shape, array.strides)
+
+    @property
+    def has_one_shape(self) -> bool:
+        return not any(isinstance(extent, Series) for extent in self.shape)
+
+    def _buffer(self, address: int, shape: Sequence[int]) -> Buffer:
+        a = self.array
+        return Buffer(a.owner, address, a.dtype, tuple(shape), self.strides, a.device, a.readonly)
+
+    def at(self, index: Sequence[int]) -> Buffer:
+        """One task's view."""
+        return self._buffer(value_at(self.address, index), [value_at(extent, index) for extent in self.shape])
+
+    def hardest(self) -> Buffer:
+        """A view as large and as badly aligned as any task's: its variant of a kernel suits them all."""
+        address = bounds(self.address)[0]
+        if address % 16 == 0:
+            address += spacing(self.address) % 16
+        return self._buffer(address, [bounds(extent)[1] for extent in self.shape])
+
+    def selected(self, selection: Selection) -> Region:
+        shape = tuple(select(extent, selection) for extent in self.shape)
+        return Region(self.array, select(self.address, selection), shape, self.strides)
+
+    def terms(self) -> list[Term] | None:
+        """The byte offsets within the largest of the views; None if all are empty."""
+        size, extents = self.array.dtype.itemsize, [bounds(extent)[1] for extent in self.shape]
+        if min(extents, default=1) < 1:
+            return None
+        return [(1, 0, size - 1), *((stride * size, 0, n - 1) for stride, n in zip(self.strides, extents))]
+
+    def footprint(self) -> Footprint | None:
+        """Covers the views of all tasks, and exactly so where they are evenly spaced and of one shape."""
+        terms, address = self.terms(), self.address
+        if terms is None:
+            return None
+        if not isinstance(address, Series):
+            return Footprint.of(address, terms)
+        terms += [(step, 0, extent - 1) for step, extent in zip(address.steps, address.shape)]
+        if address.table is not None and (unit := spacing(Series.of(address.shape, address.table))):
+            terms.append((unit, int(address.table.min()) // unit, int(address.table.max()) // unit))
+        return Footprint.of(address.base, terms)

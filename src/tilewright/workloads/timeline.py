@@ -1,0 +1,43 @@
+"""Writes a run as a Chrome trace, which Perfetto opens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tilewright.workloads.plan import Batch
+
+
+class Span(NamedTuple):
+    """A stretch of time in which one worker ran one task, or part of its grid; on a GPU, one launch."""
+
+    batch: Batch
+    position: int
+    worker: int
+    stream: int
+    start_us: float
+    end_us: float
+    tasks: int = 1
+
+
+def chrome_trace(name: str, spans: Iterable[Span], by_stream: bool) -> dict[str, Any]:
+    events, tracks = [], set()
+    for span in sorted(spans, key=lambda span: span.start_us):
+        site = span.batch.site
+        task = site.task(span.batch.site_index(span.batch.index(span.position)))
+        track = span.stream if by_stream else span.worker
+        tracks.add(track)
+        details = {"id": task.id, "params": task.params, "worker": span.worker, "stream": span.stream}
+        details |= {"tasks": span.tasks, "loops": task.bindings, "line": str(site.call.loc)}
+        timing = {"ts": span.start_us, "dur": span.end_us - span.start_us}
+        events.append(
+            {"name": task.kernel, "cat": "task", "ph": "X", "pid": 0, "tid": track, **timing, "args": details}
+        )
+    titles = [("process_name", 0, name)]
+    titles += [
+        ("thread_name", track, f"{'stream' if by_stream else 'worker'} {track}") for track in sorted(tracks)
+    ]
+    headers = [
+        {"name": kind, "ph": "M", "pid": 0, "tid": tid, "args": {"name": text}} for kind, tid, text in titles
+    ]
+    return {"traceEvents": headers + events, "displayTimeUnit": "ns"}
