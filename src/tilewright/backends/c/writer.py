@@ -1,0 +1,62 @@
+"""Writes nested blocks of C. A statement can go into an outer block that is still open, which hoists it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Scope:
+    lines: list[str] = field(default_factory=list)
+    known: dict[Any, Any] = field(default_factory=dict)  # what its variables hold
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.scopes = [Scope()]
+        self._count = 0
+
+    @property
+    def level(self) -> int:
+        return len(self.scopes) - 1
+
+    def fresh(self, hint: str) -> str:
+        """A new identifier. Its number keeps it clear of keywords and of the headers' names."""
+        self._count += 1
+        return f"{re.sub(r'[^A-Za-z0-9_]', '', hint).lstrip('_0123456789').lower() or 'v'}_{self._count}"
+
+    def line(self, text: str, level: int | None = None) -> None:
+        self.scopes[self.level if level is None else level].lines.append(text)
+
+    def comment(self, text: str) -> None:
+        """The user's text, without whatever could end the comment or join the next line to it."""
+        self.line("// " + re.sub(r"[^ -~]|[\\?]", " ", text).strip())
+
+    def declare(self, c_type: str, hint: str, value: str | None = None, level: int | None = None) -> str:
+        name = self.fresh(hint)
+        self.line(f"{c_type} {name}{'' if value is None else f' = {value}'};", level)
+        return name
+
+    @contextmanager
+    def block(self, header: str = "", unroll_below: int = 0) -> Iterator[None]:
+        """A loop with fewer than `unroll_below` lines is unrolled four times."""
+        self.scopes.append(Scope())
+        yield
+        lines = self.scopes.pop().lines
+        if len(lines) < unroll_below:
+            self.line('_Pragma("GCC unroll 4")')
+        self.scopes[-1].lines += [f"{header} {{".lstrip(), *(f"    {line}" for line in lines), "}"]
+
+    @contextmanager
+    def loop(self, hint: str, stop: int | str, step: int = 1, unroll_below: int = 0) -> Iterator[str]:
+        i = self.fresh(hint)
+        with self.block(f"for (int64_t {i} = 0; {i} < {stop}; {i} += {step})", unroll_below):
+            yield i
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.scopes[0].lines) + "\n"

@@ -1,0 +1,125 @@
+"""Where a tile's lanes lie: in the thread's arena, or still in the rows that they were loaded from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.backends.c.scalars import c_type
+from tilewright.ir import TileType
+from tilewright.passes.packing import Interval, extent_of, pack
+
+_ALIGNMENT = 64
+_SLACK = 128  # a whole vector may be read where only its first lanes belong to the tile
+
+
+@dataclass(frozen=True)
+class Index:
+    """A position along one axis: a C expression that is valid from `level` inwards."""
+
+    code: str
+    level: int = 0
+    count: str | None = None  # how many lanes run along the axis from there: "W" or fewer; None for one
+
+    def plus(self, offset: int) -> Index:
+        return replace(self, code=f"({self.code} + {offset})") if offset else self
+
+
+ZERO = Index("0")
+Position = Sequence[Index]
+
+
+def lane_axis_of(position: Position) -> int | None:
+    return next((axis for axis, index in enumerate(position) if index.count), None)
+
+
+def moved_to(position: Position, axis: int, index: Index) -> list[Index]:
+    return [index if k == axis else other for k, other in enumerate(position)]
+
+
+def last_long_axis(shape: Sequence[int]) -> int:
+    return max((axis for axis, extent in enumerate(shape) if extent > 1), default=len(shape) - 1)
+
+
+def dense_strides(shape: Sequence[int], inner: int, padding: int = 0) -> tuple[int, ...]:
+    """Row-major, but with the axis `inner` innermost."""
+    rows = [1 if axis == inner else extent for axis, extent in enumerate(shape)]
+    return tuple(
+        1 if a == inner else math.prod(rows[a + 1 :]) * (shape[inner] + padding) for a in range(len(shape))
+    )
+
+
+def linear(position: Position, strides: Sequence[int], lane: str = "") -> str:
+    """With `lane`, the offset of that lane instead of the first."""
+    codes = [f"({index.code} + {lane})" if lane and index.count else index.code for index in position]
+    terms = [
+        code if stride == 1 else f"{code} * {stride}" for code, stride in zip(codes, strides) if code != "0"
+    ]
+    return " + ".join(terms) or "0"
+
+
+@dataclass(frozen=True)
+class Dense:
+    pointer: str
+    type: TileType
+    strides: tuple[int, ...]
+
+    @property
+    def axis(self) -> int:
+        """The axis whose lanes are adjacent."""
+        long = [axis for axis, extent in enumerate(self.type.shape) if extent > 1]
+        return min(long, key=self.strides.__getitem__, default=len(self.strides) - 1)
+
+    def is_adjacent(self, axis: int) -> bool:
+        return self.strides[axis] == 1
+
+    def address(self, position: Position, lane: str = "") -> str:
+        return f"({self.pointer} + {linear(position, self.strides, lane)})"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A loaded tile, as a table of whole rows. Those that cannot be read in place are copies in `spare`."""
+
+    table: str
+    spare: Dense
+    axis: int
+    low: str  # the range of global memory that is read in place
+    high: str
+
+    @property
+    def type(self) -> TileType:
+        return self.spare.type
+
+    @property
+    def extent(self) -> int:
+        return self.type.shape[self.axis]
+
+    def is_adjacent(self, axis: int) -> bool:
+        return axis == self.axis
+
+    def entry(self, position: Position, lane: str = "") -> str:
+        strides = [stride // self.extent for stride in self.spare.strides]
+        return f"{self.table}[{linear(moved_to(position, self.axis, ZERO), strides, lane)}]"
+
+    def address(self, position: Position, lane: str = "") -> str:
+        column = linear([position[self.axis]], [1], lane)
+        return f"(({c_type(self.type.element)} *){self.entry(position, lane)} + {column})"
+
+
+class Arena:
+    """Hands out named offsets, and works out their values once every lifetime is known."""
+
+    def __init__(self) -> None:
+        self._intervals: list[Interval] = []
+
+    def reserve(self, size: int, first: int, last: int) -> str:
+        self._intervals.append((first, max(first, last), size))
+        return f"(arena + SLOT{len(self._intervals) - 1})"
+
+    def layout(self) -> tuple[list[str], int]:
+        """The definitions of the offsets, and the arena's size."""
+        offsets = pack(self._intervals, _ALIGNMENT)
+        lines = [f"#define SLOT{k} {offset}" for k, offset in enumerate(offsets)]
+        return lines, extent_of(self._intervals, offsets) + _SLACK
