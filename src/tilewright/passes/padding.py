@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import CompileError
-from tilewright.ir import Function, Op, Rewriter, TileType, Value, types
+from tilewright.ir import Function, Op, Rewriter, TileType, Value, constant_of, types
 from tilewright.ir.arithmetic import identity_of
 
 Shape = tuple[int, ...]
@@ -60,9 +60,16 @@ class _Padder(Rewriter):
         return mask
 
     def _fill(self, x: Value, shape: Shape, axis: int, number: Any) -> Value:
-        if axis not in _odd_axes(shape):
+        if axis not in _odd_axes(shape) or self._padding_of(x) == number:
             return x
         return self.value("select", self._real(shape, [axis]), x, self.const(number, x.dtype, x.shape))
+
+    def _padding_of(self, x: Value) -> Any:
+        """What a loaded tile's added lanes hold. Unfilled, it can go from memory straight into a dot."""
+        while op := x.made_by("permute"):
+            x = op.operands[0]
+        op = x.made_by("load")
+        return constant_of(op.operands[2]) if op and len(op.operands) == 3 else None
 
     def _arange(self, op: Op) -> list[Value]:
         start = op.attrs["start"]

@@ -99,4 +99,5 @@ class _Guards(Rewriter):
     def _for(self, op: Op, start: Value, stop: Value, step: Value, *initial: Value) -> list[Value]:
         if not constant_of(step) and not _is_positive(step):
             stop = self.value("select", self.binary("gt", step, 0), stop, start)
+            step = self.binary("max", step, 1)
         return self.copy(op, [start, stop, step, *initial])

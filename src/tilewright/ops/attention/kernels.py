@@ -100,14 +100,25 @@ def _load_rows(cache, page, slot, wanted, SIZE: tl.constexpr):
 
 @jit
 def _attend_blocks(
-    state, q, keys, values, pages, blocks, masks, scale, softcap, KEYS: tl.constexpr, PAGE: tl.constexpr,
+    state,
+    inputs,
+    blocks,
+    masks,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
     RISING: tl.constexpr,
-):  # fmt: skip
+    SETTLE: tl.constexpr,
+):
     """Takes in the blocks from `start` to `stop`, but for those from `gap_start` to `gap_end`."""
     acc, peak, mass = state
+    q, keys, values, pages, scale, softcap = inputs
     page_list, listed, last_page = pages
     start, gap_start, gap_end, stop = blocks
     gap = gap_end - gap_start
+    if masks is not None:
+        tl.assume(
+            start < stop - gap
+        )  # or ptxas, wary of the zeros in acc, serialises every matrix instruction
     # Page numbers load one step ahead, so that the loads of keys and values don't wait for them.
     coming = _page_numbers(page_list, listed, tl.where(start < gap_start, start, start + gap), KEYS, PAGE)
     for step in range(start, stop - gap):
@@ -146,7 +157,11 @@ def _attend_blocks(
         weights = tl.exp2(scores * factor - shift[:, None])
         shrink = tl.exp2(peak - shift)
         mass = mass * shrink + tl.sum(weights, 1)
+        if SETTLE:  # always true, but it ends the sum before the product begins
+            shrink = tl.where(mass >= 0, shrink, 0.0)
         acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision="tf32x3")
+        if SETTLE:  # always true, but it ends the product before the next block begins
+            acc = tl.where(tl.program_id(0) >= 0, acc, 0.0)
         peak = top
     return acc, peak, mass
 
@@ -166,9 +181,12 @@ def attend(
     v_page_stride, v_slot_stride, v_head_stride, v_dim_stride,
     out_token_stride, out_head_stride, out_dim_stride,
     RISING: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
-    PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PEEL: tl.constexpr,
+    PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PEEL: tl.constexpr, SETTLE: tl.constexpr,
 ):  # fmt: skip
-    """RISING says that `scale` is positive. With PEEL, blocks that every row sees whole skip the masks."""
+    """RISING says that `scale` is positive. With PEEL, blocks that every row sees whole skip the masks.
+
+    SETTLE shortens the life of the weights' registers, so that 16 warps run without spills.
+    """
     share = tl.program_id(0)
     first_item, end_item = (
         _read(table + CUT_ITEM * width + share),
@@ -180,7 +198,7 @@ def attend(
     )
     tiles, causal, window = _read(table + TILES), _read(table + CAUSAL), _read(table + WINDOW)
 
-    for item in range(first_item, end_item + tl.where(end_cut > 0, 1, 0)):
+    for item in tl.range(first_item, end_item + tl.where(end_cut > 0, 1, 0), disable_licm=True):
         kv_head, tile = item // tiles, table + item % tiles
         first_token, first_row = _read(tile + FIRST_TOKEN * width), _read(tile + FIRST_ROW * width)
         queries, context = _read(tile + QUERIES * width), _read(tile + CONTEXT * width)
@@ -207,23 +225,21 @@ def attend(
             tl.full([ROWS], NEVER, tl.float32),
             tl.zeros([ROWS], tl.float32),
         )
+        stop = tl.maximum(stop, start + 1)  # the masked loop comes first, and takes at least the last block
+        whole_start, whole_stop = 0, 0
         if PEEL:
-            whole_start = tl.minimum(tl.maximum(tl.cdiv(common_low, KEYS), start), stop)
-            whole_stop = tl.minimum(tl.maximum(common_high // KEYS, whole_start), stop)
-            whole = (whole_start, 0, 0, whole_stop)
-            state = _attend_blocks(
-                state, q_tile, keys, values, pages, whole, None, scale, softcap, KEYS, PAGE, RISING
-            )
-            edges = (start, whole_start, whole_stop, stop)
-        else:
-            edges = (start, 0, 0, stop)
+            whole_start = tl.minimum(tl.maximum(tl.cdiv(common_low, KEYS), start), stop - 1)
+            whole_stop = tl.minimum(tl.maximum(common_high // KEYS, whole_start), stop - 1)
         row_low, row_high = visible_keys(
             tl.minimum(row // GROUP, last_query), queries, context, causal, window
         )
-        masks = (low, high, row_low, row_high)
-        state = _attend_blocks(
-            state, q_tile, keys, values, pages, edges, masks, scale, softcap, KEYS, PAGE, RISING
-        )
+        edges, masks = (start, whole_start, whole_stop, stop), (low, high, row_low, row_high)
+        inputs = (q_tile, keys, values, pages, scale, softcap)
+        state = _attend_blocks(state, inputs, edges, masks, KEYS, PAGE, RISING, SETTLE)
+        if PEEL:
+            state = _attend_blocks(
+                state, inputs, (whole_start, 0, 0, whole_stop), None, KEYS, PAGE, RISING, SETTLE
+            )
 
         if (skipped > 0) | (item == end_item):
             acc, peak, mass = state
@@ -255,7 +271,7 @@ def _merge_groups(
     AT_ONCE: tl.constexpr = SIZES[2]
     groups = _read(table + GROUPS)
     tasks = groups * tl.cdiv(_read(table + MOST_GROUP_ROWS), SLICE)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+    for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
         group, row = table + task % groups, task // groups * SLICE + tl.arange(0, SLICE)
         cut, size = _read(group + GROUP_CUT * width), _read(group + GROUP_SIZE * width)
         first_token, kv_head = _read(group + GROUP_TOKEN * width), _read(group + GROUP_HEAD * width)

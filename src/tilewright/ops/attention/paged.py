@@ -165,7 +165,7 @@ class PagedAttention:
                     table, partials, self._kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap,
                     self._width, tokens, pages - 1, *queries.strides, *keys.strides, *values.strides, *out_strides,
                     scale > 0, heads.qo_heads, heads.group, heads.k_size, heads.v_size, heads.page_size,
-                    tiling.rows, tiling.keys, tiling.peel, **tiling.options,
+                    tiling.rows, tiling.keys, tiling.peel, tiling.settle, **tiling.options,
                 )  # fmt: skip
             kernels.merge_partials[(self._merge_programs,)](
                 *self._merge_buffers, out, lse, sinks, self._width, tokens, 0 if given else 1, *out_strides,

@@ -24,6 +24,7 @@ class Tiling:
     peel: bool  # whether blocks that need no mask get a loop of their own
     merge: tuple[int, int]  # how many rows, and how many partials of each, are merged at once
     options: dict[str, Any] = field(default_factory=dict)
+    settle: bool = False  # whether each block's product ends before the next begins, to save registers
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: i
         rows, keys, options = 128, 64, _launch(8, 2)
     else:
         rows, keys, options = 256, 64, _launch(16, 3)
-    prefill = Tiling(rows, keys, 1, overhead=3, margin=3, peel=True, merge=(16, 2), options=options)
+    prefill = Tiling(
+        rows, keys, 1, overhead=3, margin=3, peel=True, merge=(8, 2), options=options, settle=rows == 256
+    )
 
     def fitted(tiling: Tiling) -> Tiling:
         def needed() -> int:
