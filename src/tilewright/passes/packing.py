@@ -21,7 +21,7 @@ def extent_of(intervals: Sequence[Interval], offsets: Sequence[int]) -> int:
     return max((offset + size for (_, _, size), offset in zip(intervals, offsets)), default=0)
 
 
-def first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
+def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
     offset = 0
     for start, end in taken:
         if start - offset >= size:
@@ -38,7 +38,7 @@ def _in_time_order(intervals: Sequence[Interval]) -> list[int]:
         first, last, size = intervals[k]
         while expiring and expiring[0][0] < first:
             taken.pop(bisect.bisect_left(taken, heapq.heappop(expiring)[1]))
-        offsets[k] = first_gap(taken, size)
+        offsets[k] = _first_gap(taken, size)
         bisect.insort(taken, (offsets[k], offsets[k] + size))
         heapq.heappush(expiring, (last, (offsets[k], offsets[k] + size)))
     return offsets
@@ -49,5 +49,5 @@ def _largest_first(intervals: Sequence[Interval]) -> list[int]:
     for k in sorted(range(len(intervals)), key=lambda k: (-intervals[k][2], intervals[k][0])):
         first, last, size = intervals[k]
         rivals = (j for j in placed if intervals[j][0] <= last and first <= intervals[j][1])
-        placed[k] = first_gap(sorted((placed[j], placed[j] + intervals[j][2]) for j in rivals), size)
+        placed[k] = _first_gap(sorted((placed[j], placed[j] + intervals[j][2]) for j in rivals), size)
     return [placed[k] for k in range(len(intervals))]
