@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 _FEATURES = ("auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
-_BALLAST_BYTES = 1 << 18
+_UB_BYTES, _BLOCK_BYTES = 196608, 32
 
 
 def tool(name: str, *arguments: str) -> str:
@@ -40,26 +40,44 @@ def to_linalg(job: dict[str, Any]) -> str:
     return str(compiler._parse_linalg_metadata(text, metadata)[0])
 
 
-def overflow_bytes(log: str) -> list[int]:
-    return [int(bits) // 8 for bits in re.findall(r"ub overflow, requires (\d+) bits", log)]
+def overflow(text: str) -> int | None:
+    """The bytes that the planner asks for, if they are too many."""
+    Path("attempt.mlir").write_text(text)
+    found = re.search(
+        r"ub overflow, requires (\d+) bits", tool("bishengir-opt", "--hivm-plan-memory", "attempt.mlir")
+    )
+    return int(found[1]) // 8 if found else None
 
 
-def first_need(log: str) -> int | None:
-    """A kernel that fits is laid out loosely, so it is planned again beside a buffer that makes it overflow."""
-    dumps = [d.partition("\n")[2] for d in log.split("// -----// IR Dump")[1:]]
-    text = next((d for d in dumps if "memref.alloc" in d and "address_space<ub>" in d), None)
-    if text is None:
-        return None
-    header, _, body = text[: text.index("\n}") + 2].partition("\n")
-    tile = f"memref<{_BALLAST_BYTES}xi8, #hivm.address_space<ub>>"
+def with_ballast(text: str, nbytes: int) -> str:
+    """The function, with one more buffer that is live throughout."""
+    header, _, body = text.partition("\n")
+    tile = f"memref<{nbytes}xi8, #hivm.address_space<ub>>"
     outside = tile.replace("<ub>", "<gm>")
     header = header.replace(") attributes", f", %outside: {outside}) attributes", 1)
     begin = f"%ballast = memref.alloc() : {tile}\nhivm.hir.load ins(%outside : {outside}) outs(%ballast : {tile})\n"
     end = f"hivm.hir.store ins(%ballast : {tile}) outs(%outside : {outside})\n"
     before, keyword, after = body.rpartition("  return")
-    Path("ballast.mlir").write_text(f"{header}\n{begin}{before}{end}{keyword}{after}")
-    needs = overflow_bytes(tool("bishengir-opt", "--hivm-plan-memory", "ballast.mlir"))
-    return needs[0] - _BALLAST_BYTES if needs else None
+    return f"{header}\n{begin}{before}{end}{keyword}{after}"
+
+
+def first_need(log: str) -> int | None:
+    """A kernel that fits is laid out loosely, so its need is found from the most ballast that fits beside it."""
+    dumps = [d.partition("\n")[2] for d in log.split("// -----// IR Dump")[1:]]
+    text = next(
+        (d[: d.index("\n}") + 2] for d in dumps if "memref.alloc" in d and "address_space<ub>" in d), None
+    )
+    if text is None or overflow(with_ballast(text, _UB_BYTES)) is None:
+        return None
+    if need := overflow(text):
+        return need
+    fits, too_much = 0, _UB_BYTES // _BLOCK_BYTES
+    while too_much - fits > 1:
+        middle = (fits + too_much) // 2
+        fits, too_much = (
+            (fits, middle) if overflow(with_ballast(text, middle * _BLOCK_BYTES)) else (middle, too_much)
+        )
+    return _UB_BYTES - fits * _BLOCK_BYTES
 
 
 def verdict(job: dict[str, Any]) -> dict[str, Any]:
