@@ -41,9 +41,8 @@ _TEMPORARIES = {
 _TAKE_NO_SCALAR = ("and", "or", "xor", "pow", "fma")
 
 
-def vendor_steps(function: Function, target: ChipTarget, hoist: bool) -> Block:
-    """`hoist` is the compiler's code motion, which takes what does not change out of loops."""
-    tracer = _VendorTracer(function, target, hoist)
+def vendor_steps(function: Function, target: ChipTarget) -> Block:
+    tracer = _VendorTracer(function, target)
     tracer.trace(function.body)
     body = Block(ops=[*tracer.constants, *tracer.block.ops])
     alive = needed(body, lambda op: isinstance(op, Step) and op.dst is None, through_storage=True)
@@ -54,9 +53,9 @@ def vendor_steps(function: Function, target: ChipTarget, hoist: bool) -> Block:
 class _VendorTracer(Tracer):
     """Every tile op becomes steps. Those that only feed addresses and bounds are then dead."""
 
-    def __init__(self, function: Function, target: ChipTarget, hoist: bool) -> None:
+    def __init__(self, function: Function, target: ChipTarget) -> None:
         super().__init__(target.vector_space, target.alignment)
-        self.hoist, self.forms = hoist, AffineForms()
+        self.forms = AffineForms()
         self.constants: list[Op] = []  # filled at the start of the kernel
         self.filled: dict[tuple[object, ...], Ref] = {}
         self.blocks: list[tuple[Block, bool]] = []  # the enclosing ones, and whether each is around a loop
@@ -85,9 +84,9 @@ class _VendorTracer(Tracer):
         self.blocks.pop()
 
     def _home(self, values: Sequence[Value]) -> int:
-        """How far out of its loops code motion takes an op on these values."""
+        """How far out of its loops an op on these values is hoisted."""
         depth, bound = len(self.blocks), max((self.depth_of.get(v, 0) for v in values), default=0)
-        while self.hoist and depth > bound and self.blocks[depth - 1][1]:
+        while depth > bound and self.blocks[depth - 1][1]:
             depth -= 1
         return depth
 
@@ -205,7 +204,8 @@ class _VendorTracer(Tracer):
             self.block, rest = outer, self._like(result, bits)
             self.step("compute", rest, *refs, in_place=True)
             by_zero = by_zero or self._apply(result, 1, divisor, name="(mask)")
-            return self._apply(result, bits, rest, by_zero, in_place=bits == 64)
+            held = [divisor] if bits == 64 and splat_source(op.operands[1]) else []
+            return self._apply(result, bits, rest, by_zero, *held, in_place=bits == 64)
         if op.name in ("max", "min") and dtype.is_floating():  # two selects drop NaN
             wholes = refs if len(refs) == 2 else [self.ref(x) for x in op.operands]
             masks = [self._apply(result, 1, whole, name="(mask)") for whole in wholes]
@@ -279,21 +279,11 @@ class _VendorTracer(Tracer):
                 )
             return
         refs, scratch = [self.ref(x) for x in op.operands if x.type.size > 1], 0
-        if op.name.startswith("reduce"):
-            x = op.operands[0]
-            if (
-                op.name == "reduce_with"
-            ):  # the compiler knows argmax and argmin, and looks for NaN beside them
-                x = (
-                    made.operands[0]
-                    if (made := x.made_by("cast")) and made.operands[0].dtype is types.fp16
-                    else x
-                )
-                refs = [self.ref(x)]
-                refs.append(self._apply(x, x.dtype.bits, *refs, in_place=False))
-            else:
-                refs = [self._as_float32(x, refs[0])] if is_narrow_float(x.dtype) else refs
-                scratch = self._reduction_scratch(op)
+        if op.name.startswith("reduce") and (x := _searched_tile(op)):  # a second run looks for NaN
+            refs = [self.ref(x), self._apply(x, x.dtype.bits, self.ref(x), in_place=False)]
+        elif op.name == "reduce":
+            x, scratch = op.operands[0], self._reduction_scratch(op)
+            refs = [self._as_float32(x, refs[0])] if is_narrow_float(x.dtype) else refs
         for result in op.results:
             self.refs[result] = self._apply(result, result.dtype.bits, *refs, in_place=False, scratch=scratch)
             if result.type.size == 1:
@@ -381,6 +371,18 @@ def _as_division(product: Op) -> tuple[Value, Value] | None:
         ):
             return a, division.operands[1]
     return None
+
+
+def _searched_tile(reduction: Op) -> Value | None:
+    """The tile of an argmax or argmin, which the IR has as the first place that holds the extreme."""
+    places = reduction.operands[0].made_by("select")
+    found = places.operands[0].made_by("eq") if places and reduction.attrs.get("kind") == "min" else None
+    if found is None:
+        return reduction.operands[0] if reduction.regions else None
+    widening = found.operands[0].made_by("cast")
+    return (
+        widening.operands[0] if widening and widening.operands[0].dtype is types.fp16 else found.operands[0]
+    )
 
 
 def _accumulators(function: Function) -> set[Value]:
