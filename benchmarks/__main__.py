@@ -17,7 +17,7 @@ import torch
 from benchmarks.harness import Row
 
 # A benchmark whose name starts with gpu_ needs one.
-NAMES = ["cpu_kernels"]
+NAMES = ["cpu_kernels", "cpu_attention", "gpu_kernels", "gpu_planner", "gpu_attention"]
 
 
 def hardware(name: str) -> str:
