@@ -17,7 +17,17 @@ import torch
 from benchmarks.harness import Row
 
 # A benchmark whose name starts with gpu_ needs one.
-NAMES = ["cpu_kernels", "cpu_attention", "gpu_kernels", "gpu_planner", "gpu_attention"]
+NAMES = [
+    "cpu_kernels",
+    "cpu_ops",
+    "gpu_ops",
+    "cpu_workloads",
+    "cpu_attention",
+    "gpu_kernels",
+    "gpu_workloads",
+    "gpu_planner",
+    "gpu_attention",
+]
 
 
 def hardware(name: str) -> str:

@@ -7,6 +7,14 @@ from typing import Any
 
 # Each module is imported when one of its names is first used.
 _MODULES: dict[str, tuple[str, ...]] = {
+    "pointwise": ("elementwise",),
+    "activations": ("swiglu", "silu_and_mul"),
+    "descriptors": ("Status", "StatusError", "SwiGLUDescriptor", "TensorDescriptor"),
+    "norms": ("rms_norm", "add_rms_norm", "softmax"),
+    "rotary": ("rope",),
+    "kv.writing": ("write_kv",),
+    "kv.slots": ("alloc_extend", "alloc_decode", "OutOfPages"),
+    "kv.allocator": ("PagedKVAllocator",),
     "planner.metadata": ("get_ps_metadata_info_v1", "get_ps_metadata_v1"),
     "attention.paged": ("PagedAttention", "paged_attention"),
     "attention.states": ("merge_states",),

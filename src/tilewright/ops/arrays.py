@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -172,3 +173,48 @@ def compute_units(device: str) -> int:
 def is_recording() -> bool:
     """Whether launches are being recorded for later, so that arrays don't hold their data yet."""
     return context.recorder.get() is not None
+
+
+def check_floats(**layouts: Layout) -> ScalarType:
+    """The one floating-point dtype that these arrays have."""
+    (first, dtype), *rest = ((name, layout.dtype) for name, layout in layouts.items())
+    if dtype not in (types.fp16, types.bf16, types.fp32, types.fp64):
+        raise TypeError(f"{first} must be float16, bfloat16, float32 or float64, not {dtype.long_name}")
+    for name, other in rest:
+        if other is not dtype:
+            raise TypeError(f"{name} is {other.long_name}, but {first} is {dtype.long_name}")
+    return dtype
+
+
+def check_indices(name: str, layout: Layout, length: int | None = None) -> int:
+    """Checks a vector of int32 or int64, and returns its stride."""
+    if layout.dtype not in (types.i32, types.i64):
+        raise TypeError(f"{name} must be int32 or int64, not {layout.dtype.long_name}")
+    if len(layout.shape) != 1 or length not in (None, layout.shape[0]):
+        wanted = "one-dimensional" if length is None else f"of shape ({length},)"
+        raise ValueError(f"{name} must be {wanted}, not of shape {layout.shape}")
+    return layout.strides[0] if layout.shape[0] > 1 else 1
+
+
+def check_apart(name: str, out: Any, inputs: Mapping[str, Any], in_place: bool = False) -> None:
+    """Refuses an output that overlaps itself or an input. With `in_place`, it may be that very input."""
+    layout, address = layout_of(name, out), address_of(out)
+    check_output(name, out, layout)
+    for other_name, other in inputs.items():
+        theirs, there = layout_of(other_name, other), address_of(other)
+        if not (in_place and there == address and _same_lanes(layout, theirs)) and overlap(
+            layout, address, theirs, there
+        ):
+            raise ValueError(f"{name} {'partly ' * in_place}overlaps {other_name}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _same_lanes(a: Layout, b: Layout) -> bool:
+    steps = [[(n, stride) for n, stride in zip(x.shape[::-1], x.strides[::-1]) if n != 1] for x in (a, b)]
+    aligned = all(n == m for n, m in zip(a.shape[::-1], b.shape[::-1]))
+    return aligned and steps[0] == steps[1] and a.dtype.itemsize == b.dtype.itemsize
+
+
+def holds_host_data(layout: Layout) -> bool:
+    """Whether an array's values can be checked now, and for free."""
+    return layout.device == "cpu" and not is_recording()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -43,6 +44,7 @@ class Specialization:
     aligned: set[str] = field(default_factory=set)
     wide: bool = False
     arguments: list[Argument] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)  # of each among what was given, with tuples flattened
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -74,7 +76,7 @@ def constant_key(value: Any) -> Any:
 
 
 def specialize(values: Mapping[str, Any], policy: Policy) -> Specialization:
-    result = Specialization()
+    result, places = Specialization(), itertools.count()
 
     def classify(name: str, value: Any, owner: str) -> Any:
         """The constant that the kernel sees, or a Parameter."""
@@ -87,6 +89,7 @@ def specialize(values: Mapping[str, Any], policy: Policy) -> Specialization:
         if isinstance(value, tuple):
             names = (f"{name}_{position}" for position in range(len(value)))
             return mapped(lambda item: classify(_unused(next(names), values), item, owner), value)
+        place = next(places)
         if not is_array(value) and not isinstance(value := adopt(value), int | float):
             if value is None or isinstance(value, str | types.ScalarType) or hasattr(value, "tree"):
                 return value
@@ -99,6 +102,7 @@ def specialize(values: Mapping[str, Any], policy: Policy) -> Specialization:
         argument, dtype = _typed(name, value, policy.declared.get(name))
         result.signature[name] = dtype
         result.arguments.append(argument)
+        result.places.append(place)
         result.wide |= isinstance(argument, Buffer) and argument.is_wide
         number = argument.address if isinstance(argument, Buffer) else argument
         if special and owner not in policy.unaligned and type(number) is int and number % 16 == 0:

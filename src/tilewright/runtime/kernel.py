@@ -71,7 +71,7 @@ class Launchable:
         compiled, record = self.prepare(grid, args, kwargs)
         record.run()
         device = next((a.device for a in record.arguments if isinstance(a, Buffer)), None)
-        if remember and device and 0 not in record.grid and (entry := record.executable.native_entry(device)):
+        if remember and device and (entry := record.executable.native_entry(device)):
             remember(compiled, entry)
         return compiled
 

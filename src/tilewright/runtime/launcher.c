@@ -47,7 +47,7 @@ struct {
     int (*describe_tensor)(Object *, DlTensor *);
 } shared;
 
-enum { MAX_PARAMETERS = 128, MAX_OPTIONS = 16, MAX_TARGET_NAME = 64 };
+enum { MAX_PARAMETERS = 128, MAX_CLASSES = 256, MAX_TARGET_NAME = 64 };
 enum { ALIGNED_AND_WRITEABLE = 0x500 };
 enum { CONSTANT = 'c', DECLARED = 'd' };
 
@@ -62,7 +62,7 @@ typedef struct {
     void *context;
     Object *compiled;
     int64_t slot_count, guard_count;
-    int64_t words[];  // each slot's parameter, and then each guard's holder, name and value
+    int64_t words[];  // each slot's place among the arguments, and then each guard's holder, name and value
 } Entry;
 
 typedef struct { uint64_t kind, detail; } Class;  // arguments of one class get one variant
@@ -152,43 +152,61 @@ static Object *context_value(Object *variable) {
     return value;
 }
 
-// The memo's key for this call, with each parameter's value and slot; NULL if there can be none.
+typedef struct {
+    Class classes[MAX_CLASSES + MAX_TARGET_NAME / sizeof(Class)];
+    int64_t slots[MAX_CLASSES];  // of the run-time arguments, with tuples flattened
+    int class_count, slot_count;
+} Reading;
+
+static int read_argument(Reading *reading, Object *x, int mode) {
+    if (reading->class_count == MAX_CLASSES) return 0;
+    Class *class = &reading->classes[reading->class_count++];
+    if (x->type == &PyTuple_Type) {
+        *class = (Class){'(', ((Sized *)x)->size};
+        for (ptrdiff_t k = 0; k < ((Sized *)x)->size; k++)
+            if (!read_argument(reading, PyTuple_GetItem(x, k), mode)) return 0;
+    } else if (mode == CONSTANT) {
+        *class = class_of_constant(x);
+    } else {
+        *class = class_of_argument(x, mode == DECLARED, &reading->slots[reading->slot_count++]);
+    }
+    return class->kind != 0;
+}
+
+// The memo's key for this call, with each parameter's value; NULL if there can be none.
 static Object *key_of(const Signature *signature, Object *const *args, ptrdiff_t given, Object *names,
-                      Object **values, int64_t *slots) {
-    Class key[1 + MAX_PARAMETERS + 2 * MAX_OPTIONS + MAX_TARGET_NAME / sizeof(Class)], *end = key;
-    int count = signature->count, options = 0, guess = given;
+                      Object **values, Reading *reading) {
+    int count = signature->count, guess = given;
     if (given > count || context_value(shared.recorder) != &_Py_NoneStruct) return NULL;
-    *end++ = (Class){given, (uintptr_t)context_value(shared.chosen_target)};
+    reading->classes[0] = (Class){given, (uintptr_t)context_value(shared.chosen_target)};
+    reading->class_count = 1, reading->slot_count = 0;
     for (int k = 0; k < count; k++) values[k] = k < given ? args[k] : NULL;
     for (ptrdiff_t k = 0; names && k < ((Sized *)names)->size; k++) {
         Object *name = PyTuple_GetItem(names, k);
         if (guess >= count || signature->parameters[guess].name != name)
             for (guess = 0; guess < count && signature->parameters[guess].name != name;) guess++;
-        if (guess < count) {
-            if (values[guess]) return NULL;
-            values[guess++] = args[given + k];
+        if (guess == count) {  // an option
+            if (!read_argument(reading, name, CONSTANT) || !read_argument(reading, args[given + k], CONSTANT)) return NULL;
+        } else if (values[guess]) {
+            return NULL;
         } else {
-            if (options++ == MAX_OPTIONS) return NULL;
-            *end++ = (Class){'k', (uintptr_t)name};
-            if (!(*end++ = class_of_constant(args[given + k])).kind) return NULL;
+            values[guess++] = args[given + k];
         }
     }
     for (int k = 0; k < count; k++) {
-        int mode = signature->parameters[k].mode;
-        if (!values[k] && !(values[k] = signature->parameters[k].fallback)) return NULL;
-        *end = mode == CONSTANT ? class_of_constant(values[k]) : class_of_argument(values[k], mode == DECLARED, &slots[k]);
-        if (!end++->kind) return NULL;
+        if (!values[k]) values[k] = signature->parameters[k].fallback;
+        if (!values[k] || !read_argument(reading, values[k], signature->parameters[k].mode)) return NULL;
     }
     const char *target = getenv("TILEWRIGHT_TARGET");
     size_t length = target ? strlen(target) : 0;
     if (length > MAX_TARGET_NAME) return NULL;
-    if (length) memcpy(end, target, length);
-    return PyBytes_FromStringAndSize((char *)key, (char *)end - (char *)key + length);
+    if (length) memcpy(reading->classes + reading->class_count, target, length);
+    return PyBytes_FromStringAndSize((char *)reading->classes, reading->class_count * sizeof(Class) + length);
 }
 
-static Object *run_entry(const Entry *entry, const int64_t *by_parameter, const int32_t extents[3]) {
-    int64_t slots[MAX_PARAMETERS];
-    for (int k = 0; k < entry->slot_count; k++) slots[k] = by_parameter[entry->words[k]];
+static Object *run_entry(const Entry *entry, const Reading *reading, const int32_t extents[3]) {
+    int64_t slots[MAX_CLASSES];
+    for (int k = 0; k < entry->slot_count; k++) slots[k] = reading->slots[entry->words[k]];
     int status = 0;
     if (extents[0] && extents[1] && extents[2]) {
         void *thread = PyEval_SaveThread();
@@ -215,14 +233,14 @@ static Object *ask_python(const Signature *signature, Object *key, Object *const
 static Object *launch(Object *state, Object *const *args, ptrdiff_t count, Object *names) {
     const Signature *signature = (Signature *)PyBytes_AsString(PyTuple_GetItem(state, 0));
     Object *values[MAX_PARAMETERS], *result = NULL;
-    int64_t slots[MAX_PARAMETERS];
+    Reading reading;
     int32_t extents[3] = {1, 1, 1};
-    Object *key = key_of(signature, args + 1, count - 1, names, values, slots);
+    Object *key = key_of(signature, args + 1, count - 1, names, values, &reading);
     Object *known = key ? PyDict_GetItem(signature->memo, key) : NULL;
     Py_IncRef(known);  // another thread may clear the memo while this one runs
     const Entry *entry = known ? (Entry *)PyBytes_AsString(PyTuple_GetItem(known, 0)) : NULL;
     int status = entry && guards_hold(entry) ? read_grid(signature, args[0], values, extents) : 0;
-    if (status >= 0) result = status ? run_entry(entry, slots, extents) : ask_python(signature, key, args, count, names);
+    if (status >= 0) result = status ? run_entry(entry, &reading, extents) : ask_python(signature, key, args, count, names);
     Py_DecRef(known), Py_DecRef(key);
     return result;
 }

@@ -8,6 +8,7 @@ import functools
 import struct
 import sys
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from tilewright.errors import Error
 from tilewright.frontend import KernelSource, adopt
 from tilewright.ir import PointerType, ScalarType
 from tilewright.runtime import context
+from tilewright.runtime.arguments import specialize
 from tilewright.toolchain import load_library
 
 if TYPE_CHECKING:
@@ -114,23 +116,24 @@ def _miss(
     args, kwargs = given[1:positional], dict(zip(keywords or (), given[positional:]))
 
     def remember(compiled: CompiledKernel, entry: NativeEntry) -> None:
-        values, order = launchable.named(args, kwargs), list(launchable.parameters.parameters)
-        constants = [value for name, value in (kwargs | values).items() if name not in compiled.signature]
+        values, policy = launchable.named(args, kwargs), launchable.policy
+        leaves = _leaves(value for name, value in values.items() if name not in policy.constexprs)
+        places = specialize(values, policy).places
+        constants = _leaves(
+            v for n, v in (kwargs | values).items() if n in policy.constexprs or n not in values
+        )
         is_faithful = (
             all(sys.intern(name) is name for name in kwargs)  # C finds a keyword by its address
             and all(isinstance(adopt(value), _IMMUTABLE) for value in constants)
-            and all(
-                name in order and _is_raw(values[name], dtype) for name, dtype in compiled.signature.items()
-            )
+            and all(_is_raw(leaves[k], dtype) for k, dtype in zip(places, compiled.signature.values()))
         )
         if key is None or not is_faithful:
             return
         if len(memo) >= _MAX_ENTRIES:
             memo.clear()
-        words = [entry.run, entry.context, id(compiled), len(compiled.signature), len(compiled.guards)]
-        words += [order.index(name) for name in compiled.signature]
+        words = [entry.run, entry.context, id(compiled), len(places), len(compiled.guards), *places]
         words += [id(part) for guard in compiled.guards for part in guard]
-        dtypes = [value.dtype for value in values.values() if isinstance(value, np.ndarray)]
+        dtypes = [value.dtype for value in leaves if isinstance(value, np.ndarray)]
         memo[key] = (_packed(words), compiled, constants, dtypes, keywords, context.chosen_target.get())
 
     return launchable.launch(given[0], args, kwargs, remember if key else None)
@@ -139,3 +142,7 @@ def _miss(
 def _is_raw(value: Any, dtype: Any) -> bool:
     """Whether the argument goes into its slot as it is; an int for a float parameter does not."""
     return dtype.is_ptr() or dtype.is_floating() == isinstance(value, float)
+
+
+def _leaves(values: Iterable[Any]) -> list[Any]:
+    return [leaf for value in values for leaf in (_leaves(value) if type(value) is tuple else [value])]

@@ -1,0 +1,159 @@
+"""The kernels that hand out KV slots and take pages back.
+
+None trusts its data: whatever the lengths say, nothing outside the arrays is touched, and a
+token for which no page is left gets the slot -1. With a `cursor`, the free pages are those from
+there on, and `owned` marks the others.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tilewright.language as tl
+from tilewright.runtime.decorator import jit
+
+
+@jit
+def _needs(
+    lengths: Any, steps: Any, requests: Any, batch: Any, PAGE: tl.constexpr, BLOCK: tl.constexpr
+) -> Any:
+    """The pieces of work, the tokens and the new pages of each request."""
+    before = tl.maximum(tl.load(lengths[0] + requests * steps[0], mask=requests < batch).to(tl.int64), 0)
+    after = tl.maximum(tl.load(lengths[1] + requests * steps[1], mask=requests < batch).to(tl.int64), before)
+    return (
+        tl.cdiv(after - before, BLOCK).to(tl.int32),
+        after - before,
+        tl.cdiv(after, PAGE) - tl.cdiv(before, PAGE),
+    )
+
+
+@jit
+def _take(cursor: Any, pages: Any, free_count: Any) -> Any:
+    """Where these many pages start in the free list: at its end if there are too few, and then none is taken."""
+    first = tl.load(cursor)
+    enough = pages <= free_count - first
+    tl.store(cursor, first + pages, mask=enough)
+    return tl.where(enough, first, free_count)
+
+
+@jit(do_not_specialize=["lengths", "batch", "free_count"])
+def scan_groups(
+    lengths: Any, steps: Any, batch: Any, starts: Any, cursor: Any, free_count: Any,
+    PAGE: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """`starts` gets the first page to use, and then the pieces, tokens and pages before each group of requests."""
+    pieces, tokens, pages = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    for group in range(tl.cdiv(batch, GROUP)):
+        tl.store(starts + 3 * group + 1, pieces)
+        tl.store(starts + 3 * group + 2, tokens)
+        tl.store(starts + 3 * group + 3, pages)
+        more = _needs(lengths, steps, group * GROUP + tl.arange(0, GROUP), batch, PAGE, BLOCK)
+        pieces, tokens, pages = pieces + tl.sum(more[0]), tokens + tl.sum(more[1]), pages + tl.sum(more[2])
+    if cursor is not None:
+        tl.store(starts, _take(cursor, pages, free_count))
+
+
+@jit(do_not_specialize=["lengths", "batch", "halvings", "free_pages", "free_count", "out", "out_count"])
+def extend_slots(
+    lengths: Any, steps: Any, batch: Any, starts: Any, halvings: Any, free_pages: Any, free_count: Any, owned: Any,
+    out: Any, out_count: Any, PAGE: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program writes one piece: up to BLOCK slots of one request. `lengths` ends with the last slots."""
+    group = 0
+    for bit in range(halvings - 1, -1, -1):
+        later = group + (1 << bit)
+        exists = later < tl.cdiv(batch, GROUP)
+        group = tl.where(
+            exists and tl.load(starts + 3 * later + 1, mask=exists) <= tl.program_id(0), later, group
+        )
+    piece = (tl.program_id(0) - tl.load(starts + 3 * group + 1, mask=group > 0)).to(tl.int32)
+    pieces, tokens, pages = _needs(lengths, steps, group * GROUP + tl.arange(0, GROUP), batch, PAGE, BLOCK)
+    earlier = tl.cumsum(pieces) <= piece
+    # One sum gives both how many requests come earlier, and how many pieces they have.
+    counts = tl.sum(tl.where(earlier, (pieces.to(tl.int64) << 32) + 1, 0))
+    request = group * GROUP + counts.to(tl.int32)
+    if request < batch:
+        done = (piece - (counts >> 32)) * BLOCK
+        first_out = (
+            tl.load(starts + 3 * group + 2, mask=group > 0) + tl.sum(tl.where(earlier, tokens, 0)) + done
+        )
+        first_page = tl.load(starts + 3 * group + 3, mask=group > 0) + tl.sum(tl.where(earlier, pages, 0))
+        if owned is not None:
+            first_page += tl.load(starts)
+        before = tl.maximum(tl.load(lengths[0] + request * steps[0]).to(tl.int64), 0)
+        count = tl.minimum(tl.load(lengths[1] + request * steps[1]) - before - done, out_count - first_out)
+        count = tl.where(first_out >= 0 and first_page >= 0 and done >= 0, tl.clamp(count, 0, BLOCK), 0).to(
+            tl.int32
+        )
+
+        # Tokens are counted from the start of the open page, which is page 0; the new pages follow it.
+        position = (before + PAGE - 1) % PAGE + 1 + done
+        lane = tl.arange(0, BLOCK)
+        place = (position % PAGE).to(tl.int32) + lane
+        is_new = place >= tl.where(position < PAGE, PAGE, 0)
+        index = first_page + position // PAGE - 1
+        exists = (
+            is_new
+            & (lane < count)
+            & (place // PAGE < tl.clamp(free_count - index, 0, BLOCK + 1).to(tl.int32))
+        )
+        page = tl.load(free_pages + index + place // PAGE, mask=exists)
+        fresh = tl.where(exists, page.to(out.dtype.element_ty) * PAGE + place % PAGE, -1)
+        following = tl.load(lengths[2] + request * steps[2]) + 1 + done
+        tl.store(
+            out + first_out + lane,
+            tl.where(is_new, fresh, following.to(fresh.dtype) + lane),
+            mask=lane < count,
+        )
+        if owned is not None:
+            tl.store(owned + page, 1, mask=exists & (place % PAGE == 0))
+
+
+@jit
+def _opens_page(lengths: Any, PAGE: tl.constexpr) -> Any:
+    return (lengths > 0) & ((lengths - 1) % PAGE == 0)
+
+
+@jit(do_not_specialize=["lengths", "batch", "free_pages", "free_count", "out"])
+def decode_slots(
+    lengths: Any, steps: Any, batch: Any, free_pages: Any, free_count: Any, cursor: Any, owned: Any, out: Any,
+    PAGE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program. `lengths` is (the lengths with the new token, the last slots)."""
+    taken = tl.cast(0, tl.int64)
+    if cursor is not None:
+        for start in range(0, batch, BLOCK):
+            requests = start + tl.arange(0, BLOCK)
+            taken += tl.sum(
+                _opens_page(tl.load(lengths[0] + requests * steps[0], mask=requests < batch), PAGE)
+            )
+        taken = _take(cursor, taken, free_count)
+    for start in range(0, batch, BLOCK):
+        requests = start + tl.arange(0, BLOCK)
+        length = tl.load(lengths[0] + requests * steps[0], mask=requests < batch)
+        opens = _opens_page(length, PAGE)
+        index = taken + tl.cumsum(opens.to(tl.int32)) - 1
+        exists = opens & (index < free_count)
+        page = tl.load(free_pages + index, mask=exists).to(tl.int64)
+        following = tl.load(lengths[1] + requests * steps[1], mask=requests < batch) + 1
+        slot = tl.where(opens, tl.where(exists, page * PAGE, -1), tl.where(length > 0, following, 0))
+        tl.store(out + requests, slot, mask=requests < batch)
+        taken += tl.sum(opens)
+        if owned is not None:
+            tl.store(owned + page, 1, mask=exists)
+
+
+@jit(do_not_specialize=["numbers", "count", "page_count"])
+def release_pages(
+    numbers: Any, step: Any, count: Any, free_pages: Any, cursor: Any, owned: Any, page_count: Any,
+    PER_PAGE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Of all the lanes that name a page, only the one that clears its mark puts it back."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    number = tl.load(numbers + at * step, mask=at < count, other=-1)
+    page = number // PER_PAGE
+    known = (number >= 0) & (page < page_count)
+    mine = known & (tl.atomic_xchg(owned + page, 0, mask=known, sem="relaxed") != 0)
+    freed = tl.cumsum(mine.to(tl.int32))
+    end = tl.atomic_add(cursor, -tl.max(freed), sem="relaxed")
+    tl.store(free_pages + end - tl.max(freed) + freed - 1, page, mask=mine)

@@ -1,0 +1,92 @@
+"""Writes new keys and values to their slots."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import tilewright.language as tl
+from tilewright.ops.arrays import (
+    Layout,
+    check_apart,
+    check_indices,
+    holds_host_data,
+    layout_of,
+    one_device,
+    to_host,
+)
+from tilewright.runtime.decorator import jit
+from tilewright.runtime.sizes import cdiv
+
+_HEADS = 8  # for one program
+
+
+@jit
+def _copy(
+    source: Any, cache: Any, own: Any, paged: Any, page: Any, place: Any, heads: Any, D: tl.constexpr
+) -> None:
+    head, feature = (tl.program_id(1) * _HEADS + tl.arange(0, _HEADS))[:, None], tl.arange(0, D)[None, :]
+    tile = tl.load(source + tl.program_id(0) * own[0] + head * own[1] + feature * own[2], mask=head < heads)
+    tl.store(
+        cache + page * paged[0] + place * paged[1] + head * paged[2] + feature * paged[3],
+        tile,
+        mask=head < heads,
+    )
+
+
+@jit(do_not_specialize=["slots", "slot_count"])
+def write_slots(
+    k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, slot_step: Any, slot_count: Any, heads: Any,
+    strides: Any, PAGE: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    slot = tl.load(slots + tl.program_id(0) * slot_step)
+    if slot >= 0 and slot < slot_count:
+        _copy(k, k_cache, strides[0], strides[2], slot // PAGE, slot % PAGE, heads, K_SIZE)
+        _copy(v, v_cache, strides[1], strides[3], slot // PAGE, slot % PAGE, heads, V_SIZE)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(k: Layout, v: Layout, k_cache: Layout, v_cache: Layout, slots: Layout) -> tuple[Any, ...]:
+    one_device(k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
+    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
+        if (
+            len(new.shape) != 3
+            or len(cache.shape) != 4
+            or new.shape[1:] != cache.shape[2:]
+            or 0 in cache.shape[1:]
+        ):
+            raise ValueError(
+                f"{name} must be [tokens, heads, d] and {name}_cache [pages, page_size, heads, d], "
+                f"not {new.shape} and {cache.shape}"
+            )
+        if new.dtype is not cache.dtype:
+            raise TypeError(f"{name} is {new.dtype.long_name}, but {name}_cache is {cache.dtype.long_name}")
+    if k.shape[:2] != v.shape[:2] or k_cache.shape[:3] != v_cache.shape[:3]:
+        raise ValueError(
+            f"keys and values may differ only in their head size, but k and v are {k.shape} and {v.shape}, "
+            f"and their caches {k_cache.shape} and {v_cache.shape}"
+        )
+    (tokens, heads, k_size), (pages, page_size) = k.shape, k_cache.shape[:2]
+    step, strides = check_indices("slots", slots, tokens), tuple(x.strides for x in (k, v, k_cache, v_cache))
+    return (
+        (tokens, cdiv(heads, _HEADS)),
+        step,
+        pages * page_size,
+        heads,
+        strides,
+        page_size,
+        k_size,
+        v.shape[2],
+    )
+
+
+def write_kv(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any) -> None:
+    """Token t goes to page `slots[t] // page_size`, place `slots[t] % page_size`. A negative slot is skipped."""
+    arrays = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
+    layouts = [layout_of(name, x) for name, x in arrays.items()]
+    grid, step, slot_count, *arguments = _plan(*layouts)
+    check_apart("k_cache", k_cache, {"k": k, "v": v, "slots": slots, "v_cache": v_cache})
+    check_apart("v_cache", v_cache, {"k": k, "v": v, "slots": slots})
+    if holds_host_data(layouts[4]) and (highest := to_host(slots).max(initial=-1)) >= slot_count:
+        raise ValueError(f"slots holds {highest}, but the cache has only {slot_count} slots")
+    write_slots[grid](*arrays.values(), step, slot_count, *arguments)
