@@ -11,6 +11,9 @@ from tilewright import __version__
 from tilewright.errors import Error
 
 _COMMANDS = (
+    "demo",
+    "targets",
+    "emit",
     "check",
     "fit",
     "setup",
