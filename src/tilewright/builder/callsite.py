@@ -16,7 +16,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def calling_frame() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    # A dataclass's __init__ has no file, but it has its module's globals.
+    while frame.f_back is not None and str(frame.f_globals.get("__file__")).startswith(_PACKAGE):
         frame = frame.f_back
     return frame
 

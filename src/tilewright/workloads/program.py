@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,9 @@ from tilewright.workloads.timeline import Span, chrome_trace
 from tilewright.workloads.tracing import current_trace
 
 _LEAST_REAL_FIRST = ("source only", "interpreter", "simulator", "hardware")
+_running: ContextVar[tuple[Program, ...]] = ContextVar(
+    "tilewright_programs", default=()
+)  # host tasks inherit it
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,6 @@ class Program:
         self._sources = Sources(root)
         self.target = target_for(target, self._sources.devices(), calling_line())
         self._lock = threading.Lock()
-        self._running: int | None = None  # the thread that is in execute()
         self._executor: Executor | None = None
         self._last: Executor | None = None
         self._host_time_ms = 0.0
@@ -93,7 +96,7 @@ class Program:
         return self._executor
 
     def _compile_ahead(self) -> None:
-        """Compiles the kernels with stand-ins for the symbols. What is wrong shows once they have values."""
+        """Compiles with stand-ins for the symbols. What is wrong shows once they have values."""
         with contextlib.suppress(Error):
             executor_for(self._plan({s: 1 if x is None else x for s, x in self._sources.values.items()}))
 
@@ -127,17 +130,18 @@ class Program:
         spans: list[Span] | None = None if trace is None else []
         with self._lock:
             executor = self._last = self._prepared()
-            self._running, began = threading.get_ident(), time.perf_counter()
+            token, began = _running.set((*_running.get(), self)), time.perf_counter()
             try:
                 executor.run(spans)
             finally:
-                self._running, self._host_time_ms = None, (time.perf_counter() - began) * 1e3
+                self._host_time_ms = (time.perf_counter() - began) * 1e3
+                _running.reset(token)
         if trace is not None:
             by_stream = executor.plan.backend.target.device == "cuda"
             Path(trace).write_text(json.dumps(chrome_trace(self.name, spans or [], by_stream), default=str))
 
     def _refuse_reentry(self) -> None:
-        if self._running == threading.get_ident():
+        if self in _running.get():
             raise LaunchError("a task cannot run or rebind the program that it belongs to", calling_line())
 
     def synchronize(self) -> None:
@@ -146,7 +150,7 @@ class Program:
             self._last.device_time_ms()
 
     def is_complete(self) -> bool:
-        return self._last is not None and self._running is None and self._last.is_complete()
+        return self._last is not None and not self._lock.locked() and self._last.is_complete()
 
     @property
     def stats(self) -> Stats:

@@ -118,7 +118,7 @@ def bounds(x: Number) -> tuple[int, int]:
 
 def settled(x: Number) -> Number:
     """`x` as an int if it is a table of one repeated value."""
-    if is_affine(x):
+    if not isinstance(x, Series) or x.table is None or 0 in x.shape:
         return x
     low, high = bounds(x)
     return low if low == high else x

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.backends.base import Backend
+from tilewright.errors import CompileError
 from tilewright.toolchain import load_library
 from tilewright.workloads.executors.base import Executor, call_host
 from tilewright.workloads.plan import Batch, Plan
@@ -37,7 +38,11 @@ def is_native(backend: Backend) -> bool:
 
 @functools.cache
 def _run_graph() -> Any:
-    library = load_library(Path(__file__).with_name("scheduler.c").read_text(), ["-O2", "-fopenmp"])
+    source = Path(__file__).with_name("scheduler.c").read_text()
+    try:
+        library = load_library(source, ["-O2", "-fopenmp"])
+    except CompileError:  # the CPU back end has warned that there is no OpenMP
+        library = load_library(source, ["-O2"])
     library.run_graph.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
     library.run_graph.restype = ctypes.c_int64
     return library.run_graph
@@ -98,7 +103,7 @@ class _Stage:
         self.has_host_tasks = any(batch.host_call for batch in self.batches)
         self._words: list[int] = []
         self._tables: list[Any] = []
-        self._work_ns = 0.0
+        self._work_ns, self._share_count, self.window = 0.0, 0, plan.window
         successors: list[list[int]] = [[] for _ in self.batches]
         for k, batch in enumerate(self.batches):
             for earlier in batch.after:
@@ -115,7 +120,13 @@ class _Stage:
         self._host = _HOST(self._call_host) if self.has_host_tasks else None
         self._arrays = np.array(rows, np.int64), np.array(self._words, np.int64)
         self._words = []
-        fields = [*(array.ctypes.data for array in self._arrays), len(rows), self.workers, placement.streams]
+        fields = [
+            *(array.ctypes.data for array in self._arrays),
+            len(rows),
+            self._share_count,
+            self.workers,
+            placement.streams,
+        ]
         fields += [
             placement.stream_divisor,
             plan.window,
@@ -156,9 +167,20 @@ class _Stage:
         self._work_ns += batch.count * programs * unit_ns
         if self.has_lanes or programs * unit_ns <= _SHARE_NS or programs * batch.count >= 2**62:
             programs, unit_ns = 1, programs * unit_ns
+        grain = math.ceil(_SHARE_NS / unit_ns)
+        units = programs if batch.serial else programs * batch.count
+        shares = 0 if self.window or units < 2 * grain else min(self.workers, units // grain)
+        self._share_count += shares
         return [
-            *(executable.body if executable else 0, batch.count, programs, math.ceil(_SHARE_NS / unit_ns)),
-            *(batch.serial, issued, rank, self._store(batch.shape), len(slots), self._store(slots)),
+            *(executable.body if executable else 0, batch.count, programs, grain, batch.serial, issued),
+            *(
+                shares,
+                self._share_count - shares,
+                rank,
+                self._store(batch.shape),
+                len(slots),
+                self._store(slots),
+            ),
             *(len(columns), self._store(itertools.chain(*columns, *keys))),
         ]
 

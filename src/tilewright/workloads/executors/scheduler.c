@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     Body *body; /* null for host tasks */
     word tasks, programs, grain, serial, issued;
+    word share_count, shares_at;   /* in Run.shares; 0 for a batch that is claimed from one end */
     word rank, shape_at;
     word slot_count, slots_at;     /* the kernel's slots, then the grid */
     word column_count, columns_at; /* for the slots that vary; then the worker's key and the stream's */
@@ -37,7 +38,7 @@ typedef struct {
 typedef struct {
     const Batch *batches;
     const word *words;
-    word count, workers, streams, stream_divisor, window;
+    word count, share_count, workers, streams, stream_divisor, window;
     word has_lanes, pinned, hashed; /* pinned: a lane belongs to one worker, and not to whichever is idle */
     char *arenas;
     word arena_bytes;
@@ -53,6 +54,10 @@ typedef struct {
 } Progress;
 
 typedef struct {
+    _Alignas(64) _Atomic word claimed;
+} Share;
+
+typedef struct {
     _Alignas(64) atomic_flag taken;
     word batch, task;
 } Lane;
@@ -60,6 +65,7 @@ typedef struct {
 typedef struct {
     const Graph *graph;
     Progress *progress;
+    Share *shares;
     Lane *lanes;
     Span *spans;
     word span_capacity, threads;
@@ -215,13 +221,32 @@ static void complete(Run *r, word id, word units, word *kept) {
 
 /* Stealing: any thread takes a share of the oldest ready batch. */
 
-/* Returns how many units it took, from *begin on; 0 if none may start yet, and NONE if none is left. */
-static word claim(Run *r, word id, word *begin) {
+/* Each thread starts on a share of its own, which keeps its data in its cache from one batch to the next,
+ * and then helps with the others. A serial batch is shared out anew for each task. */
+static word claim_from_shares(Run *r, word id, int thread, word *begin) {
     const Batch *b = &r->graph->batches[id];
+    const word all = b->tasks * b->programs, size = b->serial ? b->programs : all, count = b->share_count;
+    const word round = b->serial ? MIN(LOAD(r->progress[id].done) / size, b->tasks - 1) : 0;
+    for (word turn = 0; turn < count; turn++) {
+        const word k = (thread + turn) % count, length = size / count + (k < size % count);
+        _Atomic word *claimed = &r->shares[b->shares_at + k].claimed;
+        for (word taken = LOAD(*claimed), left; (left = (round + 1) * length - taken) > 0;) {
+            const word units = left < 2 * b->grain ? left : (left + 1) / 2;
+            if (!atomic_compare_exchange_weak(claimed, &taken, taken + units)) continue;
+            *begin = round * size + k * (size / count) + MIN(k, size % count) + length - left;
+            return units;
+        }
+    }
+    return (round + 1) * size == all ? NONE : 0;
+}
+
+/* Returns how many units it took, from *begin on; 0 if none may start yet, and NONE if none is left. */
+static word claim(Run *r, word id, int thread, word *begin) {
+    const Batch *b = &r->graph->batches[id];
+    if (b->share_count) return claim_from_shares(r, id, thread, begin);
     Progress *p = &r->progress[id];
-    const word all = b->tasks * b->programs;
-    for (*begin = LOAD(p->claimed); *begin < all;) {
-        word end = all;
+    for (*begin = LOAD(p->claimed); *begin < b->tasks * b->programs;) {
+        word end = b->tasks * b->programs;
         if (r->graph->window) end = MIN(window_end(r) - b->issued, b->tasks) * b->programs;
         if (b->serial) {
             const word done = LOAD(p->done);
@@ -249,12 +274,12 @@ static void run_and_follow(Run *r, word id, word begin, word units, int thread) 
 static int steal(Run *r, int thread) {
     for (word head = LOAD(r->head), at = head, id; at < r->graph->count; at++) {
         if ((id = LOAD(r->progress[at].queued) - 1) == NONE) break;
-        word begin, units = claim(r, id, &begin);
+        word begin, units = claim(r, id, thread, &begin);
         if (units == NONE && at == head) atomic_store_explicit(&r->head, ++head, memory_order_release);
         if (units <= 0) continue;
         do {
             run_and_follow(r, id, begin, units, thread);
-        } while (!LOAD(r->failed) && (units = claim(r, id, &begin)) > 0);
+        } while (!LOAD(r->failed) && (units = claim(r, id, thread, &begin)) > 0);
         return 1;
     }
     return 0;
@@ -317,14 +342,18 @@ static int serve_lanes(Run *r, int thread, int threads) {
     return ran;
 }
 
+static void *zeroed(size_t bytes) {
+    void *memory = aligned_alloc(64, bytes / 64 * 64 + 64);
+    return memory ? memset(memory, 0, bytes) : NULL;
+}
+
 static int run_on_threads(Run *r) {
     const Graph *g = r->graph;
-    const size_t lane_bytes = g->has_lanes ? sizeof(Lane) * g->streams * (g->pinned ? g->workers : 1) : 0;
-    r->progress = calloc(g->count, sizeof(Progress));
-    r->lanes = lane_bytes ? aligned_alloc(64, lane_bytes) : NULL;
-    const int allocated = r->progress && (r->lanes || !lane_bytes);
+    r->progress = zeroed(g->count * sizeof(Progress));
+    r->shares = zeroed(g->share_count * sizeof(Share));
+    r->lanes = g->has_lanes ? zeroed(g->streams * (g->pinned ? g->workers : 1) * sizeof(Lane)) : NULL;
+    const int allocated = r->progress && r->shares && (r->lanes || !g->has_lanes);
     if (allocated) {
-        if (r->lanes) memset(r->lanes, 0, lane_bytes);
         word ends = 0;
         for (word id = 0; id < g->count; id++) {
             atomic_init(&r->progress[id].waiting, g->batches[id].predecessors);
@@ -343,6 +372,7 @@ static int run_on_threads(Run *r) {
         }
     }
     free(r->progress);
+    free(r->shares);
     free(r->lanes);
     return allocated;
 }
