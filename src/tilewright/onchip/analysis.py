@@ -53,6 +53,9 @@ def estimate_vendor(function: Function, target: ChipTarget, multibuffer: bool) -
     return pkgutil.resolve_name(target.vendor_model)(with_plain_offsets(function), target, multibuffer)
 
 
+def with_vendor_estimate(planned: Planned, target: ChipTarget, multibuffer: bool) -> MemoryReport:
+    return replace(planned.report, vendor=estimate_vendor(planned.function, target, multibuffer))
+
+
 def analyze_function(function: Function, target: ChipTarget, multibuffer: bool = False) -> MemoryReport:
-    report = plan_function(function, target, multibuffer).report
-    return replace(report, vendor=estimate_vendor(function, target, multibuffer))
+    return with_vendor_estimate(plan_function(function, target, multibuffer), target, multibuffer)

@@ -26,7 +26,14 @@ def reduce_on_vector_unit(c: VectorLowering, op: Op) -> Ref | None:
             return None
         src = c.tile(x)
         scratch = c.scratch("reduction", x.dtype, *_scratch_shape(c, kind, src))
-        c.step(f"{kind}_of_rows", as_column(dst, src.rows), src, scratch=[scratch])
+        if src.rows * x.dtype.itemsize % c.target.alignment == 0:
+            c.step(f"{kind}_of_rows", as_column(dst, src.rows), src, scratch=[scratch])
+            return dst
+        # A column must fill whole blocks, so here each result gets a block of its own first.
+        spaced = dst if src.rows == 1 else c.scratch("reduction", x.dtype, src.rows, 2)
+        c.step(f"{kind}_of_rows", replace(spaced, cols=1), src, scratch=[scratch])
+        if spaced is not dst:
+            c.repeat(src.rows, lambda i: c.put(dst, i, c.get(spaced, c.compute("mul", i, spaced.pitch))))
         return dst
     if not c.has("reduce_columns", x.dtype):
         return None

@@ -9,7 +9,13 @@ from typing import Any
 
 from tilewright.errors import SourceLine
 from tilewright.ir import Function
-from tilewright.onchip.analysis import Planned, estimate_vendor, plan_function, with_plain_offsets
+from tilewright.onchip.analysis import (
+    Planned,
+    estimate_vendor,
+    plan_function,
+    with_plain_offsets,
+    with_vendor_estimate,
+)
 from tilewright.onchip.report import Note
 from tilewright.onchip.retiling.axes import AxisClass, AxisClasses
 from tilewright.onchip.retiling.ordering import Refusal
@@ -94,7 +100,11 @@ def _policy_sizes(policy: Mapping[str, Any], found: AxisClasses) -> dict[AxisCla
 
 
 def fit(
-    function: Function, target: ChipTarget, multibuffer: bool = False, for_vendor: bool = False
+    function: Function,
+    target: ChipTarget,
+    multibuffer: bool = False,
+    for_vendor: bool = False,
+    retile: bool = True,
 ) -> Fitted:
     """Re-tiles a function that overflows. With `for_vendor`, one that only the vendor's compiler refuses too.
 
@@ -115,6 +125,9 @@ def fit(
     first = plan_function(base.function, target, multibuffer)
     if first.report.fits and (not for_vendor or suits_vendor(base.function)):
         return _fitted(first, base)
+    if not retile:
+        report = with_vendor_estimate(first, target, multibuffer)
+        raise report.overflow_error("Use smaller tiles, or pass fit=True to have them split.")
     plain, fallback, last = with_plain_offsets(base.function), None, base
     largest = max((v.type.size for op in plain.walk() for v in op.results), default=1)
     for bits in reversed(range(4, (largest - 1).bit_length())):
@@ -129,7 +142,9 @@ def fit(
         return fallback
     refusal = next(iter(last.refusals.values()), None)
     reason = refusal.message if refusal else "it overflows even in the smallest pieces"
-    raise first.report.overflow_error(f"It cannot be re-tiled: {reason}.", refusal.loc if refusal else None)
+    raise with_vendor_estimate(first, target, multibuffer).overflow_error(
+        f"It cannot be re-tiled: {reason}.", refusal.loc if refusal else None
+    )
 
 
 def _fitted(planned: Planned, attempt: _Attempt) -> Fitted:
