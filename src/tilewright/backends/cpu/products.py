@@ -66,7 +66,9 @@ class Product:
     def _outer_products(self, batch: Position, read: Callable[[Position], str]) -> None:
         """Lanes run along the result's rows; each element of the left operand is broadcast."""
         tiles, code, width = self.tiles, self.code, self.tiles.isa.lanes
-        rows = self.m if self.m <= _BLOCK_ROWS else 4 if self.m in (7, 8, 16) else _BLOCK_ROWS
+        # Among few blocks, a short last one counts: it has too few sums to hide the multiplier's latency.
+        uneven = self.m <= 32 and self.m % _BLOCK_ROWS and self.m % 4 in (0, 3)
+        rows = self.m if self.m <= _BLOCK_ROWS else 4 if uneven else _BLOCK_ROWS
         vectors = min(self.accumulators // rows, 8)
         vectors = 1 << (vectors.bit_length() - 1) if self.n < 8 * vectors * width else vectors
         for left, span in self._blocks(self.n, vectors * width):
