@@ -35,7 +35,10 @@ def test_matmul_loops_helpers_and_constexprs(device):
 
     @tw.jit_kernel
     def attend(
-        q: "In[Tile['N', 16, F32]]", k: In[Tile[16, 16, F32]], o: InOut[Tile["N", 16, F32]], N: Constexpr[int]
+        q: In[Tile["N", 16, F32]],  # noqa: F821
+        k: "In[Tile[16, 16, F32]]",
+        o: InOut[Tile["N", 16, F32]],  # noqa: F821
+        N: Constexpr[int],
     ):
         total = tl.alloc((N, 16), DType.F32, tw.Location.UB)
         for _ in range(2):

@@ -14,7 +14,7 @@ from tilewright.workloads.overlap import Footprint, overlap, overlapping_pairs
 
 
 def random_program(seed):
-    """Gives `body(loop, a, b, flat)`, which makes the same tasks on Tensors with P as on arrays with range."""
+    """Gives statements that make the same tasks on Tensors with P as on arrays with range."""
     rng = random.Random(seed)
 
     def window(uses):
@@ -223,3 +223,43 @@ def test_an_address_made_from_an_integer_may_touch_anything():
     x = np.zeros((4, 4), np.int32)
     tasks = workload(lambda: [fill(x), poke[(1,)](x.ctypes.data), fill(x.copy())])()
     assert [group.after for group in tasks.compile("cpu_sim").dispatch.groups] == [(), (0,), (1,)]
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_rows_of_different_lengths_are_compared_one_by_one(extra):
+    rows, x = tw.Ragged(40, [k % 5 for k in range(40)]), Tensor(np.zeros((90, 30, 2), np.int32))
+
+    @workload
+    def tasks():
+        for b, h in P(40, 30):
+            start = rows.offset(b)
+            tw.host_task(print, writes=x[start : start + rows.length(b) + extra * (b == 7), h], name="row")
+
+    if extra:
+        with pytest.raises(ConflictError, match=r"row \(b=7, h=0\) writes .* row \(b=8, h=0\) writes"):
+            tasks().compile("cpu_sim")
+    else:
+        assert [group.count for group in tasks().compile("cpu_sim").dispatch.groups] == [1200]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_grids_that_are_spread_over_threads_keep_their_order(schedule):
+    n, initial = 30_000, integers(6, 30_000)
+    rows = tw.Ragged(3, [n, 5, n // 3])
+
+    def body(x, seq, parallel, length):
+        for t in seq(5):
+            mix_range[(tw.cdiv(n, 256),)](x[t % 2], x[1 - t % 2], n, t + 2, BLOCK=256)
+        for t in seq(2):
+            for b in parallel(3):
+                mix_range[(tw.cdiv(length(b), 256),)](x[t], x[2 + b], length(b), b + 2, BLOCK=256)
+            mix_range[(tw.cdiv(n, 256),)](x[2], x[0], n, 7, BLOCK=256)
+            mix_range[(tw.cdiv(n, 256),)](x[4], x[5], n, 7, BLOCK=256)
+
+    expected, memory = initial.clone(), initial.clone()
+    body(expected, range, range, rows.length)
+    program = SCHEDULES[schedule](workload(body)(Tensor(memory), P.seq, P, rows.length)).compile("cpu")
+    for _ in range(50):
+        memory.copy_(initial)
+        program.execute()
+        assert torch.equal(memory, expected)

@@ -1,5 +1,6 @@
 """Each schedule has an effect, on native threads and on GPU streams."""
 
+import itertools
 import threading
 import time
 import tracemalloc
@@ -99,7 +100,7 @@ def test_a_stream_runs_its_tasks_one_by_one(tmp_path):
     for stream in range(3):
         own = [span for span in spans if span["stream"] == stream]
         assert [span["id"] for span in own] == list(range(4 * stream, 4 * stream + 4))
-        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in zip(own, own[1:]))
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(own))
 
 
 @pytest.mark.parametrize("policy", [DispatchPolicy.work_steal(4), DispatchPolicy.round_robin(4)])

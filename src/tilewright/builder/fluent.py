@@ -124,7 +124,7 @@ class NPUFunctionBuilder:
         async_: bool = False,
         tag: str | None = None,
     ) -> Self:
-        """Copies the block at (row, col) into the tile. With `async_`, `wait(tag)` must come before its use."""
+        """Copies the block at (row, col) to the tile. With `async_`, `wait(tag)` comes before its use."""
         tag = _name(dst_tile) if tag is None and async_ else tag
         return self._record("load", dst_tile, src_memref, row=row, col=col, async_=async_, tag=tag)
 

@@ -20,12 +20,12 @@ from tilewright.builder.declarations import (
     TileDecl,
     walk,
 )
+from tilewright.builder.frame import Frame
 from tilewright.builder.lowering import Lowering
 from tilewright.builder.task_kernel import (
     Access,
     BindingError,
     CompiledTaskKernel,
-    Frame,
     Operand,
     TaskKernel,
 )

@@ -7,8 +7,8 @@ from typing import Any
 
 from tilewright.builder.checking import REDUCTIONS, accumulator_type, tile_and_memref
 from tilewright.builder.declarations import MemrefDecl, ScalarDecl, ScheduleHints, Statement, TileDecl, walk
+from tilewright.builder.frame import Frame
 from tilewright.builder.offsets import Condition, Offset
-from tilewright.builder.task_kernel import Frame
 from tilewright.errors import SourceLine
 from tilewright.ir import Function, ScalarType, Value, types
 

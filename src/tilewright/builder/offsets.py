@@ -116,7 +116,7 @@ def _affine(node: ast.expr, known: Mapping[str, Offset], loc: SourceLine | None)
         case ast.Name(id=name):
             usable = ", ".join(known) or "none here"
             raise BuildError(
-                f"'{name}' is neither an enclosing loop's variable nor an integer scalar (those are: {usable})",
+                f"'{name}' is no enclosing loop's variable or integer scalar (those are: {usable})",
                 loc,
             )
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import numbers
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,14 +18,17 @@ from tilewright.backends.base import Argument, Executable, LaunchRecord
 from tilewright.buffers import Buffer, describe, is_array
 from tilewright.builder.callsite import calling_line
 from tilewright.builder.declarations import BuildError
+from tilewright.builder.frame import Frame, Variant
+from tilewright.builder.gpu_shaping import shaped_for_gpu
 from tilewright.errors import LaunchError, SourceLine
-from tilewright.ir import Block, Function, OpBuilder, PointerType, ScalarType, TileType, Value, types
+from tilewright.ir import Function, ScalarType
 from tilewright.ir import format_function as format_ir
 from tilewright.passes import run_passes
 from tilewright.passes.simplify import simplify
 from tilewright.runtime.arguments import OPTIONS
 from tilewright.runtime.compiler import compile_function
 from tilewright.runtime.context import choose_target
+from tilewright.targets import GpuTarget
 
 
 class BindingError(LaunchError, ValueError):
@@ -43,15 +46,6 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Variant:
-    """What a compiled kernel assumes about its arguments. Sizes and row strides are not part of it."""
-
-    strided: frozenset[str] = frozenset()  # operands whose columns are not adjacent
-    aligned: frozenset[str] = frozenset()  # as in Function
-    wide: bool = False
-
-
-@dataclass(frozen=True)
 class Access:
     """The executions of one load or store: the task of each, and the corner that it starts at."""
 
@@ -63,8 +57,14 @@ class Access:
     loc: SourceLine | None
 
 
+class CompiledVariant(NamedTuple):
+    executable: Executable
+    function: Function  # what it was compiled from, and with which options
+    options: Mapping[str, Any]
+
+
 class TaskKernel(ABC):
-    """Its IR takes, for each operand, a pointer, a row stride and (if strided) a column stride; then scalars."""
+    """Its IR takes each operand's pointer, row stride and (if strided) column stride, then the scalars."""
 
     name: str
 
@@ -109,10 +109,13 @@ class TaskKernel(ABC):
             self._cache[variant] = run_passes(self._emit(Frame(self, variant)), simplify)
         return self._cache[variant]
 
-    def executable(self, target: str, variant: Variant, options: Mapping[str, Any]) -> Executable:
+    def compiled(self, target: str, variant: Variant, options: Mapping[str, Any]) -> CompiledVariant:
         key = (target, variant, *sorted(options.items()))
         if key not in self._cache:
-            self._cache[key] = compile_function(self.lower(variant), target, options)
+            function, record = self.lower(variant), get_target(target)
+            if isinstance(record, GpuTarget):
+                function, options = shaped_for_gpu(function, record, options)
+            self._cache[key] = CompiledVariant(compile_function(function, target, options), function, options)
         return self._cache[key]
 
     def compile(self, target: str, **options: Any) -> CompiledTaskKernel:
@@ -157,7 +160,7 @@ class TaskKernel(ABC):
         scalars = {name: bindings[name] for name in kernel.steering_scalars}
         kernel.check_ranges({name: view.shape for name, view in views.items()}, scalars, 1, loc)
         target = target_for(target, {view.device for view in views.values()}, loc)
-        LaunchRecord(kernel.executable(target, variant, options), (1, 1, 1), arguments).run()
+        LaunchRecord(kernel.compiled(target, variant, options).executable, (1, 1, 1), arguments).run()
 
     def match_names(
         self,
@@ -296,7 +299,7 @@ def _matrix_strides(operand: Operand, view: Buffer, loc: SourceLine | None) -> t
     _, cols = matrix_shape(operand, view.shape)
     axes = [(extent, stride) for extent, stride in axes if extent > 1]
     col_stride = axes.pop()[1] if cols > 1 and axes else 1
-    if any(outer != extent * inner for (_, outer), (extent, inner) in zip(axes, axes[1:])):
+    if any(outer != extent * inner for (_, outer), (extent, inner) in itertools.pairwise(axes)):
         raise BindingError(f"the rows of the view for '{operand.name}' are not evenly spaced", loc)
     return axes[-1][1] if axes else 0, col_stride
 
@@ -329,53 +332,13 @@ def target_for(requested: str | None, devices: set[str], loc: SourceLine | None)
     return name
 
 
-class Frame:
-    """The parameters of one variant's IR, and the pointer tiles that reach its operands."""
-
-    def __init__(self, kernel: TaskKernel, variant: Variant) -> None:
-        self.kernel, self.variant = kernel, variant
-        self.builder = OpBuilder(Block())
-        steering = (kernel.scalar_types[name] for name in kernel.steering_scalars)
-        wide = variant.wide or any(t.is_int() and t.highest > types.i32.highest for t in steering)
-        self.index_type = types.i64 if wide else types.i32
-        self.views: dict[str, list[Value]] = {}
-        for operand in kernel.operands:
-            axes = ("row", "col") if operand.name in variant.strided else ("row",)
-            self.views[operand.name] = [
-                self._parameter(operand.name, PointerType(operand.dtype)),
-                *(self._parameter(kernel.stride_name(operand.name, axis), self.index_type) for axis in axes),
-            ]
-        self.scalars = {name: self._parameter(name, dtype) for name, dtype in kernel.scalar_types.items()}
-
-    def _parameter(self, name: str, dtype: Any) -> Value:
-        self.builder.block.params.append(Value(TileType(dtype), name))
-        return self.builder.block.params[-1]
-
-    def pointers(self, operand: str, row: Value, col: Value, shape: tuple[int, ...]) -> Value:
-        b = self.builder
-        base, *strides = self.views[operand]
-        lines = []
-        for axis, start in enumerate((row, col)):
-            line = b.binary(
-                "add", b.cast(b.arange(shape[axis]), self.index_type), b.cast(start, self.index_type)
-            )
-            line = b.binary("mul", line, strides[axis]) if axis < len(strides) else line
-            lines.append(b.broadcast(b.reshape(line, (1, shape[1]) if axis else (shape[0], 1)), shape))
-        return b.value("addptr", b.broadcast(base, shape), b.value("add", *lines))
-
-    def finish(self, loc: SourceLine | None, **attrs: Any) -> Function:
-        name = re.sub(r"\W|^(?=\d)", "_", self.kernel.name, flags=re.ASCII)
-        layout = {operand: tuple(v.name for v in view[1:]) for operand, view in self.views.items()}
-        return Function(name, self.builder.block, self.variant.aligned, {"strides": layout, **attrs}, loc)
-
-
 class CompiledTaskKernel:
     """A kernel compiled for one target. Calling it runs one task."""
 
     def __init__(self, kernel: TaskKernel, target: str, options: Mapping[str, Any]) -> None:
         self.kernel, self.target, self.options = kernel, target, options
         usual = [name for o in kernel.operands for name in (o.name, kernel.stride_name(o.name, "row"))]
-        self.executable = kernel.executable(target, Variant(aligned=frozenset(usual)), options)
+        self.executable = kernel.compiled(target, Variant(aligned=frozenset(usual)), options).executable
         self.source = self.executable.source
         self.memory = self.executable.memory
         self.runs_on = self.executable.runs_on

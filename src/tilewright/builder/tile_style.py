@@ -13,7 +13,8 @@ from tilewright import language as tl
 from tilewright.builder.annotations import Constexpr, Direction, Scalar
 from tilewright.builder.callsite import calling_frame, calling_line
 from tilewright.builder.declarations import BuildError, DType
-from tilewright.builder.task_kernel import BindingError, Frame, Operand, TaskKernel
+from tilewright.builder.frame import Frame
+from tilewright.builder.task_kernel import BindingError, Operand, TaskKernel
 from tilewright.errors import CompileError
 from tilewright.frontend import Guard, KernelSource, adopt
 from tilewright.frontend.lowering import run_function
@@ -87,7 +88,7 @@ class TileKernel(TaskKernel):
         defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         bound = (
             defaults
-            | self._constants
+            | dict(self._constants)
             | self.match_names([*parameters], args, kwargs, [*defaults, *self._constants])
         )
         constants = {name: bound.pop(name) for name, kind in self._kinds.items() if kind is Constexpr}

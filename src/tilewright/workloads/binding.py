@@ -61,7 +61,7 @@ class Bound:
         assert self.executable is not None and self.function is not None
         arguments = []
         for parameter, x in zip(self.function.params, self.arguments):
-            argument = x.at(index) if isinstance(x, Region) else value_at(x, index)
+            argument: Any = x.at(index) if isinstance(x, Region) else value_at(x, index)
             arguments.append(float(argument) if parameter.dtype.is_floating() else argument)
         x, y, z = (value_at(extent, index) for extent in self.grid)
         return LaunchRecord(self.executable, (x, y, z), tuple(arguments))
@@ -115,12 +115,10 @@ def _bind_tiles(
     variant, checked = kernel.arguments(views, least, loc)
     if site.count:
         _check_ranges(site, kernel, regions, {name: values[name] for name in kernel.steering_scalars})
-    function = kernel.lower(variant)
+    executable, function, options = kernel.compiled(target, variant, options)
     arguments = [_argument(values.get(p.name), x) for p, x in zip(function.params, checked)]
     accesses = [Access(operand.name, regions[operand.name], operand.writes) for operand in kernel.operands]
-    return Bound(
-        accesses, kernel.executable(target, variant, options), function, options, (1, 1, 1), arguments
-    )
+    return Bound(accesses, executable, function, options, (1, 1, 1), arguments)
 
 
 def _argument(value: Any, checked: Any) -> Any:
@@ -200,7 +198,7 @@ def _bind_launch(
 
 
 def _stand_in(x: Number) -> int:
-    """An integer whose variant of a kernel assumes only what holds for all of these, and for later bindings."""
+    """An integer whose variant assumes only what holds for all of these, and for later bindings."""
     least, most = bounds(x)
     aligned = isinstance(x, Series) and is_affine(x) and least % 16 == spacing(x) % 16 == 0
     narrow = types.i32.lowest <= least and most <= types.i32.highest

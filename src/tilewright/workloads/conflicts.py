@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from tilewright.workloads.overlap import (
     solution,
     solvable,
 )
+from tilewright.workloads.regions import Region
 from tilewright.workloads.series import Shape, base_of, flatten, is_affine, steps_of
 from tilewright.workloads.sites import Nest, Site
 from tilewright.workloads.touches import surely_collide
@@ -119,9 +120,9 @@ def _compare_each(a: _Use, b: _Use, depth: int) -> Iterator[tuple[_Use, _Use]]:
         raise _Undecided
     uses = (a,) if a.access is b.access else (a, b)
     groups: dict[Any, dict[tuple[int, Footprint, int], int]] = {}  # by the iteration of the loops around
-    for side, use in enumerate(uses):
-        counters = [flatten(use.site.counter(k), use.site.shape).tolist() for k in range(depth + 1)]
-        for task, (footprint, *outer, own) in enumerate(zip(_footprints(use), *counters)):
+    for side, (use, tasks) in enumerate(zip(uses, _crowded(uses, depth))):
+        counters = [flatten(use.site.counter(k), use.site.shape)[tasks].tolist() for k in range(depth + 1)]
+        for task, footprint, *outer, own in zip(tasks.tolist(), _footprints(use, tasks), *counters):
             if footprint:
                 groups.setdefault(tuple(outer), {}).setdefault((own, footprint, side), task)
     for group in groups.values():
@@ -135,17 +136,41 @@ def _compare_each(a: _Use, b: _Use, depth: int) -> Iterator[tuple[_Use, _Use]]:
                 yield x, y
 
 
+def _crowded(uses: Sequence[_Use], depth: int) -> list[Any]:
+    """For each use, the tasks whose address ranges chain up with those of another iteration."""
+    columns = []
+    for site, access, _ in uses:
+        region = access.region
+        assert region is not None
+        size = region.array.dtype.itemsize
+        low, high = region.address, region.address + size
+        for extent, stride in zip(region.shape, region.strides):
+            low, high = (
+                low + (extent - 1) * (min(stride, 0) * size),
+                high + (extent - 1) * (max(stride, 0) * size),
+            )
+        columns.append([flatten(x, site.shape) for x in (low, high, site.counter(depth))])
+    lows, highs, iterations = np.concatenate(columns, axis=1)
+    order = np.argsort(lows, kind="stable")
+    reached = np.maximum.accumulate(highs[order])
+    chain = np.cumsum(np.append(False, lows[order][1:] >= reached[:-1]))
+    mixed = chain[1:][(np.diff(chain) == 0) & (np.diff(iterations[order]) != 0)]
+    crowded = np.empty(len(order), bool)
+    crowded[order] = np.isin(chain, mixed)
+    return [np.flatnonzero(part) for part in np.split(crowded, [uses[0].site.count])]
+
+
 def _task(use: _Use, position: int) -> _Use:
     return use._replace(at=tuple(map(int, np.unravel_index(position, use.site.shape))))
 
 
-def _footprints(use: _Use) -> Iterator[Footprint | None]:
+def _footprints(use: _Use, tasks: Any) -> Iterator[Footprint | None]:
     region, shape = use.access.region, use.site.shape
     assert region is not None
     at_zero: dict[Any, Footprint | None] = {}
-    columns = (flatten(x, shape).tolist() for x in (region.address, *region.shape))
+    columns = (flatten(x, shape)[tasks].tolist() for x in (region.address, *region.shape))
     for address, *extents in zip(*columns):
         if (key := tuple(extents)) not in at_zero:
-            at_zero[key] = type(region)(region.array, 0, key, region.strides).footprint()
+            at_zero[key] = Region(region.array, 0, key, region.strides).footprint()
         f = at_zero[key]
         yield f and Footprint(f.low + address, f.high + address, f.dims)

@@ -47,13 +47,14 @@ def dispatch_of(plan: Plan, name: str) -> Dispatch:
 
 
 def modelled_cycles(dispatch: Dispatch) -> int | None:
-    """When the last task ends, if each worker runs its tasks in order; None unless every kernel has a model."""
+    """When the last task ends, if each worker keeps its order; None unless every kernel has a model."""
     costs = [
         getattr(group.executable, "cycles", None) if group.executable else 0 for group in dispatch.groups
     ]
     if None in costs or not any(costs):
         return None
-    free, ends = [0] * dispatch.workers, []
+    free = [0] * dispatch.workers
+    ends: list[int] = []
     issued = window_opens = 0
     for group, cost in zip(dispatch.groups, costs):
         ready = end = max((ends[k] for k in group.after), default=0)

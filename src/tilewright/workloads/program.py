@@ -18,7 +18,7 @@ from tilewright.backends.dispatch import Dispatch
 from tilewright.builder.callsite import calling_line
 from tilewright.builder.task_kernel import check_options, target_for
 from tilewright.errors import Error, LaunchError
-from tilewright.workloads.dispatching import dispatch_of, modelled_cycles
+from tilewright.workloads.dispatching import dispatch_of
 from tilewright.workloads.executors import Executor, executor_for
 from tilewright.workloads.expressions import Source, UnboundSymbol
 from tilewright.workloads.nodes import Node
@@ -101,7 +101,7 @@ class Program:
             executor_for(self._plan({s: 1 if x is None else x for s, x in self._sources.values.items()}))
 
     def bind(self, changes: Mapping[Any, Any] | None = None, /, **named: Any) -> Program:
-        """Changes this program's sizes, lengths, tensors and symbols, by name or by object, for the next run."""
+        """Changes this program's sizes, lengths, tensors and symbols, by name or by object."""
         checked = self._sources.checked({**(changes or {}), **named})
         self._refuse_reentry()
         with self._lock:
@@ -163,7 +163,7 @@ class Program:
             self._compile_time_ms,
             self._host_time_ms if device_time is None else device_time,
             _runs_on(plan),
-            modelled_cycles(dispatch_of(plan, self.name)),
+            executor.cycles,
         )
 
     @property
@@ -173,7 +173,8 @@ class Program:
 
     def files(self) -> dict[str, str]:
         """The generated sources by file name: the kernels', and the dispatch where the target emits one."""
-        plan, files = self._prepared().plan, {}
+        plan = self._prepared().plan
+        files: dict[str, str] = {}
         for k, executable in enumerate(
             dict.fromkeys(b.executable for b in plan.bound.values() if b.executable)
         ):

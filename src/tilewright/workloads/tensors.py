@@ -169,7 +169,8 @@ class Tensor:
                         first, end, size = (value_at(x, index) for x in (start, stop, extent))
                         asked = f"{first}:{end}" if isinstance(part, slice) else first
                         raise BindingError(
-                            f"out of range: {label(index)} takes [{asked}] on axis {axis}, whose extent is {size}"
+                            f"out of range: {label(index)} takes [{asked}] on axis {axis}, "
+                            f"whose extent is {size}"
                         )
                 address = address + start * (stride * array.dtype.itemsize)
                 if isinstance(part, slice):

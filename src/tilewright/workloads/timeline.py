@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tilewright.workloads.plan import Batch
+from tilewright.workloads.series import value_at
 
 
 class Span(NamedTuple):
@@ -24,7 +25,8 @@ def chrome_trace(name: str, spans: Iterable[Span], by_stream: bool) -> dict[str,
     events, tracks = [], set()
     for span in sorted(spans, key=lambda span: span.start_us):
         site = span.batch.site
-        task = site.task(span.batch.site_index(span.batch.index(span.position)))
+        index = span.batch.site_index(span.batch.index(span.position))
+        task = site.describe(site.scope_at(index), value_at(site.ids, index), {})
         track = span.stream if by_stream else span.worker
         tracks.add(track)
         details = {"id": task.id, "params": task.params, "worker": span.worker, "stream": span.stream}

@@ -1,4 +1,7 @@
-"""Finds bytes that a task is sure to touch. A kernel may touch less than its views, so only these prove a conflict."""
+"""Finds bytes that a task is sure to touch.
+
+A kernel may touch less than its views, so only these prove a conflict.
+"""
 
 from __future__ import annotations
 

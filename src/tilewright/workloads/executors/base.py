@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 from abc import ABC, abstractmethod
 
 from tilewright.errors import Error
+from tilewright.workloads.dispatching import dispatch_of, modelled_cycles
 from tilewright.workloads.errors import TaskError
 from tilewright.workloads.plan import Batch, Plan
 from tilewright.workloads.tensors import Tensor
@@ -22,6 +24,10 @@ class Executor(ABC):
     @abstractmethod
     def run(self, spans: list[Span] | None) -> None:
         """Runs every task, and fills `spans` if there is a list."""
+
+    @functools.cached_property
+    def cycles(self) -> int | None:
+        return modelled_cycles(dispatch_of(self.plan, ""))
 
     def device_time_ms(self) -> float | None:
         """Waits for the last run and returns its time, where `run` only enqueues it."""

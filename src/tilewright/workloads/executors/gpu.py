@@ -77,7 +77,8 @@ class GpuExecutor(Executor):
 
         home = torch.cuda.current_stream()
         streams = {k: self._side_stream(k) for k in {step.stream for step in steps if step.capturable} if k}
-        awaited, events = {earlier for step in steps for earlier in step.waits}, {}
+        awaited = {earlier for step in steps for earlier in step.waits}
+        events: dict[Step, Any] = {}
         for side in streams.values():
             side.wait_stream(home)
         try:
