@@ -46,6 +46,15 @@ def _always_needed(op: Op) -> list[Value]:
     return [*op.operands, *(v for region in op.regions for v in region.yields)]
 
 
+def _origin(value: Value) -> Value:
+    """Looks through the loops that hand a value on unchanged."""
+    if loop := value.made_by("for", "while"):
+        (first, last), names = carried_slots(loop)[loop.results.index(value)]
+        if _origin(last) in (first, names[-1]):
+            return _origin(first)
+    return value
+
+
 class _Pruner(Rewriter):
     def __init__(self, ops: set[Op], values: set[Value]) -> None:
         super().__init__()
@@ -64,7 +73,7 @@ class _Pruner(Rewriter):
         for slot, (sources, names) in enumerate(carried_slots(op)):
             if self.live_values.isdisjoint(names):
                 idle.add(slot)
-            elif op.name != "if" and sources[1] in (sources[0], names[-1]):  # it never changes
+            elif op.name != "if" and _origin(sources[1]) in (sources[0], names[-1]):  # it never changes
                 idle.add(slot)
                 self.new |= dict.fromkeys(names, self.new[sources[0]])
 

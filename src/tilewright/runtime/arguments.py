@@ -89,13 +89,11 @@ def specialize(values: Mapping[str, Any], policy: Policy) -> Specialization:
         if isinstance(value, tuple):
             names = (f"{name}_{position}" for position in range(len(value)))
             return mapped(lambda item: classify(_unused(next(names), values), item, owner), value)
-        place = next(places)
+        place, kind = next(places), type(value).__name__
         if not is_array(value) and not isinstance(value := adopt(value), int | float):
             if value is None or isinstance(value, str | types.ScalarType) or hasattr(value, "tree"):
                 return value
-            raise LaunchError(
-                f"argument '{name}' must be an array, a number or None, not a {type(value).__name__}"
-            )
+            raise LaunchError(f"argument '{name}' must be an array, a number or None, not a {kind}")
         special = owner not in policy.unspecialized
         if special and type(value) is int and value == 1 and name not in policy.declared:
             return 1

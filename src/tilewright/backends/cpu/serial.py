@@ -26,9 +26,10 @@ class Serial:
         return home
 
     def _dense(self, value: Value) -> Dense:
-        return (
-            self.tiles.dense(value) if value.shape else Dense(f"&{self.tiles.scalars[value]}", value.type, ())
-        )
+        if value.shape:
+            return self.tiles.dense(value)
+        copy = self.code.declare(c_type(value.dtype), value.name, self.tiles.scalars[value])
+        return Dense(f"&{copy}", value.type, ())
 
     def combine(self, op: Op) -> None:
         """scan, scan_with and reduce_with."""
