@@ -151,7 +151,7 @@ def _atan(x: Term) -> Term:
 
 
 def _atan2(y: Term, x: Term) -> Term:
-    a, b = abs(y), abs(x)
+    a, b = abs(y), abs(x) + 0.0  # not every abs clears the sign of zero
     slope = _where(a.then("eq", b), _where(a > 0.0, 1.0, 0.0), a / b)
     angle = _atan(slope)
     return _copysign(_where(_is_negative(x), math.pi - angle, angle), y)

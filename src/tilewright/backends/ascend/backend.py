@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilewright.backends.ascend import host, simulator, toolchain
+from tilewright.backends.ascend.dispatch import dispatch_files
 from tilewright.backends.ascend.program import CORES, Program
 from tilewright.backends.ascend.timeline import Timeline
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, Options
+from tilewright.backends.dispatch import Dispatch
 from tilewright.backends.interpreter import InterpreterExecutable
 from tilewright.buffers import Buffer
 from tilewright.errors import LaunchError
@@ -73,7 +75,11 @@ class AscendExecutable(Executable):
 
     def files(self) -> dict[str, str]:
         trace = {f"{self.program.name}.modelled-trace.json": self.timeline.to_json()}
-        return {**self._code(), "Makefile": host.makefile(self.program), **trace}
+        return {
+            **self._code(),
+            "Makefile": host.makefile(self.program.name, {f"{self.program.name}_launch": self.program}),
+            **trace,
+        }
 
     def _built(self) -> Path:
         compiler, include = toolchain.find_compiler(self._bf16), toolchain.include_folder()
@@ -128,6 +134,9 @@ class AscendBackend(Backend):
 
     def compute_units(self, device: str) -> int:
         return CORES
+
+    def dispatch_files(self, dispatch: Dispatch) -> dict[str, str]:
+        return dispatch_files(dispatch)
 
     def set_up(self) -> str:
         return (

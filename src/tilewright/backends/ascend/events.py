@@ -34,7 +34,7 @@ class _Node:
     ids: set[Id] = field(default_factory=set)  # that are used within it
 
 
-@dataclass
+@dataclass(eq=False)
 class _Edge:
     first: int
     source: str
@@ -126,7 +126,17 @@ class _Ordering:
             wanted = [list(self._later_conflicts(position, loop)) for position in range(len(self.nodes))]
             while edge := self._first_unordered(wanted, loop.attrs.get("depth", 1) + 1):
                 self.into[edge.then].append(edge)
+            self._drop_implied(wanted, loop.attrs.get("depth", 1) + 1)
         return [edge for edges in self.into for edge in edges]
+
+    def _drop_implied(self, wanted: list[list[_Edge]], iterations: int) -> None:
+        """An edge between iterations may be implied by those that were added after it."""
+        for edge in [edge for edges in self.into for edge in edges if edge.distance]:
+            others = self.into[edge.then]
+            place = others.index(edge)
+            del others[place]
+            if self._first_unordered(wanted, iterations):
+                others.insert(place, edge)
 
     def _run(self, iterations: int) -> Iterator[tuple[int, dict[str, Clock]]]:
         """Steps through the block so many times, with what each pipe knows as it reaches a node."""
@@ -213,7 +223,16 @@ class _Placer:
 
     def place(self, edge: _Edge) -> None:
         def event(name: str, id: int = 0, rotor: Op | None = None) -> Event:
-            return Event(name, [], loc=then.loc, source=edge.source, target=edge.target, id=id, rotor=rotor)
+            return Event(
+                name,
+                [],
+                {"dependency": edge},
+                loc=then.loc,
+                source=edge.source,
+                target=edge.target,
+                id=id,
+                rotor=rotor,
+            )
 
         first, then = self.nodes[edge.first].op, self.nodes[edge.then].op
         if edge.source == edge.target:

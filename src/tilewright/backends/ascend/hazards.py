@@ -6,6 +6,7 @@ knows nothing of how the events were chosen: it follows each unfinished access u
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -120,15 +121,20 @@ class _Checker:
         if event.name == "set":
             state.flags[flag] = event.target
 
-        def after(access: _Access, seen: Seen) -> Seen:
+        def after(seen: Seen, own: bool) -> Seen:
             if event.name == "await":
                 return seen - {flag} | {event.target} if flag in seen else seen
-            ended = access.unit == event.source or event.source in seen
-            return seen | {flag if event.name == "set" else event.source} if ended else seen
+            return (
+                seen | {flag if event.name == "set" else event.source}
+                if own or event.source in seen
+                else seen
+            )
 
-        state.open = {
-            a: _least(frozenset(after(a, seen) for seen in paths)) for a, paths in state.open.items()
-        }
+        @functools.cache  # most accesses are known to the same pipes
+        def updated(paths: frozenset[Seen], own: bool) -> frozenset[Seen]:
+            return _least(frozenset(after(seen, own) for seen in paths))
+
+        state.open = {a: updated(paths, a.unit == event.source) for a, paths in state.open.items()}
 
     def _step(self, step: Step, state: _State) -> None:
         mine = []

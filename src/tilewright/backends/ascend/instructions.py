@@ -69,11 +69,11 @@ class Instructions:
             )
         else:
             kind = f"tw::Vec<{shape}>"
-        key = kind, extents, self.address(ref)
+        key = kind, extents, self.address(ref), ref.storage.root
         for scope in self.code.scopes:
             if key in scope.known:
                 return scope.known[key]
-        name = self.code.scopes[-1].known[key] = self.code.fresh(ref.storage.name)
+        name = self.code.scopes[-1].known[key] = self.code.fresh(ref.storage.name.replace(" ", "_"))
         self.code.line(f"{kind} {name}{extents}; TASSIGN({name}, {key[2]});")
         return name
 
@@ -129,10 +129,6 @@ class Instructions:
     def _arange(self, step: Step) -> str:
         (dst,) = self._tiles(step)
         return f"TCI<decltype({dst}), int32_t, 0>({dst}, {self.text_of(step.operands[0])})"
-
-    def _scalar_div(self, step: Step) -> str:
-        dst, src = self._tiles(step)
-        return f"TDIVS({dst}, {self.operand(step.operands[0])}, {src})"
 
     def _compare(self, step: Step) -> str:
         dst, src = self._tiles(step)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
 import re
@@ -10,7 +9,6 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +16,11 @@ import numpy as np
 
 from tilewright.backends.ascend import host
 from tilewright.backends.ascend.program import GRID, Program
+from tilewright.backends.ascend.regions import Region, region_of, regions_of
 from tilewright.backends.base import Argument, Grid
 from tilewright.backends.c.scalars import c_type
 from tilewright.buffers import Buffer
 from tilewright.errors import KernelFault, LaunchError
-from tilewright.ir.arithmetic import as_number
 from tilewright.onchip.steps import round_up
 
 _DEFAULT_TIMEOUT_SECONDS = 600
@@ -38,28 +36,6 @@ def main_source(program: Program) -> str:
     )
 
 
-@dataclass
-class _Region:
-    low: int
-    high: int
-    start: int = 0  # in the file
-
-    @property
-    def memory(self) -> Any:
-        return np.frombuffer((ctypes.c_uint8 * (self.high - self.low)).from_address(self.low), np.uint8)
-
-
-def _regions(buffers: Sequence[Buffer]) -> list[_Region]:
-    """Arguments that share memory share it in the child too."""
-    merged: list[_Region] = []
-    for low, high in sorted(buffer.storage for buffer in buffers):
-        if merged and low < merged[-1].high:
-            merged[-1].high = max(merged[-1].high, high)
-        else:
-            merged.append(_Region(low, high))
-    return merged
-
-
 def run(
     executable: Path,
     program: Program,
@@ -68,31 +44,30 @@ def run(
     written: Collection[str | None],
 ) -> None:
     """If the child fails, the arguments are left as they were."""
-    regions = _regions([a for a in arguments if isinstance(a, Buffer)])
+    regions = regions_of([a for a in arguments if isinstance(a, Buffer)])
     guards = [0]
     for region in regions:  # each ends at a page that cannot be touched
         guards.append(guards[-1] + mmap.PAGESIZE + round_up(region.high - region.low + 8, mmap.PAGESIZE))
         region.start = guards[-1] - (region.high - region.low) - (-region.high % 8 if region.high % 2 else 0)
     workspace = guards[-1] + mmap.PAGESIZE
 
-    def home(buffer: Buffer) -> _Region:
-        low, high = buffer.storage
-        return next(region for region in regions if region.low <= low and high <= region.high)
-
     def word(argument: Argument, dtype: Any) -> str:
         if isinstance(argument, Buffer):
-            return f"@{home(argument).start + argument.address - home(argument).low}"
-        return str(int(np.array(as_number(argument, dtype), dtype.numpy).view(f"i{dtype.itemsize}")))
+            home = region_of(argument, regions)
+            return f"@{home.start + argument.address - home.low}"
+        return str(host.slot_bits(argument, dtype))
 
     words = [word(argument, param.dtype) for param, argument in zip(program.params, arguments)]
     outputs = [
-        home(a) for p, a in zip(program.params, arguments) if p.name in written and isinstance(a, Buffer)
+        region_of(a, regions)
+        for p, a in zip(program.params, arguments)
+        if p.name in written and isinstance(a, Buffer)
     ]
     with tempfile.NamedTemporaryFile(prefix="tilewright-") as file:
         image = np.memmap(file, np.uint8, "w+", shape=workspace + host.workspace_bytes(program) + 1)
         image[workspace:] = 0xFF
 
-        def copy_of(region: _Region) -> Any:
+        def copy_of(region: Region) -> Any:
             return image[region.start : region.start + region.high - region.low]
 
         for region in regions:

@@ -112,14 +112,12 @@ class VectorLowering(Context):
         if name in _COMMUTATIVE and self._role(a) != "tile" and self._role(b) != "scalar":
             a, b = b, a
         role, source = self._role(b), origin(b)[0]
-        if self._role(a) == "scalar" and role != "scalar":
-            number = self.scalars[origin(a)[0]]
-            if name == "div":
-                self.step("scalar_div", dst, self.tile(b), scalars=[number])
-            else:
-                negated = self.like(dst, "(sub)")
-                self.step("mul", negated, self.tile(b), scalars=[self.number(-1, dst.dtype)], in_place=True)
-                self.step("add", dst, negated, scalars=[number], in_place=True)
+        if name == "div" and role != "scalar":  # simulators abort where the other forms divide by zero
+            self.step(name, dst, self.tile(a), self.tile(b), in_place=True)
+        elif self._role(a) == "scalar" and role != "scalar":
+            negated = self.like(dst, "(sub)")
+            self.step("mul", negated, self.tile(b), scalars=[self.number(-1, dst.dtype)], in_place=True)
+            self.step("add", dst, negated, scalars=[self.scalars[origin(a)[0]]], in_place=True)
         elif role == "scalar":  # to divide, the chip first fills the result with the scalar
             self.step(name, dst, self.tile(a), scalars=[self.scalars[source]], in_place=name != "div")
         elif role == "column":
@@ -178,7 +176,7 @@ class VectorLowering(Context):
             return self.tile(source)
         if list(axes) == long[::-1] and len(axes) == 2:
             return self.transposed(self.tile(source), name)
-        dst = self.allocate(name, source.dtype, shape)
+        dst = self.allocate(f"({name.strip('()')} as a tile)", source.dtype, shape)
 
         def at(index: Index) -> Index:
             own = dict(zip(long_axes(source.shape), axes))

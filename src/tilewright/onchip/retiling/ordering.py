@@ -61,33 +61,22 @@ class MemoryOrder:
         return a.operands[0].type == b.operands[0].type
 
     def _apart(self, a: Op, b: Op) -> bool:
-        """Proves that two accesses lie side by side along their contiguous axis."""
+        """Proves that two accesses through one argument share no element."""
         x, y = view_of(a, self.forms), view_of(b, self.forms)
-        if (
-            x.base is None
-            or x.base is not y.base
-            or len(long_axes(x.shape)) > 1
-            or len(long_axes(y.shape)) > 1
-        ):
-            return self._apart_in_each_row(x, y)
-        return any(
-            _ends_before(low, high.offset.uniform_part - low.offset.uniform_part)
-            for low, high in ((x, y), (y, x))
-            if _ascends(high)
-        )
-
-    def _apart_in_each_row(self, x: View, y: View) -> bool:
-        """The two halves of each row, where rows are at least as far apart as both halves are long."""
-        gap = y.offset - x.offset
-        if x.base is None or x.base is not y.base or x.shape != y.shape or not gap.is_uniform:
+        if x.base is None or x.base is not y.base:
             return False
-        *outer, last = long_axes(x.shape)
-        width = abs(gap.constant or 0)
-        strides = [x.offset.constant_stride(axis) for axis in outer]
-        roomy = (
-            all(stride is not None and stride % (2 * width) == 0 for stride in strides) if width else False
-        )
-        return roomy and x.offset.constant_stride(last) == 1 and x.shape[last] <= width
+        return _ends_before(x, y) or _ends_before(y, x) or _share_rows(x, y)
+
+    def require_own_lanes(self, store: Op, load: Op) -> None:
+        """Raises if a stored tile is read back by other lanes than wrote it."""
+        if self._same_argument(store, load) and store.operands[0].type.size == load.result.type.size:
+            x, y = view_of(store, self.forms), view_of(load, self.forms)
+            if (
+                self.position[store] < self.position[load]
+                and x.offset != y.offset
+                and not self._apart(store, load)
+            ):
+                raise Refusal(f"{_named(store)} may feed {_named(load)} at other offsets", load.loc)
 
     def require_movable(self, a: Op, b: Op, what: str) -> None:
         """Two accesses are about to swap places."""
@@ -141,14 +130,31 @@ def _alike(x: Affine, y: Affine) -> bool:
     return pattern(x) == pattern(y)
 
 
-def _ascends(view: View) -> bool:
-    return all(view.offset.constant_stride(axis) == 1 for axis in long_axes(view.shape))
+def _reach(view: View, direction: int) -> list[Affine]:
+    """Bounds on the highest offset, or with direction -1 on the lowest."""
+    bounds = [view.offset.uniform_part]
+    for axis in long_axes(view.shape):
+        stride = view.offset.constant_stride(axis)
+        if stride is None:
+            return []
+        if stride * direction > 0:
+            lasts = [
+                length - Affine.number(1) for length in (Affine.number(view.shape[axis]), *view.limits(axis))
+            ]
+            bounds = [bound + last * Affine.number(stride) for bound in bounds for last in lasts]
+    return bounds
 
 
-def _ends_before(view: View, distance: Affine) -> bool:
-    if not _ascends(view):
+def _ends_before(low: View, high: View) -> bool:
+    return any(((start - end).constant or 0) > 0 for end in _reach(low, 1) for start in _reach(high, -1))
+
+
+def _share_rows(x: View, y: View) -> bool:
+    """The two halves of each row, where rows are a whole number of both halves apart."""
+    width = abs((y.offset - x.offset).constant or 0)
+    if not width or x.shape != y.shape or not long_axes(x.shape):
         return False
-    lengths = [Affine.number(1)]
-    if axes := long_axes(view.shape):
-        lengths = [Affine.number(view.shape[axes[0]]), *view.limits(axes[0])]
-    return any((spare := (distance - length).constant) is not None and spare >= 0 for length in lengths)
+    *outer, last = long_axes(x.shape)
+    strides = [x.offset.constant_stride(axis) for axis in outer]
+    roomy = all(stride is not None and stride % (2 * width) == 0 for stride in strides)
+    return roomy and x.offset.constant_stride(last) == 1 and x.shape[last] <= width

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.errors import SourceLine
-from tilewright.ir import Function
+from tilewright.ir import Function, Op, Rewriter, Value
 from tilewright.onchip.analysis import (
     Planned,
     estimate_vendor,
@@ -59,6 +59,19 @@ class _Attempt:
             self.apart |= apart
             self.loops.append(Note(f"an axis of {axis.extent} runs in pieces of {sizes[axis]}", _line(axis)))
         return self
+
+
+class _Synchronous(Rewriter):
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name == "wait":
+            return []
+        attrs = {key: value for key, value in op.attrs.items() if key != "tag"}
+        return self.copy(replace(op, attrs=attrs), operands)
+
+
+def _splittable(function: Function) -> Function:
+    """Pieces are copied where they are used, so the kernel's own waits no longer mark anything."""
+    return with_plain_offsets(_Synchronous().run(function))
 
 
 def _line(axis: AxisClass) -> SourceLine | None:
@@ -113,7 +126,7 @@ def fit(
     policy = function.attrs.get("tile_policy") or {}
     base = _Attempt(function)
     if any(policy.get(role) for role in ("tm", "tn", "tk")):
-        base = _Attempt(with_plain_offsets(function)).split_all(lambda found: _policy_sizes(policy, found))
+        base = _Attempt(_splittable(function)).split_all(lambda found: _policy_sizes(policy, found))
         base.loops += [
             Note(f"the tile policy was not followed: {r.message}", r.loc) for r in base.refusals.values()
         ]
@@ -128,7 +141,7 @@ def fit(
     if not retile:
         report = with_vendor_estimate(first, target, multibuffer)
         raise report.overflow_error("Use smaller tiles, or pass fit=True to have them split.")
-    plain, fallback, last = with_plain_offsets(base.function), None, base
+    plain, fallback, last = _splittable(base.function), None, base
     largest = max((v.type.size for op in plain.walk() for v in op.results), default=1)
     for bits in reversed(range(4, (largest - 1).bit_length())):
         last = attempt = _Attempt(plain, list(base.loops), set(base.apart))

@@ -83,7 +83,7 @@ class _Splitter(Rewriter):
             return self._reduction(op, operands)
         # A whole load that only feeds the pending loop dies, so that is settled when the loop is made.
         if op.name != "load" or not self._is_cut(op):
-            self._flush_before([o for o in op.walk() if touches_memory(o)], op, op.name in ("wait", "print"))
+            self._flush_before([o for o in op.walk() if touches_memory(o)], op, op.name == "print")
         elif self._meets_pending([op]):
             return self.append(op.name, operands, superseded=True).results
         return self.copy(op, operands)
@@ -138,6 +138,10 @@ class _Splitter(Rewriter):
             for store in order.writers_between(access.op, at):
                 if store not in own and store not in waiting and store is not at:
                     order.require_movable(access.op, store, "would have to run again after")
+        loads = [op for op in order.position if op.name == "load"]
+        for store, load in itertools.product(order.writers, loads):
+            if store in own or load in own:
+                order.require_own_lanes(store, load)
         for first, second in itertools.combinations(accesses, 2):
             order.require_interleavable(first, second)
         outermost = {}

@@ -1,0 +1,47 @@
+"""The stretches of host memory that a launch's arguments lie in."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.buffers import Buffer, describe
+
+
+@dataclass
+class Region:
+    low: int
+    high: int
+    start: int = 0  # of its copy
+
+    @property
+    def memory(self) -> Any:
+        return np.frombuffer((ctypes.c_uint8 * (self.high - self.low)).from_address(self.low), np.uint8)
+
+
+def _span(buffer: Buffer) -> tuple[int, int]:
+    """A task's view counts as the array that it was cut from."""
+    return (describe(buffer.owner) if isinstance(buffer.owner, np.ndarray) else buffer).storage
+
+
+def regions_of(buffers: Iterable[Buffer]) -> list[Region]:
+    """In the order of their first use. Arguments that share memory share a region."""
+    spans = list(dict.fromkeys(_span(buffer) for buffer in buffers))
+    merged: list[Region] = []
+    for low, high in sorted(spans):
+        if merged and low < merged[-1].high:
+            merged[-1].high = max(merged[-1].high, high)
+        else:
+            merged.append(Region(low, high))
+    return sorted(
+        merged, key=lambda r: next(k for k, (low, high) in enumerate(spans) if r.low <= low <= high <= r.high)
+    )
+
+
+def region_of(buffer: Buffer, regions: Sequence[Region]) -> Region:
+    low, high = _span(buffer)
+    return next(region for region in regions if region.low <= low and high <= region.high)
