@@ -57,6 +57,8 @@ class Launchable:
 
     def _launcher(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Serves until a launch has a native entry; the native launcher then takes its place."""
+        if installed := vars(self).get("_launcher"):  # the caller kept `kernel[grid]` from before
+            return installed(grid, *args, **kwargs)
         return self.launch(grid, args, kwargs, lambda *_: native.install(self))
 
     def launch(
