@@ -14,7 +14,7 @@ from tilewright.runtime.kernel import Kernel
 def suggested_options(
     kernel: Kernel, definition: ast.FunctionDef, signature: Mapping[str, str], constants: Mapping[str, Any]
 ) -> str:
-    pointers, indices = _pointer_names(definition)
+    pointers, indices = pointer_names(definition)
     types, values, tuned = {}, dict(constants), _first_configuration(definition)
     conditions = {
         n.id
@@ -64,7 +64,7 @@ def _accesses(node: ast.AST) -> list[ast.expr]:
     ]
 
 
-def _pointer_names(definition: ast.FunctionDef) -> tuple[set[str | None], set[str | None]]:
+def pointer_names(definition: ast.FunctionDef) -> tuple[set[str | None], set[str | None]]:
     """The names that addresses start from, and those through which the kernel loads parts of addresses."""
     assignments = [
         (target.id, node.value)

@@ -16,6 +16,32 @@ from tilewright.frontend.structures import flatten
 from tilewright.ir import OpBuilder
 from tilewright.language.tensor import Tensor, to_tensor, truth
 
+# The statements and expressions that a kernel may contain. Others may stand in a branch that is never compiled.
+SYNTAX = {
+    ast.Assign,
+    ast.AnnAssign,
+    ast.AugAssign,
+    ast.Expr,
+    ast.If,
+    ast.For,
+    ast.While,
+    ast.Return,
+    ast.Pass,
+}
+SYNTAX |= {
+    ast.Assert,
+    ast.With,
+    ast.Constant,
+    ast.Name,
+    ast.Attribute,
+    ast.Call,
+    ast.BinOp,
+    ast.UnaryOp,
+    ast.Compare,
+}
+SYNTAX |= {ast.BoolOp, ast.IfExp, ast.Tuple, ast.List, ast.Subscript, ast.Slice, ast.ListComp, ast.Starred}
+SYNTAX |= {ast.JoinedStr, ast.FormattedValue}
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -81,6 +107,8 @@ class Expressions(ABC):
         if node.lineno not in self._lines:
             self._lines[node.lineno] = self.source.line(node.lineno, self.caller)
         self.builder.loc = self._lines[node.lineno]
+        if type(node) not in SYNTAX:
+            raise unsupported(node)
 
     def evaluate(self, node: ast.expr | None) -> Any:
         match node:
