@@ -15,10 +15,11 @@ import numpy as np
 from tilewright.backends import get_backend
 from tilewright.buffers import Buffer
 from tilewright.ir import ScalarType, types
-from tilewright.runtime import context
+from tilewright.runtime import context, native
 
 Shape = tuple[int, ...]
 
+_KNOWN_LAYOUTS = 4096
 _OVERLAP_EFFORT = 100_000  # steps of NumPy's exact search, after which views count as overlapping
 
 
@@ -60,7 +61,12 @@ class Layout:
         return False
 
 
+_by_key: dict[bytes | None, Layout] = {}  # asking torch for the same four attributes takes five times as long
+
+
 def layout_of(name: str, x: Any) -> Layout:
+    if layout := _by_key.get(key := native.layout_key(x)):
+        return layout
     if isinstance(x, np.ndarray):
         layout = _layout(x.shape, x.strides, x.dtype, None)
     elif (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
@@ -69,10 +75,14 @@ def layout_of(name: str, x: Any) -> Layout:
         raise TypeError(f"{name} must be a NumPy array or a torch tensor, not a {type(x).__name__}")
     if layout is None:
         raise TypeError(f"{name} has the unsupported dtype {x.dtype}")
+    if len(_by_key) >= _KNOWN_LAYOUTS:
+        _by_key.clear()
+    if key:
+        _by_key[key] = layout
     return layout
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_KNOWN_LAYOUTS)
 def _layout(shape: Shape, strides: Shape, dtype: Any, torch_device: Any) -> Layout | None:
     scalar = scalar_type(dtype)
     if scalar is None:
@@ -150,7 +160,7 @@ def empty(shape: Shape, dtype: ScalarType, device: str, is_torch: bool = False) 
     if device == "cpu" and not is_torch:
         return np.empty(shape, dtype.numpy)
     torch, torch_dtype, torch_device = _in_torch(dtype, device)
-    return torch.empty(shape, dtype=torch_dtype, device=torch_device)
+    return torch.empty(size=shape, dtype=torch_dtype, device=torch_device)
 
 
 @functools.cache

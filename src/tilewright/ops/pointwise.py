@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from tilewright.language.tensor import Tensor
 from tilewright.ops.arrays import Layout, Shape, check_apart, empty, layout_of, one_device, scalar_type
 from tilewright.ops.rows import by_array, merge_axes, row_starts
 from tilewright.runtime.decorator import jit
+from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.sizes import cdiv, next_power_of_2
 
 _BLOCK = {"cpu": 4096, "cuda": 1024}  # elements for one program
@@ -68,20 +70,25 @@ def strided_elementwise(
 class Plan:
     """How to cover arrays of given layouts."""
 
-    shape: Shape
-    dtype: ScalarType
-    device: str
-    is_torch: bool
-    launch: Callable[..., Any]
+    allocate: Callable[[Any], Any]  # makes the output, given the first input
+    kernel: Kernel
+    grid: tuple[int]
     arguments: tuple[Any, ...]  # those after the arrays
 
     def run(self, inputs: tuple[Any, ...], out: Any, names: Sequence[str]) -> Any:
         if out is None:
-            out = empty(self.shape, self.dtype, self.device, self.is_torch)
+            out = self.allocate(inputs[0])
         else:
             check_apart("out", out, dict(zip(names, inputs)), in_place=True)
-        self.launch(out, inputs, *self.arguments)
+        self.kernel[self.grid](out, inputs, *self.arguments)
         return out
+
+
+def _allocator(inputs: list[Layout], shape: Shape, dtype: ScalarType) -> Callable[[Any], Any]:
+    first, is_torch = inputs[0], any(layout.is_torch for layout in inputs)
+    if first.is_torch and first.is_contiguous and (first.shape, first.dtype) == (shape, dtype):
+        return sys.modules["torch"].empty_like  # the quickest way to a new tensor
+    return lambda _: empty(shape, dtype, first.device, is_torch)
 
 
 def make_plan(fn: Any, inputs: dict[str, Layout], out: Layout | None, dtype: ScalarType) -> Plan:
@@ -99,8 +106,8 @@ def make_plan(fn: Any, inputs: dict[str, Layout], out: Layout | None, dtype: Sca
     strides = [out.strides if out else dense, *(_broadcast_strides(x, shape) for x in inputs.values())]
     # The output is walked in the order in which it lies.
     axes = sorted(zip(shape, zip(*strides)), key=lambda axis: -math.inf if axis[0] == 1 else -abs(axis[1][0]))
-    launch, arguments = _launch_for(fn, merge_axes(axes), len(strides), _BLOCK[device.partition(":")[0]])
-    return Plan(shape, dtype, device, any(x.is_torch for x in inputs.values()), launch, arguments)
+    launch = _launch_for(fn, merge_axes(axes), len(strides), _BLOCK[device.partition(":")[0]])
+    return Plan(_allocator(list(inputs.values()), shape, dtype), *launch)
 
 
 def _broadcast_strides(layout: Layout, shape: Shape) -> Shape:
@@ -112,21 +119,20 @@ def _broadcast_strides(layout: Layout, shape: Shape) -> Shape:
 
 def _launch_for(
     fn: Any, axes: list[Any], arrays: int, block: int
-) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+) -> tuple[Kernel, tuple[int], tuple[Any, ...]]:
     size = math.prod(extent for extent, _ in axes)
     if size <= 1 or (len(axes) == 1 and set(axes[0][1]) == {1}):
-        return _launcher(contiguous_elementwise, cdiv(size, block)), (size, fn, block)
+        return contiguous_elementwise, (cdiv(size, block),), (size, fn, block)
     width, steps = axes[-1]
     columns = min(width & -width if width % _LONG_RUN == 0 else next_power_of_2(width), block)
     rows, row_count = 1 if columns >= 4 * _LONG_RUN else 4 * _LONG_RUN // columns, size // width
     extents, strides = by_array(axes[:-1] or [(1, (0,) * arrays)])
-    launch = _launcher(strided_elementwise, cdiv(row_count, rows) * cdiv(width, columns))
-    return launch, (row_count, width, extents, strides, tuple(s or None for s in steps), fn, rows, columns)
-
-
-def _launcher(kernel: Any, programs: int) -> Callable[..., Any]:
-    grid = (programs,)
-    return lambda *arguments: kernel[grid](*arguments)
+    grid = (cdiv(row_count, rows) * cdiv(width, columns),)
+    return (
+        strided_elementwise,
+        grid,
+        (row_count, width, extents, strides, tuple(s or None for s in steps), fn, rows, columns),
+    )
 
 
 def _result_type(source: KernelSource, dtypes: Sequence[ScalarType]) -> ScalarType:

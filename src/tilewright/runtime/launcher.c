@@ -245,9 +245,27 @@ static Object *launch(Object *state, Object *const *args, ptrdiff_t count, Objec
     return result;
 }
 
+// All of a tensor but its address, as bytes; None for anything else.
+static Object *layout_key(Object *unused, Object *x) {
+    DlTensor tensor;
+    int is_tensor = x->type == shared.tensor || x->type == shared.parameter;
+    if (!is_tensor || shared.describe_tensor(x, &tensor)) return PyErr_Clear(), Py_IncRef(&_Py_NoneStruct), &_Py_NoneStruct;
+    int64_t words[4 + 2 * tensor.rank];
+    words[0] = tensor.device_type, words[1] = tensor.device_id, words[2] = tensor.code, words[3] = tensor.bits;
+    for (int axis = 0; axis < tensor.rank; axis++)
+        words[4 + 2 * axis] = tensor.shape[axis], words[5 + 2 * axis] = tensor.strides[axis];
+    return PyBytes_FromStringAndSize((char *)words, sizeof words);
+}
+
+typedef struct { const char *name; void *function; int flags; const char *doc; } Method;
+enum { ONE_ARGUMENT = 0x8, FASTCALL_WITH_KEYWORDS = 0x82 };
+
 Object *new_launcher(Object *state) {
-    enum { FASTCALL_WITH_KEYWORDS = 0x82 };
-    static struct { const char *name; void *function; int flags; const char *doc; } method = {
-        "launch", launch, FASTCALL_WITH_KEYWORDS, NULL};
+    static Method method = {"launch", launch, FASTCALL_WITH_KEYWORDS, NULL};
     return PyCFunction_NewEx(&method, state, NULL);
+}
+
+Object *new_layout_key(void) {
+    static Method method = {"layout_key", layout_key, ONE_ARGUMENT, NULL};
+    return PyCFunction_NewEx(&method, NULL, NULL);
 }

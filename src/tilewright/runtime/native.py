@@ -8,7 +8,7 @@ import functools
 import struct
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,9 @@ _MAX_ENTRIES = (
     512  # the memo starts afresh beyond this, as constants that are new objects each time would fill it
 )
 _IMMUTABLE = (int, float, str, type(None), enum.Enum, ScalarType, PointerType, KernelSource)
+
+# Bytes that are equal for tensors that differ only in their address; None where that is not known.
+layout_key: Callable[[Any], bytes | None] = lambda x: None  # noqa: E731
 
 
 class _Shared(ctypes.Structure):
@@ -70,6 +73,7 @@ def _library() -> ctypes.CDLL | None:
 
 @functools.cache
 def _introduce_torch(torch: Any) -> None:
+    global layout_key
     capsule, library = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), _library()
     if library and type(capsule).__name__ == "PyCapsule":
         api = _ExchangeApi.from_address(capsule_pointer(capsule)[1])
@@ -77,6 +81,8 @@ def _introduce_torch(torch: Any) -> None:
             shared = _Shared.in_dll(library, "shared")
             shared.describe_tensor = api.describe_tensor
             shared.tensor, shared.parameter = id(torch.Tensor), id(torch.nn.Parameter)
+            library.new_layout_key.restype = ctypes.py_object
+            layout_key = library.new_layout_key()
 
 
 def install(launchable: Launchable) -> None:

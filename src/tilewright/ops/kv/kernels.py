@@ -28,6 +28,11 @@ def _needs(
 
 
 @jit
+def _lanes(count: Any, most: tl.constexpr) -> Any:
+    return tl.clamp(count, 0, most).to(tl.int32)
+
+
+@jit
 def _take(cursor: Any, pages: Any, free_count: Any) -> Any:
     """Where these many pages start in the free list: at its end if there are too few, and then none is taken."""
     first = tl.load(cursor)
@@ -58,7 +63,10 @@ def extend_slots(
     lengths: Any, steps: Any, batch: Any, starts: Any, halvings: Any, free_pages: Any, free_count: Any, owned: Any,
     out: Any, out_count: Any, PAGE: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program writes one piece: up to BLOCK slots of one request. `lengths` ends with the last slots."""
+    """A program writes one piece of one request: BLOCK slots of the open page, and BLOCK of the new ones.
+
+    `lengths` ends with the last slots.
+    """
     group = 0
     for bit in range(halvings - 1, -1, -1):
         later = group + (1 << bit)
@@ -81,30 +89,24 @@ def extend_slots(
         if owned is not None:
             first_page += tl.load(starts)
         before = tl.maximum(tl.load(lengths[0] + request * steps[0]).to(tl.int64), 0)
-        count = tl.minimum(tl.load(lengths[1] + request * steps[1]) - before - done, out_count - first_out)
-        count = tl.where(first_out >= 0 and first_page >= 0 and done >= 0, tl.clamp(count, 0, BLOCK), 0).to(
-            tl.int32
-        )
+        left = tl.minimum(tl.load(lengths[1] + request * steps[1]) - before - done, out_count - first_out)
+        left = tl.where(first_out >= 0 and first_page >= 0 and done >= 0, tl.maximum(left, 0), 0)
+        room, lane = (PAGE - before % PAGE) % PAGE, tl.arange(0, BLOCK)
+        if room > done:
+            following = tl.load(lengths[2] + request * steps[2]) + 1 + done
+            tl.store(
+                out + first_out + lane, following + lane, mask=lane < _lanes(min(left, room - done), BLOCK)
+            )
 
-        # Tokens are counted from the start of the open page, which is page 0; the new pages follow it.
-        position = (before + PAGE - 1) % PAGE + 1 + done
-        lane = tl.arange(0, BLOCK)
-        place = (position % PAGE).to(tl.int32) + lane
-        is_new = place >= tl.where(position < PAGE, PAGE, 0)
-        index = first_page + position // PAGE - 1
-        exists = (
-            is_new
-            & (lane < count)
-            & (place // PAGE < tl.clamp(free_count - index, 0, BLOCK + 1).to(tl.int32))
+        # The same piece of the tokens that start new pages.
+        place = lane.to(tl.uint32) if BLOCK % PAGE == 0 else (done % PAGE + lane).to(tl.uint32)
+        index, count = first_page + done // PAGE, _lanes(left - room, BLOCK)
+        exists = lane < min(
+            count, _lanes(_lanes(free_count - index, BLOCK + 1).to(tl.int64) * PAGE - done % PAGE, BLOCK)
         )
         page = tl.load(free_pages + index + place // PAGE, mask=exists)
-        fresh = tl.where(exists, page.to(out.dtype.element_ty) * PAGE + place % PAGE, -1)
-        following = tl.load(lengths[2] + request * steps[2]) + 1 + done
-        tl.store(
-            out + first_out + lane,
-            tl.where(is_new, fresh, following.to(fresh.dtype) + lane),
-            mask=lane < count,
-        )
+        slot = page.to(out.dtype.element_ty) * PAGE + (place % PAGE).to(tl.int32)
+        tl.store(out + first_out + room + lane, tl.where(exists, slot, -1), mask=lane < count)
         if owned is not None:
             tl.store(owned + page, 1, mask=exists & (place % PAGE == 0))
 
