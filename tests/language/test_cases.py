@@ -165,3 +165,16 @@ def test_many_lengths_cause_few_compiles(device):
         kernel[(1,)](x, out, n, 256)
         assert out.sum() == 2 * n
     assert tw.cache_info().compiles - compiles == 3
+
+
+def test_a_mask_whose_arithmetic_wraps(device):
+    @tw.jit
+    def count(x, out, seed):
+        at = tl.arange(0, 512)
+        chosen = at * 16777259 + seed < 1000  # true at both ends, but not in between
+        tl.store(out, tl.sum(tl.where(chosen, 1, 0)))
+        tl.store(out + 1, tl.sum(tl.load(x + at, mask=chosen, other=0)))
+
+    out = torch.zeros(2, dtype=torch.int32, device=device)
+    count[(1,)](torch.ones(512, dtype=torch.int32, device=device), out, 5)
+    assert out.tolist() == [int(((torch.arange(512) * 16777259 + 5).int() < 1000).sum())] * 2

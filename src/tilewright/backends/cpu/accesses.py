@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu import lanes
+from tilewright.backends.cpu.masks import holds_up_to, is_monotonic, scalar_at
 from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, Rows, last_long_axis, moved_to
 from tilewright.backends.cpu.tiles import Tiles
 from tilewright.ir import Op, Value, mask_of, splat_source
-from tilewright.passes.addresses import Condition, view_of
-from tilewright.passes.affine import AffineForms, long_axes
+from tilewright.passes.addresses import view_of
+from tilewright.passes.affine import long_axes
 
 _ROWS_WORTH_A_CHECK = 4  # with fewer, testing an index vector for contiguity costs as much as it saves
 
@@ -18,9 +19,9 @@ _ROWS_WORTH_A_CHECK = 4  # with fewer, testing an index vector for contiguity co
 class Access:
     """One load or store of a tile, seen as rows along `axis`."""
 
-    def __init__(self, tiles: Tiles, op: Op, forms: AffineForms) -> None:
+    def __init__(self, tiles: Tiles, op: Op) -> None:
         self.tiles, self.code = tiles, tiles.code
-        self.pointer, self.mask, self.view = op.operands[0], mask_of(op), view_of(op, forms)
+        self.pointer, self.mask, self.view = op.operands[0], mask_of(op), view_of(op, tiles.forms)
         self.shape, self.dtype = self.pointer.shape, self.pointer.dtype.element_ty
         unit = [axis for axis in long_axes(self.shape) if self.view.offset.constant_stride(axis) == 1]
         self.axis = unit[-1] if unit else last_long_axis(self.shape)
@@ -32,7 +33,7 @@ class Access:
         could_be_unit = (kind == "affine" and self.view.offset.constant_stride(self.axis) is None) or (
             kind == "index" and rows >= _ROWS_WORTH_A_CHECK
         )
-        monotonic = all(c.slack and c.slack.stride(self.axis) is not None for c in self.along)
+        monotonic = all(is_monotonic(c, self.axis) for c in self.along)
         self.has_rows = (bool(unit) or could_be_unit) and monotonic
 
     def test_contiguity(self) -> str:
@@ -55,24 +56,24 @@ class Access:
                 test = condition.value.op
                 assert test is not None
                 low, high = test.operands if test.name in ("lt", "le") else reversed(test.operands)
-                bounds = f"{self._at(low, condition, row)}, {self._at(high, condition, row)}"
+                bounds = f"{scalar_at(self.tiles, low, condition, row)}, {scalar_at(self.tiles, high, condition, row)}"
                 self.code.line(
                     f"{length} = lanes_below({bounds}, {int(test.name in ('le', 'ge'))}, {length});"
                 )
             elif condition not in self.along:
-                self.code.line(f"if (!{self._at(condition.value, condition, row)}) {length} = 0;")
+                self.code.line(
+                    f"if (!{scalar_at(self.tiles, condition.value, condition, row)}) {length} = 0;"
+                )
         whole = self.code.declare("int", "is_run", "1")
-        with self.code.block(f"if ({length})"):  # an affine condition that holds at both ends holds between
-            ends = [row, moved_to(row, self.axis, Index(f"({length} - 1)", self.code.level))]
-            tests = [self._at(c.value, c, end) for c in self.along if c not in self.limits for end in ends]
-            self.code.line(f"{whole} = {' && '.join([adjacent, *tests])};")
+        if not self.is_certain:
+            with self.code.block(f"if ({length})"):
+                last, others = (
+                    Index(f"({length} - 1)", self.code.level),
+                    (c for c in self.along if c not in self.limits),
+                )
+                tests = [holds_up_to(self.tiles, c, row, self.axis, last) for c in others]
+                self.code.line(f"{whole} = {' && '.join([adjacent, *tests])};")
         return self.tiles.scalar(self.pointer, row), length, whole
-
-    def _at(self, value: Value, condition: Condition, row: Position) -> str:
-        axes = condition.axes
-        return self.tiles.scalar(
-            value, [row[axes[a]] if a in axes else ZERO for a in range(len(value.shape))]
-        )
 
     def lane_by_lane(self, row: Position, helper: str, value: Value) -> Iterator[tuple[Position, str]]:
         """Passes each vector of `value` through a gather or scatter, and yields it afterwards."""
@@ -98,7 +99,7 @@ class Access:
 
 class Accesses:
     def __init__(self, tiles: Tiles) -> None:
-        self.tiles, self.code, self.forms = tiles, tiles.code, AffineForms()
+        self.tiles, self.code = tiles, tiles.code
         self.in_place: dict[Rows, int] = {}  # with each one's last use
 
     def load(self, op: Op) -> None:
@@ -109,7 +110,7 @@ class Accesses:
             read = f"{masked[0]} ? {read} : {masked[1]}" if masked else read
             tiles.scalars[result] = self.code.declare(c_type(dtype), result.name, read)
             return
-        access, last = Access(tiles, op, self.forms), tiles.plan.last_use(result)
+        access, last = Access(tiles, op), tiles.plan.last_use(result)
         spare = tiles.allocate(result.type, result.name, last, access.axis)
         other = op.operands[2] if access.mask else None
         if access.has_rows and (other is None or splat_source(other)) and not op.attrs.get("volatile"):
@@ -183,7 +184,7 @@ class Accesses:
             return code.line(
                 f"{f'if ({mask[0]}) ' if mask else ''}*({c_type(value.dtype)} *){pointer} = {number};"
             )
-        access = Access(tiles, op, self.forms)
+        access = Access(tiles, op)
         self._protect_from(access)
         with tiles.nest():
             adjacent = access.test_contiguity() if access.has_rows else ""

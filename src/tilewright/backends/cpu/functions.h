@@ -12,17 +12,20 @@ INLINE vfp32 vector_rsqrt(vfp32 x) { return 1.0f / vector_sqrt(x); }
 
 // 2**n * e**r for |r| <= ln(2) / 2. Below 2**-125.5 it is 0, as subnormals are slow on many CPUs.
 INLINE vfp32 scaled_exp(vfp32 rounded, vfp32 r) {
-    vfp32 twice = multiply_add(r, floats(0.0165806133f), floats(0.0837959498f));
-    twice = horner(twice, r, floats(0.333352745f));
-    twice = horner(twice, r, floats(0.999983013f));
-    twice = horner(twice, r, floats(1.9999994f));
-    return horner(twice, r, floats(2)) * (vfp32)((vu32)rounded << 23);
+    // Pairs of terms side by side: a loop of these is bound by their latency.
+    vfp32 square = r * r, high = multiply_add(r, floats(0.0165806133f), floats(0.0837959498f));
+    high = horner(high, square, multiply_add(r, floats(0.333352745f), floats(0.999983013f)));
+    return horner(high, square, horner(r, floats(1.9999994f), floats(2))) * (vfp32)((vu32)rounded << 23);
 }
 
 INLINE vfp32 vector_exp(vfp32 x) {
     x = lesser(floats(89), greater(floats(-87.5f), x));
     vfp32 rounded = multiply_add(x, floats(1.44269504f), floats(ROUNDER)), n = rounded - ROUNDER;
-    return scaled_exp(rounded, multiply_add(n, floats(2.12194440e-4f), multiply_add(n, floats(-0.693359375f), x)));
+#ifdef USE_PORTABLE  // without a fused product, ln(2) must come in two parts
+    return scaled_exp(rounded, x - n * 0.693359375f + n * 2.12194440e-4f);
+#else
+    return scaled_exp(rounded, multiply_add(n, floats(-0.693147181f), x));
+#endif
 }
 
 // Exact for every integer, subnormal results included: kernels build scales with it.

@@ -125,9 +125,9 @@ class Plan:
             return False
         is_dot = producer is not None and producer.name == "dot"
         roots = [(v, not is_dot or k == 2) for k, v in enumerate(producer.operands if producer else [value])]
-        return (current, False) not in self._leaves(roots)
+        return (current, False) not in self.leaves(roots)
 
-    def _leaves(self, roots: list[tuple[Value, bool]]) -> Iterator[tuple[Value, bool]]:
+    def leaves(self, roots: list[tuple[Value, bool]]) -> Iterator[tuple[Value, bool]]:
         """The tiles that evaluating the roots reads, and whether each is read lane for lane."""
         seen = set()
         while roots:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilewright.backends.c.scalars import c_type, literal
 from tilewright.backends.cpu import lanes
+from tilewright.backends.cpu.masks import with_and_without_masks
 from tilewright.backends.cpu.storage import Dense, Index, moved_to
 from tilewright.backends.cpu.tiles import Tiles
 from tilewright.ir import Op, ScalarType, TileType
@@ -53,13 +54,14 @@ def _along_lanes(tiles: Tiles, op: Op, out: Dense, identity: str) -> None:
     count = _ACCUMULATORS if x.shape[axis] >= 4 * _ACCUMULATORS * tiles.isa.lanes else 1
     with tiles.nest(), tiles.each(x.shape, but=axis) as row:
         totals = [code.declare(declared, "total", identity) for _ in range(count)]
-        for chunk in tiles.chunks(x.shape[axis]):
-            part = tiles.vector(x, moved_to(row, axis, chunk))
-            if chunk.count != "W":
-                part = code.declare(declared, "part", only_active(part, chunk, dtype, identity))
-            updated = code.declare(declared, "sum", lanes.combine(kind, dtype, part, totals[0]))
-            # Rotating the accumulators spreads the work over them without repeating the loop's body.
-            code.line(" ".join(f"{to} = {source};" for to, source in zip(totals, [*totals[1:], updated])))
+        for _ in with_and_without_masks(tiles, x, row, axis):
+            for chunk in tiles.chunks(x.shape[axis]):
+                part = tiles.vector(x, moved_to(row, axis, chunk))
+                if chunk.count != "W":
+                    part = code.declare(declared, "part", only_active(part, chunk, dtype, identity))
+                updated = code.declare(declared, "sum", lanes.combine(kind, dtype, part, totals[0]))
+                # Rotating the accumulators spreads the work over them without repeating the loop's body.
+                code.line(" ".join(f"{to} = {source};" for to, source in zip(totals, [*totals[1:], updated])))
         for other in totals[1:]:
             code.line(f"{totals[0]} = {lanes.combine(kind, dtype, other, totals[0])};")
         code.line(f"*{out.address(row)} = {fold_lanes(tiles, kind, dtype, totals[0])};")

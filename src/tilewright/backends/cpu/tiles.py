@@ -25,8 +25,9 @@ from tilewright.backends.cpu.storage import (
     moved_to,
 )
 from tilewright.ir import ElementType, Op, TileType, Value, types
-from tilewright.passes.affine import axis_mapping
+from tilewright.passes.affine import AffineForms, axis_mapping
 
+_LONG_ROW = 512
 _SHORT_BODY = 10  # lines, below which a loop's own overhead shows
 
 
@@ -48,11 +49,12 @@ def scalar_expression(op: Op, operands: Sequence[str]) -> str:
 class Tiles:
     def __init__(self, code: Writer, plan: Plan, isa: Isa) -> None:
         self.code, self.plan, self.isa = code, plan, isa
-        self.arena = Arena()
+        self.arena, self.forms = Arena(), AffineForms()
         self.scalars: dict[Value, str] = {}
         self.storage: dict[Value, Dense | Rows] = {}
         self.now = 0  # the plan's position of what is being emitted
         self._floor = 0  # nothing is hoisted further out, since memory may have changed there
+        self._true: set[Value] = set()  # masks that are known to hold here
 
     def allocate(
         self, tile: TileType, hint: str, last: int = 0, inner: int | None = None, padding: int = 0
@@ -72,6 +74,14 @@ class Tiles:
             self._floor = self.code.level
             yield
         self._floor = outer
+
+    @contextlib.contextmanager
+    def assuming(self, masks: set[Value]) -> Iterator[None]:
+        """Nothing that is computed under the assumption leaves the current block."""
+        outer = self._floor, self._true
+        self._floor, self._true = self.code.level, masks
+        yield
+        self._floor, self._true = outer
 
     @contextlib.contextmanager
     def each(self, shape: Sequence[int], but: int | None = None) -> Iterator[list[Index]]:
@@ -110,10 +120,23 @@ class Tiles:
                 return scope.known[key]
         if value in self.storage:
             term = self.read(self.storage[value], position, value.name)
+            self._fetch_ahead(value, position, term)
         else:
             term = self.compute(value, position)
         self.code.scopes[max(term.level, self._floor)].known[key] = term
         return term
+
+    def _fetch_ahead(self, value: Value, position: Position, term: Term) -> None:
+        """A second pass over one long row leaves memory idle, so it asks for the bytes that follow the row."""
+        rows, passes = self.storage[value], sorted({sink.position for sink in self.plan.sinks.get(value, ())})
+        if (
+            isinstance(rows, Rows)
+            and rows.extent == value.type.size >= _LONG_ROW
+            and passes[1:2] == [self.now]
+        ):
+            if position[rows.axis].count == "W":
+                ahead = f"{self._row(rows, position)} + {position[rows.axis].code} + {rows.extent}"
+                self.code.line(f"__builtin_prefetch({ahead}, 0, 2);", term.level)
 
     def _define(self, expression: str, dtype: ElementType, hint: str, level: int, is_vector: bool) -> Term:
         level = max(level, self._floor)
@@ -144,6 +167,8 @@ class Tiles:
             )
         if op.name in ("broadcast", "reshape", "permute", "split"):
             return self.term(op.operands[0], self._source_position(value, position))
+        if op.name == "select" and op.operands[0] in self._true:
+            return self.term(op.operands[1], position)
         if (inner := op.name == "cast" and op.operands[0].made_by("cast")) and inner in self.plan.lazy:
             wide = self.term(inner.operands[0], position)
             if inner.result.dtype is types.bf16 and wide.is_vector:  # rounds without packing and unpacking

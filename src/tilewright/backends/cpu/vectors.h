@@ -60,12 +60,12 @@ INLINE vu16 low_halves(vu32 x) {
 #endif
 INLINE vu32 zero_extend(vu16 x) { vu32 r; __asm__("vpmovzxwd %1, %0" : "=v"(r) : "vm"(x)); return r; }
 INLINE vfp32 multiply_add(vfp32 a, vfp32 b, vfp32 c) {
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "vm"(b));
     return c;
 }
 // The same, where it is `a` that is not needed again.
 INLINE vfp32 horner(vfp32 a, vfp32 b, vfp32 c) {
-    __asm__("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "v"(c));
+    __asm__("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
     return a;
 }
 // Each gives `b` where either is NaN.
