@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import CompileError
 from tilewright.ir import PointerType, ScalarType
 
+if TYPE_CHECKING:  # inside a kernel, a constexpr is whatever Python value it was given
+    _Anything = Any
+else:
+    _Anything = object
 
-class constexpr:
+
+class constexpr(_Anything):
     """Marks a parameter or local as known at compile time. `constexpr(x)` wraps a global constant."""
 
     def __init__(self, value: Any) -> None:
@@ -60,7 +65,12 @@ def pointer_type(element_ty: ScalarType, address_space: int = 1, const: bool = F
     return PointerType(element_ty)
 
 
-class range:
+class _Loop:
+    def __iter__(self) -> Iterator[Any]:
+        raise CompileError("this range can only be looped over by a `for` inside a @tw.jit function")
+
+
+class range(_Loop):
     """A run-time loop's bounds, with hints for the GPU such as `num_stages`."""
 
     def __init__(self, arg1: Any, arg2: Any = None, step: Any = None, num_stages: Any = None, **hints: Any):
@@ -81,7 +91,7 @@ _LOOP_HINTS = {
 }
 
 
-class static_range:
+class static_range(_Loop):
     """A loop that is unrolled, so that its index is a compile-time constant."""
 
     def __init__(self, arg1: int, arg2: int | None = None, step: int | None = None) -> None:

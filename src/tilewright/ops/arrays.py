@@ -123,7 +123,7 @@ def _interleaved_overlap(a: Layout, b: Layout, distance: int) -> bool:
         fields["strides"] = tuple(stride * size for stride in layout.strides)
         return np.asarray(SimpleNamespace(__array_interface__=fields))  # never read
 
-    return np.may_share_memory(stand_in(a, 0), stand_in(b, distance), max_work=_OVERLAP_EFFORT)  # type: ignore[call-overload]
+    return np.may_share_memory(stand_in(a, 0), stand_in(b, distance), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
 
 
 def check_output(name: str, out: Any, layout: Layout) -> None:

@@ -156,7 +156,7 @@ class SwiGLUDescriptor:
             )
         try:
             with self._on(stream, out):
-                swiglu(*inputs, out=out)
+                swiglu(inputs[0], inputs[1], out)
         except (TypeError, ValueError) as error:
             raise StatusError(str(error), Status.BAD_PARAM) from error
         except Error as error:

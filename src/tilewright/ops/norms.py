@@ -38,7 +38,8 @@ def _store_scaled(
 
 @jit(do_not_specialize=["row_count"])
 def rms_norm_rows(
-    arrays: Any, weight: Any, weight_step: Any, eps: tl.float64, row_count: Any, width: Any, extents: Any,
+    arrays: Any, weight: Any, weight_step: Any, eps: tl.float64,  # type: ignore[valid-type]
+    row_count: Any, width: Any, extents: Any,
     strides: Any, steps: Any, ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`arrays` is (out, x), or (out, x, residual, new residual)."""
@@ -51,7 +52,7 @@ def rms_norm_rows(
         for start in range(BLOCK, width, BLOCK):
             part = widened(_summed(starts, steps, start + columns, present & (start + columns < width)))
             squares += tl.sum(part * part, axis=1)
-    scale = 1 / tl.sqrt(squares / width + eps.to(squares.dtype))
+    scale = 1 / tl.sqrt(squares / width + tl.cast(eps, squares.dtype))
     for start in range(0, 1 if WHOLE else width, BLOCK):
         at = start + columns
         inside = present & (at < width)

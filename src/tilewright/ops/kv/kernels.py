@@ -67,7 +67,7 @@ def extend_slots(
 
     `lengths` ends with the last slots.
     """
-    group = 0
+    group = tl.cast(0, tl.int32)
     for bit in range(halvings - 1, -1, -1):
         later = group + (1 << bit)
         exists = later < tl.cdiv(batch, GROUP)
