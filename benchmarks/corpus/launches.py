@@ -66,13 +66,7 @@ def _guess(kernel: Kernel, rng: random.Random, attempt: int) -> dict[str, Any]:
         if (
             not is_constexpr
             and name not in strides
-            and (
-                name in pointers
-                or low.endswith("ptr")
-                or name[0].isupper()
-                and len(name) == 1
-                and name in "QKVXYABW"
-            )
+            and (name in pointers or low.endswith("ptr") or name in tuple("QKVXYABW"))
         ):
             is_index = name in indices or re.search(
                 r"ind|idx|ids|len|loc|count|offset|cu_|table|slot|label", low

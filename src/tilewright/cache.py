@@ -48,7 +48,12 @@ def _is_private(path: Path) -> bool:
 @functools.cache
 def _temporary_dir() -> Path:
     folder, owner = Path(tempfile.mkdtemp(prefix="tilewright-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a forked child
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder
 
 

@@ -199,7 +199,8 @@ class _Generator:
 
     def store(self):
         x = self.pick()
-        text = f"tl.store({self.work()} + {self.offsets(x.shape, True)}, {self.typed(x, self.program.work_dtype)}{self.mask(x.shape)})"
+        at = f"{self.work()} + {self.offsets(x.shape, True)}"
+        text = f"tl.store({at}, {self.typed(x, self.program.work_dtype)}{self.mask(x.shape)})"
         return f"tl.debug_barrier()\n{text}\ntl.debug_barrier()" if self.plain else text
 
     def atomic(self):
@@ -347,7 +348,8 @@ class _Generator:
             ),
         )
         wide = self.typed(x, "float32")
-        argument = f"tl.where(tl.abs({wide}) < 3, {wide}, 1) + {3.5 if function in ('log', 'log2', 'sqrt', 'rsqrt') else 0}"
+        shift = 3.5 if function in ("log", "log2", "sqrt", "rsqrt") else 0
+        argument = f"tl.where(tl.abs({wide}) < 3, {wide}, 1) + {shift}"
         return self.output(f"tl.{function}({argument})", Variable("", "float32", x.shape), exact=False)
 
     def output(self, expression, x, exact=True):
@@ -357,7 +359,8 @@ class _Generator:
             f"{index} * {math.prod(x.shape[axis + 1 :])}" for axis, index in enumerate(self.indices(x.shape))
         ]
         mask = self.mask(x.shape) if self.rng.random() < 0.3 else ""
-        return f"tl.store({' + '.join([f'out{len(self.program.outputs) - 1} + pid * {size}', *offsets])}, {expression}{mask})"
+        at = " + ".join([f"out{len(self.program.outputs) - 1} + pid * {size}", *offsets])
+        return f"tl.store({at}, {expression}{mask})"
 
     def body(self, carried, closing=()):
         """A nested block that ends by giving new values to the carried variables, all at once."""

@@ -189,7 +189,7 @@ class Expressions(ABC):
         return adopt(holder[index])
 
     def _spread(self, nodes: Sequence[ast.expr]) -> list[Any]:
-        values = []
+        values: list[Any] = []
         for node in nodes:
             values += self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
         return values

@@ -134,7 +134,7 @@ float32, float64 = _types.fp32, _types.fp64
 dtype = _types.ScalarType
 
 # fmt: off
-__all__ = [
+__all__ = [  # noqa: RUF022
     "PropagateNan", "abs", "add", "advance", "alloc", "arange", "argmax", "argmin", "associative_scan",
     "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or",
     "atomic_xchg", "atomic_xor", "bfloat16", "broadcast", "broadcast_to", "cast", "cat", "cdiv", "ceil",

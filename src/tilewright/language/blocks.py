@@ -24,7 +24,9 @@ class BlockPointer(NamedTuple):
     def dtype(self) -> Any:
         return self.base.dtype
 
-    type = dtype
+    @property
+    def type(self) -> Any:
+        return self.base.dtype
 
     def advance(self, offsets: Sequence[Any]) -> BlockPointer:
         steps = _per_axis(offsets, self.block_shape, types.i32, "offsets")

@@ -254,7 +254,8 @@ class CompiledKernel(Launchable):
         for name, value in self.bound.items():
             if name in kwargs and constant_key(adopt(kwargs[name])) != constant_key(value):
                 raise LaunchError(f"{self.name} was compiled for {name}={value!r}, not {kwargs[name]!r}")
-        values = super().named(args, {k: v for k, v in kwargs.items() if k not in self.bound}) | self.bound
+        values = super().named(args, {k: v for k, v in kwargs.items() if k not in self.bound})
+        values.update(self.bound)
         return {name: values[name] for name in self.kernel.arg_names}
 
     def variant_for(

@@ -69,7 +69,9 @@ class CpuExecutable(Executable):
         )
 
     def files(self) -> dict[str, str]:
-        usage = f"// Build with: cc -c {' '.join(self.flags)}\n// `arena` is {self.arena_bytes} bytes for each thread.\n"
+        usage = (
+            f"// Build with: cc -c {' '.join(self.flags)}\n// Each thread's arena: {self.arena_bytes} bytes\n"
+        )
         return {f"{self.function.name}.c": usage + self.source} | {name: _header(name) for name in HEADERS}
 
 

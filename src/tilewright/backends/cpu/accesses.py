@@ -106,7 +106,8 @@ class Accesses:
         tiles, result, dtype = self.tiles, op.result, op.result.dtype
         if not result.shape:
             pointer, *masked = (tiles.scalars[v] for v in op.operands)
-            read = f"*({'volatile ' * bool(op.attrs.get('volatile'))}{c_type(dtype)} *){pointer}{' != 0' * dtype.is_bool()}"
+            volatile = "volatile " if op.attrs.get("volatile") else ""
+            read = f"*({volatile}{c_type(dtype)} *){pointer}{' != 0' * dtype.is_bool()}"
             read = f"{masked[0]} ? {read} : {masked[1]}" if masked else read
             tiles.scalars[result] = self.code.declare(c_type(dtype), result.name, read)
             return

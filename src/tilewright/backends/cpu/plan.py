@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.ir import OPS, Block, Function, Op, Value, constant_of
 from tilewright.ir.ops import BINARY_MATH, UNARY_MATH
@@ -145,7 +146,7 @@ def estimate_nanoseconds(block: Block, lanes: int) -> float:
     for op in block.ops:
         size = max((v.type.size for v in (*op.operands, *op.results)), default=1)
         if op.regions:
-            bounds = [constant_of(v) for v in op.operands[:3]] if op.name == "for" else [None]
+            bounds: list[Any] = [constant_of(v) for v in op.operands[:3]] if op.name == "for" else [None]
             trips = _ASSUMED_TRIPS if None in bounds or not bounds[2] else len(range(*bounds))
             repeats = {"if": 1, "for": trips, "while": trips}.get(op.name, size)
             total += repeats * max(estimate_nanoseconds(region, lanes) for region in op.regions)

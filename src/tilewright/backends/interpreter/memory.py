@@ -9,6 +9,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,7 @@ class Region:
     def at_each_byte(self, dtype: np.dtype[np.generic]) -> Array:
         """The region as elements that start one byte apart, so a byte offset indexes it."""
         if dtype not in self._views:
-            raw = (ctypes.c_char * (self.high - self.low)).from_address(self.low)
+            raw: Any = (ctypes.c_char * (self.high - self.low)).from_address(self.low)
             self._views[dtype] = np.ndarray((len(raw) - dtype.itemsize + 1,), dtype, raw, strides=(1,))
         return self._views[dtype]
 

@@ -57,9 +57,14 @@ class PagedKVAllocator:
         return self._surely_free
 
     def alloc_extend(
-        self, prefix_lens: Any, seq_lens: Any, last_loc: Any, prefix_lens_cpu: Any = None, seq_lens_cpu: Any = None,
+        self,
+        prefix_lens: Any,
+        seq_lens: Any,
+        last_loc: Any,
+        prefix_lens_cpu: Any = None,
+        seq_lens_cpu: Any = None,
         validate: bool = False,
-    ) -> Any:  # fmt: skip
+    ) -> Any:
         """The slots of all new tokens, request after request. Host copies of the lengths save a wait."""
         requests = self._requests(prefix_lens=prefix_lens, seq_lens=seq_lens, last_loc=last_loc)
         deferred = self._is_deferred()
@@ -108,8 +113,16 @@ class PagedKVAllocator:
                 raise ValueError(f"{name} is on {layout.device}, but the allocator is on {self._device}")
             numbers, step = self._on_device(to_host(numbers).copy()), 1
         kernels.release_pages[(cdiv(len(numbers), _RELEASE_BLOCK),)](
-            numbers, step, len(numbers), self._free, self._cursor, self._owned, self.num_pages, per_page, _RELEASE_BLOCK
-        )  # fmt: skip
+            numbers,
+            step,
+            len(numbers),
+            self._free,
+            self._cursor,
+            self._owned,
+            self.num_pages,
+            per_page,
+            _RELEASE_BLOCK,
+        )
 
     def _on_device(self, array: Any) -> Any:
         if self._device == "cpu":

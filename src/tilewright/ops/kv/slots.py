@@ -85,8 +85,17 @@ def launch_decode(
     requests: Requests, free_pages: Any, out: Any, page_size: int, cursor: Any = None, owned: Any = None
 ) -> None:
     kernels.decode_slots[(1,)](
-        requests.arrays, requests.steps, len(requests), free_pages, len(free_pages), cursor, owned, out, page_size, _DECODE_BLOCK
-    )  # fmt: skip
+        requests.arrays,
+        requests.steps,
+        len(requests),
+        free_pages,
+        len(free_pages),
+        cursor,
+        owned,
+        out,
+        page_size,
+        _DECODE_BLOCK,
+    )
 
 
 def _check_buffers(requests: Requests, free_pages: Any, out: Any) -> None:
@@ -115,8 +124,14 @@ def _check_room(tokens: int, pages: int, free_pages: Any, out: Any, page_size: i
 
 
 def alloc_extend(
-    prefix_lens: Any, seq_lens: Any, last_loc: Any, free_pages: Any, out_indices: Any, page_size: int, validate: bool = False
-) -> Any:  # fmt: skip
+    prefix_lens: Any,
+    seq_lens: Any,
+    last_loc: Any,
+    free_pages: Any,
+    out_indices: Any,
+    page_size: int,
+    validate: bool = False,
+) -> Any:
     """Fills and returns `out_indices`: for each request, the rest of its open page and then new pages."""
     requests, page_size = (
         Requests(prefix_lens=prefix_lens, seq_lens=seq_lens, last_loc=last_loc),
