@@ -13,6 +13,7 @@ from tilewright.ir import Op, Value, mask_of, splat_source
 from tilewright.passes.addresses import view_of
 from tilewright.passes.affine import long_axes
 
+_MANY_ROWS, _SHORT_ROW_BYTES = 8, 1024  # such rows, if scattered, are beyond the hardware's prefetcher
 _ROWS_WORTH_A_CHECK = 4  # with fewer, testing an index vector for contiguity costs as much as it saves
 
 
@@ -150,6 +151,9 @@ class Accesses:
                 if not access.is_certain:
                     with code.block(f"if (!{is_run})"):
                         self._gather(access, row, spare, other)
+        size, kinds = access.extent * access.dtype.itemsize, map(access.view.kind, long_axes(access.shape))
+        if count > _MANY_ROWS and size <= _SHORT_ROW_BYTES and "index" in kinds:
+            code.line(f"touch_rows({table}, {count}, {size});")
         return rows
 
     def _pad(self, access: Access, copy: str, start: str, length: str, other: str) -> None:

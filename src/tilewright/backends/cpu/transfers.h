@@ -37,6 +37,12 @@ HELPER void snapshot(char **rows, int64_t count, char *spare, int64_t size) {
             rows[row] = (char *)__builtin_memcpy(spare + row * size, rows[row], size);
 }
 
+// Brings scattered rows into the cache with many misses in flight. Prefetch instructions gain only a third as much.
+INLINE void touch_rows(char **rows, int64_t count, int64_t size) {
+    for (int64_t row = 0; row < count; row++)
+        _Pragma("GCC unroll 16") for (int64_t at = 0; at < size; at += 64) (void)*(volatile char *)(rows[row] + at);
+}
+
 // One step of a transposition: swaps the blocks of `d` by `d` lanes that lie off the diagonal.
 #define KEEP_LOW(lane, d) ((lane) & (d) ? W + (lane) - (d) : (lane))
 #define KEEP_HIGH(lane, d) ((lane) & (d) ? W + (lane) : (lane) + (d))
