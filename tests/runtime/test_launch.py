@@ -172,7 +172,7 @@ def test_importing_loads_neither_torch_nor_triton():
     run_python("""
         import sys, numpy as np, tilewright as tw
         tw.ops.softmax(np.ones(3))
-        assert not {"torch", "triton"} & set(sys.modules)
+        assert not {"torch", "triton", "ml_dtypes"} & set(sys.modules)
     """)
 
 

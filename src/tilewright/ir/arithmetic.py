@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.ir import types
@@ -32,9 +31,15 @@ def convert(x: Array, source: ElementType, target: ElementType) -> Array:
     if is_narrow_float(target):
         x = x.astype(np.float32)
         if target.is_fp8():
-            limit = np.float32(ml_dtypes.finfo(target.numpy).max)
+            limit = np.float32(448 if target is types.fp8e4nv else 57344)
             x = np.clip(x, -limit, limit)
     return x.astype(target.numpy)
+
+
+def bfloat16_bits(number: float) -> int:
+    """Rounds to float32, and then to the nearest even upper half."""
+    bits = int(np.float32(number).view(np.uint32))
+    return 0x7FC0 if math.isnan(number) else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
 
 
 def as_number(value: Any, dtype: ElementType) -> Any:
@@ -43,6 +48,8 @@ def as_number(value: Any, dtype: ElementType) -> Any:
         return bool(value)
     if dtype.kind == "float":
         with np.errstate(all="ignore"):
+            if dtype is types.bf16:
+                return float(np.uint32(bfloat16_bits(value) << 16).view(np.float32))
             return float(convert(np.float64(value), types.fp64, dtype))
     wrapped = int(value) & ((1 << dtype.bits) - 1)
     negative = dtype.kind in ("int", "pointer") and wrapped >> (dtype.bits - 1)

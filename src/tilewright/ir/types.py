@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.errors import CompileError
@@ -64,12 +64,24 @@ class _DTypeQueries:
 class ScalarType(_DTypeQueries):
     """A number type. Each exists once, so `is` compares them."""
 
-    def __init__(self, name: str, long_name: str, kind: str, bits: int, numpy: Any) -> None:
+    def __init__(self, name: str, long_name: str, kind: str, bits: int, array_name: str = "") -> None:
         self.name = name  # as in a signature: "fp32"
         self.long_name = long_name  # as in the language: "float32"
         self.kind = kind  # "bool", "int", "uint" or "float"
         self.bits = bits
-        self.numpy: np.dtype[Any] = np.dtype(numpy)
+        self.array_name = array_name or long_name  # as in NumPy and torch
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if not self.needs_ml_dtypes:
+            return np.dtype(self.array_name)
+        import ml_dtypes  # takes most of a second, so a kernel on torch's bf16 does without it
+
+        return np.dtype(getattr(ml_dtypes, self.array_name))
+
+    @property
+    def needs_ml_dtypes(self) -> bool:
+        return self is bf16 or self.is_fp8()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_type, (self.name,)
@@ -98,7 +110,7 @@ class ScalarType(_DTypeQueries):
 
     @property
     def fp_mantissa_width(self) -> int:
-        return int(ml_dtypes.finfo(self.numpy).nmant)
+        return {fp8e4nv: 3, fp8e5: 2, fp16: 10, bf16: 7, fp32: 23, fp64: 52}[self]
 
 
 class PointerType(_DTypeQueries):
@@ -121,24 +133,24 @@ class PointerType(_DTypeQueries):
 
 ElementType = ScalarType | PointerType
 
-i1 = ScalarType("i1", "int1", "bool", 1, np.bool_)
-i8 = ScalarType("i8", "int8", "int", 8, np.int8)
-i16 = ScalarType("i16", "int16", "int", 16, np.int16)
-i32 = ScalarType("i32", "int32", "int", 32, np.int32)
-i64 = ScalarType("i64", "int64", "int", 64, np.int64)
-u8 = ScalarType("u8", "uint8", "uint", 8, np.uint8)
-u16 = ScalarType("u16", "uint16", "uint", 16, np.uint16)
-u32 = ScalarType("u32", "uint32", "uint", 32, np.uint32)
-u64 = ScalarType("u64", "uint64", "uint", 64, np.uint64)
-fp8e4nv = ScalarType("fp8e4nv", "float8e4nv", "float", 8, ml_dtypes.float8_e4m3fn)
-fp8e5 = ScalarType("fp8e5", "float8e5", "float", 8, ml_dtypes.float8_e5m2)
-fp16 = ScalarType("fp16", "float16", "float", 16, np.float16)
-bf16 = ScalarType("bf16", "bfloat16", "float", 16, ml_dtypes.bfloat16)
-fp32 = ScalarType("fp32", "float32", "float", 32, np.float32)
-fp64 = ScalarType("fp64", "float64", "float", 64, np.float64)
+i1 = ScalarType("i1", "int1", "bool", 1, "bool")
+i8 = ScalarType("i8", "int8", "int", 8)
+i16 = ScalarType("i16", "int16", "int", 16)
+i32 = ScalarType("i32", "int32", "int", 32)
+i64 = ScalarType("i64", "int64", "int", 64)
+u8 = ScalarType("u8", "uint8", "uint", 8)
+u16 = ScalarType("u16", "uint16", "uint", 16)
+u32 = ScalarType("u32", "uint32", "uint", 32)
+u64 = ScalarType("u64", "uint64", "uint", 64)
+fp8e4nv = ScalarType("fp8e4nv", "float8e4nv", "float", 8, "float8_e4m3fn")
+fp8e5 = ScalarType("fp8e5", "float8e5", "float", 8, "float8_e5m2")
+fp16 = ScalarType("fp16", "float16", "float", 16)
+bf16 = ScalarType("bf16", "bfloat16", "float", 16)
+fp32 = ScalarType("fp32", "float32", "float", 32)
+fp64 = ScalarType("fp64", "float64", "float", 64)
 
 SCALAR_TYPES = (i1, i8, i16, i32, i64, u8, u16, u32, u64, fp8e4nv, fp8e5, fp16, bf16, fp32, fp64)
-_BY_NAME = {name: t for t in SCALAR_TYPES for name in (t.name, t.long_name, t.numpy.name)}
+_BY_NAME = {name: t for t in SCALAR_TYPES for name in (t.name, t.long_name, t.array_name)}
 _BY_NAME |= {"u1": i1, "f16": fp16, "f32": fp32, "f64": fp64}
 
 

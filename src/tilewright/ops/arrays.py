@@ -167,7 +167,7 @@ def empty(shape: Shape, dtype: ScalarType, device: str, is_torch: bool = False) 
 def _in_torch(dtype: ScalarType, device: str) -> tuple[Any, Any, Any]:
     import torch
 
-    return torch, getattr(torch, dtype.numpy.name), torch.device(device)
+    return torch, getattr(torch, dtype.array_name), torch.device(device)
 
 
 def to_host(x: Any) -> np.ndarray[Any, Any]:

@@ -127,6 +127,9 @@ class _Simplifier(Rewriter):
         op.results = [Value(result) for result in OPS[name].infer(op)]
         if meaning is None or op.result.dtype.is_ptr():
             return None
+        if name == "cast" and op.result.dtype.is_floating():
+            if operands[0].dtype.is_floating() or abs(numbers[0]) < 2**53:  # spares loading ml_dtypes
+                return self.const(numbers[0], op.result.dtype)
         with np.errstate(all="ignore"):
             result = meaning(op, *(v.dtype.numpy.type(n) for v, n in zip(operands, numbers)))
         number = np.asarray(result).item()

@@ -60,7 +60,7 @@ class Storage(Source):
         elif self.value is None:
             import torch
 
-            self.set(torch.zeros(self.shape, dtype=getattr(torch, self.dtype.numpy.name), device=device))
+            self.set(torch.zeros(self.shape, dtype=getattr(torch, self.dtype.array_name), device=device))
 
 
 class Tensor:

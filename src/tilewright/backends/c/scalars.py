@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir import ElementType, Op, ScalarType, types
-from tilewright.ir.arithmetic import is_narrow_float
+from tilewright.ir.arithmetic import bfloat16_bits, is_narrow_float
 from tilewright.ir.ops import BINARY_MATH, UNARY_MATH
 
 HEADER = Path(__file__).with_name("scalars.h")
@@ -31,7 +31,9 @@ def c_type(dtype: ElementType) -> str:
 
 
 def literal(number: Any, dtype: ElementType) -> str:
-    if is_narrow_float(dtype):
+    if dtype is types.bf16:
+        number = bfloat16_bits(number)
+    elif is_narrow_float(dtype):
         number = int(np.array(number, dtype.numpy).view(f"u{dtype.itemsize}"))
     elif dtype.is_floating():
         suffix = "f" * (dtype.bits == 32)
