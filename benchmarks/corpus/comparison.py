@@ -56,10 +56,9 @@ def _triton_function(source: KernelSource, made: dict[KernelSource, Any]) -> Any
         if name in fn.__globals__:
             value = fn.__globals__[name]
             if getattr(value, "__module__", "").startswith("tilewright.language") and callable(value):
-                home = _for_triton(
-                    tw.tl.extra.libdevice if hasattr(tw.tl.extra.libdevice, name) else tw.tl, made
-                )
-                namespace[name] = getattr(home, value.__name__)
+                homes = (tw.tl.extra.cuda, tw.tl.extra.libdevice, tw.tl)
+                home = next(home for home in homes if getattr(home, value.__name__, None) is value)
+                namespace[name] = getattr(_for_triton(home, made), value.__name__)
             else:
                 namespace[name] = _for_triton(value, made)
     return made[source]
@@ -91,7 +90,10 @@ def compare(folder: Path, launch: Launch, reference: str) -> str:
     """`reference` is "triton", which needs a GPU, or "cpu_sim"."""
     os.environ["TRITON_F32_DEFAULT"] = "ieee"
     kernel = KernelFile(folder / launch.file).kernel(launch.name)
-    ours, tolerance = _on_host(kernel, launch, "cpu")
+    try:
+        ours, tolerance = _on_host(kernel, launch, "cpu")
+    except tw.Error as error:
+        return f"refused: {error.message[:260]}"
     try:
         if reference == "triton":
             theirs = _on_gpu(_triton_function(kernel.source, {}), launch, True)

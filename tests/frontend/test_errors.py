@@ -42,6 +42,7 @@ CASES = {
     "tl.inline_asm_elementwise is not supported": "tl.inline_asm_elementwise('nop') #",
     "the name 'typo' is not defined": "y = (x +\n     tl.sum(typo)) #",
     "unexpected keyword argument 'msk'": "tl.store(p, 0, msk=True) #",
+    "is a tl.load": "p.to(tl.float32) #",
     "expected a pointer": "tl.load(n) #",
     "`other` needs a mask": "tl.load(p, other=0) #",
     "does not broadcast to": "tl.store(p, x) #",

@@ -159,6 +159,8 @@ def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcas
     x, dtype = to_tensor(input), check_dtype(dtype)
     if x.dtype == dtype:
         return x
+    if (x.dtype.is_ptr() or dtype.is_ptr()) and (x.dtype.is_floating() or dtype.is_floating()):
+        raise CompileError(f"cannot cast {x.dtype} to {dtype}; is a tl.load or an .element_ty missing?")
     if x.dtype.is_ptr() and not dtype.is_ptr():
         return cast(emit("bitcast", x, to=types.i64), dtype)
     if dtype.is_ptr() and x.dtype.is_int():
