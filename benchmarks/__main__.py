@@ -20,6 +20,7 @@ from benchmarks.harness import Row
 NAMES = [
     "cpu_kernels",
     "cpu_ops",
+    "onchip_memory",
     "gpu_ops",
     "cpu_workloads",
     "cpu_attention",
@@ -27,6 +28,8 @@ NAMES = [
     "gpu_workloads",
     "gpu_planner",
     "gpu_attention",
+    "cpu_serving",
+    "gpu_serving",
 ]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewright.backends import get_target
+from tilewright.backends.ascend.vendor import without_tf32
 from tilewright.backends.gpu.printer import print_triton
 from tilewright.builder.function import KernelHandle
 from tilewright.builder.task_kernel import TaskKernel
@@ -73,14 +74,15 @@ def retiled_source(function: Function, target: ChipTarget, multibuffer: bool) ->
         changes = "; ".join(dict.fromkeys(note.message for note in fitted.loops))
         paragraphs = [
             f"{function.name}, re-tiled to fit {target.name}: {changes}.",
-            "This assumes that different pointer arguments are either disjoint, or the same buffer at the same offsets.",
+            "This assumes that different pointer arguments are either disjoint, "
+            "or the same buffer at the same offsets.",
         ]
         if fitted.apart:
             paragraphs[-1] += (
                 f" These must be disjoint: {'; '.join(' and '.join(pair) for pair in fitted.apart)}."
             )
     header = (textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") for text in paragraphs)
-    return "\n".join([*header, "", print_triton(pad_tiles(fitted.planned.function))])
+    return "\n".join([*header, "", print_triton(pad_tiles(without_tf32(fitted.planned.function)))])
 
 
 class TileBufferAnalyzer:

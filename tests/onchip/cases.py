@@ -24,7 +24,9 @@ REFERENCE_KERNELS = [
 
 def reference(shared, name, scale):
     """A kernel with its signature and constexprs: its smallest, or `scale` times the first that overflows."""
-    rows = [row for row in json.loads((shared / "data/ub_verdicts.json").read_text()) if row["kernel"] == name]
+    rows = [
+        row for row in json.loads((shared / "data/ub_verdicts.json").read_text()) if row["kernel"] == name
+    ]
     row = next(row for row in rows if not scale or not row["fits"])
     *_, size = constexprs = dict(row["constexprs"])
     constexprs[size] *= scale or 1

@@ -12,16 +12,23 @@ def _small(text):
 
 
 def random_kernel(chance, folder, small=False):
-    rows, cols = chance.choice([1, 3, 16, 24, 64]), chance.choice([5, 16, 40] if small else [40, 64, 100, 256, 1000])
+    rows, cols = (
+        chance.choice([1, 3, 16, 24, 64]),
+        chance.choice([5, 16, 40] if small else [40, 64, 100, 256, 1000]),
+    )
     dtype = chance.choice([np.float32, np.float32, np.int32])
     size, names = rows * cols, []
     lines = [f"r, c = tl.arange(0, {rows})[:, None], tl.arange(0, {cols})[None, :]", f"at = r * {cols} + c"]
 
     def mask():
-        return chance.choice(["", ", mask=c < n", ", mask=(r < m) & (c < n)", ", mask=c <= r + 5", ", mask=at % 3 != 0"])
+        return chance.choice(
+            ["", ", mask=c < n", ", mask=(r < m) & (c < n)", ", mask=c <= r + 5", ", mask=at % 3 != 0"]
+        )
 
     def load():
-        place = chance.choice(["at", "at", "at", "at + 1", f"r + c * {rows}", f"(r * 5 % {rows}) * {cols} + c"])
+        place = chance.choice(
+            ["at", "at", "at", "at + 1", f"r + c * {rows}", f"(r * 5 % {rows}) * {cols} + c"]
+        )
         return f"tl.load({chance.choice('xxy')}_ptr + {place}{mask()})"
 
     def expression():
@@ -34,7 +41,9 @@ def random_kernel(chance, folder, small=False):
         ])  # fmt: skip
 
     def store():
-        place = chance.choice([f"out_ptr + {chance.randrange(3) * size} + at"] * 9 + ["y_ptr + at", "y_ptr + at + 1"])
+        place = chance.choice(
+            [f"out_ptr + {chance.randrange(3) * size} + at"] * 9 + ["y_ptr + at", "y_ptr + at + 1"]
+        )
         return f"tl.store({place}, {chance.choice(names)}{mask()})"
 
     lines.append(f"v0 = {load()}")
@@ -43,7 +52,10 @@ def random_kernel(chance, folder, small=False):
         kind = chance.random()
         if kind < 0.25:
             header = "for t in range(k):" if kind < 0.17 else f"if k > {chance.randrange(4)}:"
-            lines += [header, *(f"    {chance.choice(names)} = {expression()}" for _ in range(chance.randrange(1, 3)))]
+            lines += [
+                header,
+                *(f"    {chance.choice(names)} = {expression()}" for _ in range(chance.randrange(1, 3))),
+            ]
             lines += [f"    {store()}"] * (chance.random() < 0.3)
         elif kind < 0.4:
             lines.append(store())

@@ -16,16 +16,22 @@ def assert_no_overlap(report):
     for a, b in itertools.combinations(report.buffers, 2):
         if a.space == b.space and a.first_write <= b.last_read and b.first_write <= a.last_read:
             assert a.offset + a.bytes <= b.offset or b.offset + b.bytes <= a.offset, (a, b)
-    assert all(b.offset % 32 == 0 and b.offset + b.bytes <= report.peak_bytes[b.space] for b in report.buffers)
+    assert all(
+        b.offset % 32 == 0 and b.offset + b.bytes <= report.peak_bytes[b.space] for b in report.buffers
+    )
 
 
 def attention_tile(module=None, location=Location.UB):
     builder = NPUFunctionBuilder("flash_attn_tile", module=module)
     for name in "qkvspo":
-        builder.tile(name, 128 if name in "kv" else 32, 128, DType.F32, location if name in "kv" else Location.UB)
+        builder.tile(
+            name, 128 if name in "kv" else 32, 128, DType.F32, location if name in "kv" else Location.UB
+        )
     for name in "QKVO":
         builder.memref(name, DType.F32, Location.Global)
-    builder.load("q", "Q").load("k", "K").load("v", "V").matmul("s", "q", "k", use_cube=True).softmax("p", "s")
+    builder.load("q", "Q").load("k", "K").load("v", "V").matmul("s", "q", "k", use_cube=True).softmax(
+        "p", "s"
+    )
     return builder.matmul("o", "p", "v", use_cube=True).store("o", "O").double_buffer("q", 2).hint_cube(True)
 
 
@@ -47,7 +53,9 @@ def test_declared_locations_and_the_budget_count():
 def test_the_lowered_plan_places_tiles_by_their_use():
     report = tw.analyze(attention_tile().build())
     assert report.fits and report.peak_bytes["L0B"] == 64 * KB
-    assert {"q": 2, "k": 1, "v": 1}.items() <= {b.name: b.copies for b in report.buffers if b.space == "L1"}.items()
+    assert {"q": 2, "k": 1, "v": 1}.items() <= {
+        b.name: b.copies for b in report.buffers if b.space == "L1"
+    }.items()
     assert_no_overlap(report)
 
 
@@ -62,7 +70,10 @@ def test_scratch_and_double_buffers_overflow_what_is_declared():
         kernel.compile("ascend_npu", fit=False)
     live = caught.value.report.live_at_peak("UB")
     assert [(b.name, b.kind) for b in live[:2]] == [("x", "tile"), ("(reduction scratch)", "scratch")]
-    assert all(f"{b.bytes:,} B  {b.label}" in str(caught.value) and f"test_plan.py:{b.line}" in str(caught.value) for b in live)
+    assert all(
+        f"{b.bytes:,} B  {b.label}" in str(caught.value) and f"test_plan.py:{b.line}" in str(caught.value)
+        for b in live
+    )
     assert kernel.compile("ascend_npu").memory.fits
 
 
@@ -77,7 +88,9 @@ def unrolled(x_ptr, out_ptr, STEPS: tl.constexpr):
 
 
 def analyze_unrolled(steps, dtype="fp32"):
-    return tw.analyze(unrolled, signature={"x_ptr": f"*{dtype}", "out_ptr": f"*{dtype}"}, constexprs={"STEPS": steps})
+    return tw.analyze(
+        unrolled, signature={"x_ptr": f"*{dtype}", "out_ptr": f"*{dtype}"}, constexprs={"STEPS": steps}
+    )
 
 
 def test_a_temporary_in_an_unrolled_loop_counts_once():

@@ -38,7 +38,11 @@ def retiled_agrees(kernel, grid, arguments, folder, slack=1.0, **constexprs):
     fitted = kernel_from(source, folder, kernel.name)
     report = tw.analyze(fitted, signature=signature)
     assert report.fits and report.vendor_fits
-    assert_same(results(fitted, "cpu_sim", grid, arguments), results(kernel, "cpu_sim", grid, arguments, **constexprs), slack)
+    assert_same(
+        results(fitted, "cpu_sim", grid, arguments),
+        results(kernel, "cpu_sim", grid, arguments, **constexprs),
+        slack,
+    )
     return source
 
 
@@ -48,7 +52,9 @@ def test_reference_kernels_at_eight_times_their_overflow(shared, tmp_path, name)
     retiled_agrees(kernel, *launch_of(name, constexprs), tmp_path, **constexprs)
 
 
-@pytest.mark.skipif(not vendor.is_installed(), reason="`tilewright check --vendor` installs the vendor's compiler")
+@pytest.mark.skipif(
+    not vendor.is_installed(), reason="`tilewright check --vendor` installs the vendor's compiler"
+)
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", REFERENCE_KERNELS)
 def test_the_vendors_compiler_accepts_what_is_printed(shared, name):
@@ -89,7 +95,13 @@ def add_then_normalize(x_ptr, residual_ptr, weight_ptr, out_ptr, n, N: tl.conste
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_store_waits_for_the_last_pass_that_loads_what_it_overwrites(tmp_path, in_place):
     x, n = normal(2, N - 5), N - 5
-    retiled_agrees(add_then_normalize, (2,), [x, normal(2, n), normal(n), x if in_place else normal(2, n), n], tmp_path, N=N)
+    retiled_agrees(
+        add_then_normalize,
+        (2,),
+        [x, normal(2, n), normal(n), x if in_place else normal(2, n), n],
+        tmp_path,
+        N=N,
+    )
 
 
 @tw.jit
@@ -158,9 +170,20 @@ def test_halves_of_one_row_in_place(tmp_path):
         (["tl.store(x_ptr + i + 1, tl.load(x_ptr + i))"], "other offsets"),
         (["tl.store(x_ptr + i, tl.load(x_ptr + 131071 - i))"], "other offsets"),
         (["tl.store(x_ptr + i, 1.0)", "tl.store(out_ptr + i, tl.load(x_ptr + i + 1))"], "other offsets"),
-        (["x = tl.load(x_ptr + i)", "tl.store(x_ptr + 5, 0.0)", "tl.store(out_ptr + i, x)"], "run again after"),
+        (
+            ["x = tl.load(x_ptr + i)", "tl.store(x_ptr + 5, 0.0)", "tl.store(out_ptr + i, x)"],
+            "run again after",
+        ),
         (["tl.store(out_ptr + i, tl.sort(tl.load(x_ptr + i)))"], "whole axis"),
-        (["x = tl.load(x_ptr + i)", "for _ in range(3):", "    x = x / tl.sum(x)", "tl.store(out_ptr + i, x)"], "each iteration"),
+        (
+            [
+                "x = tl.load(x_ptr + i)",
+                "for _ in range(3):",
+                "    x = x / tl.sum(x)",
+                "tl.store(out_ptr + i, x)",
+            ],
+            "each iteration",
+        ),
     ],
 )
 def test_it_refuses_where_the_result_could_change(tmp_path, lines, reason):
@@ -171,7 +194,11 @@ def test_it_refuses_where_the_result_could_change(tmp_path, lines, reason):
 
 
 def test_arguments_that_must_differ_are_named_and_checked(tmp_path):
-    kernel = kernel_of("x_ptr, out_ptr", [f"i = tl.arange(0, {N})", "tl.store(out_ptr + i + 1, tl.load(x_ptr + i))"], tmp_path)
+    kernel = kernel_of(
+        "x_ptr, out_ptr",
+        [f"i = tl.arange(0, {N})", "tl.store(out_ptr + i + 1, tl.load(x_ptr + i))"],
+        tmp_path,
+    )
     x = normal(N + 1)
     assert "disjoint: out_ptr and x_ptr" in retiled_agrees(kernel, (1,), [x, x.copy()], tmp_path)
     with tw.target("ascend_npu"), pytest.raises(tw.LaunchError, match="cannot be the same buffer"):

@@ -7,10 +7,11 @@ import ast
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tilewright.cli.built import Built
 from tilewright.cli.requests import Request, add_kernel_arguments, requests_from
 from tilewright.errors import CompileError, LaunchError
 from tilewright.ir.types import MAX_TILE_ELEMENTS
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Finding:
-    request: Request
+    request: Request | Built
     report: MemoryReport
     largest: dict[str, int | None]  # for each block size, the largest power of two that fits
     asked: VendorVerdict | None
@@ -92,17 +93,20 @@ def _fits(report: MemoryReport) -> bool:
     return report.fits if report.vendor is None else report.vendor.fits
 
 
-def _examine(request: Request, target: ChipTarget, args: argparse.Namespace) -> Finding:
+def _examine(request: Request | Built, target: ChipTarget, args: argparse.Namespace) -> Finding:
     from tilewright.backends.ascend import vendor
     from tilewright.onchip.analysis import analyze_function
 
     function, asked = request.lower(), None
     report = analyze_function(function, target, args.multibuffer)
+    if isinstance(request, Built) and not args.vendor:  # only tilewright compiles it
+        report = replace(report, vendor=None)
     if args.vendor:
         if not vendor.is_installed():
             print(f"Installing {', '.join(vendor.PACKAGES)} into the cache, once...", file=sys.stderr)
         asked = vendor.ask_about_function(function, target.arch, args.multibuffer)
-    return Finding(request, report, dict(_largest_blocks(request, target, args.multibuffer, report)), asked)
+    largest = () if isinstance(request, Built) else _largest_blocks(request, target, args.multibuffer, report)
+    return Finding(request, report, dict(largest), asked)
 
 
 def _sizes(request: Request) -> dict[str, int]:
@@ -167,6 +171,8 @@ def _explain(finding: Finding, target: ChipTarget) -> Iterator[str]:
         verdict = _verdict(estimate.fits, report.vendor_turned_off)
         yield f"\nThe vendor's compiler, estimated: {space} needs {estimate.bytes:,} of {capacity:,} B and {verdict}."
         yield from ["Live at the peak:", *buffer_lines(list(estimate.at_peak))] if estimate.at_peak else ()
+        if any(op.name == "dot" for op in finding.request.lower().walk()) and not asked:
+            yield "The estimate is rough for a kernel with tl.dot; pass --vendor to ask the compiler itself."
     for used in (name for name, peak in report.peak_bytes.items() if peak):
         yield f"\ntilewright's plan: {report.describe_space(used)}"
     if report.notes:

@@ -22,13 +22,12 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     request = one_request(args)
-    compiled = request.kernel().compile(args.target, request.signature, request.constexprs)
     if args.output is None:
-        print(compiled.source, end="")
+        print(request.source(args.target), end="")
         return 0
-    files = compiled.executable.files()
+    files = request.files(args.target)
     for path in (args.output / name for name in files):
-        if path.exists() and path.samefile(compiled.kernel.source.file):
+        if path.exists() and path.samefile(request.file.path):
             raise Error(f"that would overwrite the kernel's own source, {path}; choose another folder")
     try:
         _write_all(args.output, files)

@@ -15,7 +15,7 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "fit",
         help="print a kernel re-tiled to fit on-chip memory",
-        description="Prints the kernel as Triton that fits. Exits with 1 if it cannot be re-tiled, and 2 for bad input.",
+        description="Prints the kernel as Triton that fits. Exits with 1 if it cannot, and 2 for bad input.",
     )
     add_kernel_arguments(parser)
     add_target_arguments(parser)

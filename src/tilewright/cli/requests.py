@@ -6,11 +6,12 @@ import argparse
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tilewright.cli.built import Built, built_from, is_tile_style
 from tilewright.cli.suggestions import suggested_options
 from tilewright.errors import CompileError
 from tilewright.ir import Function
@@ -64,13 +65,19 @@ class Request:
     def lower(self) -> Function:
         return self.kernel().lower(self.signature, self.constexprs)
 
+    def source(self, target: str) -> str:
+        return self.kernel().compile(target, self.signature, self.constexprs).source
+
+    def files(self, target: str) -> dict[str, str]:
+        return self.kernel().compile(target, self.signature, self.constexprs).executable.files()
+
     def with_constant(self, name: str, value: Any) -> Request:
         return replace(self, constants={**self.constants, name: value})
 
 
 def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "kernel", metavar="FILE[:KERNEL]", help="a Python file, which is read but not imported"
+        "kernel", metavar="FILE[:KERNEL]", help="a Python file, and the name of a kernel in it"
     )
     parser.add_argument(
         "--sig", action="append", default=[], metavar="NAME=TYPE,...", help="such as x_ptr=*fp32,n=i32"
@@ -81,7 +88,7 @@ def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--launches", metavar="F.json", help="what tw.intercept_triton(record=...) wrote")
 
 
-def one_request(args: argparse.Namespace) -> Request:
+def one_request(args: argparse.Namespace) -> Request | Built:
     first, *others = requests_from(args)
     if others:
         names = ", ".join(dict.fromkeys(request.name for request in (first, *others)))
@@ -91,11 +98,18 @@ def one_request(args: argparse.Namespace) -> Request:
     return first
 
 
-def requests_from(args: argparse.Namespace) -> list[Request]:
+def requests_from(args: argparse.Namespace) -> Sequence[Request | Built]:
     path, _, name = args.kernel.rpartition(":")
     if not path or not name.isidentifier() or Path(args.kernel).exists():
         path, name = args.kernel.removesuffix(":"), ""
     file = KernelFile(path)
+    takes_pointers = [key for key, definition in file.definitions.items() if not is_tile_style(definition)]
+    if (name not in takes_pointers if name else not takes_pointers) and (built := built_from(file, name)):
+        if args.sig or args.const or args.launches:
+            raise CompileError(
+                f"'{built[0].name}' declares its own types; pass no --sig, --const or --launches"
+            )
+        return built
     if name or not file.definitions:
         file.kernel(name or "KERNEL")
     signature = {key: str(parse_type(text)) for key, text in _pairs(args.sig, "--sig", "x_ptr=*fp32").items()}
@@ -111,7 +125,9 @@ def requests_from(args: argparse.Namespace) -> list[Request]:
     else:
         found = [
             Request(file, each, {}, {})
-            for each in ([name] if name else file.kernel_names or file.definitions)
+            for each in (
+                [name] if name else [n for n in file.kernel_names if n in takes_pointers] or takes_pointers
+            )
         ]
     _check_names(found, signature, constants)
     return [_completed(request, signature, constants) for request in found]

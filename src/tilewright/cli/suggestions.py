@@ -10,6 +10,8 @@ from typing import Any
 
 from tilewright.runtime.kernel import Kernel
 
+_INDEX_NAME = re.compile(r"indptr|indices|index|(^|_)(ids?|idx|lens?|locs?|slots?|pages?)(_|$)")
+
 
 def suggested_options(
     kernel: Kernel, definition: ast.FunctionDef, signature: Mapping[str, str], constants: Mapping[str, Any]
@@ -32,7 +34,9 @@ def suggested_options(
             )
             values[name] = tuned.get(name, False if name in conditions else usual)
         elif name in pointers or name.lower().endswith("ptr"):
-            types[name] = signature.get(name, "*i64" if name in indices else "*fp32")
+            types[name] = signature.get(
+                name, "*i64" if name in indices or _INDEX_NAME.search(name) else "*fp32"
+            )
         else:
             is_float = re.search(r"scale|eps|alpha|beta|threshold|cap$", name)
             types[name] = signature.get(name, "fp32" if is_float else "i32")

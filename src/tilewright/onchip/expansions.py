@@ -167,7 +167,9 @@ def _copysign(x: Term, sign: Term) -> Term:
 
 def _pow(x: Term, y: Term) -> Term:
     size = _where(abs(x).then("eq", 1.0) | y.then("eq", 0.0), 1.0, (y * abs(x).then("log")).then("exp"))
-    of_negative = _where(_trunc(y).then("eq", y), _where(_is_odd(y), -size, size), math.nan)
+    of_negative = _where(
+        _trunc(y).then("eq", y), _where(_is_odd(y), -size, size), _where(x > -math.inf, math.nan, size)
+    )
     return _where(x < 0.0, of_negative, size)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -139,7 +140,9 @@ class _Legalizer(Rewriter):
         for middle in ([], [types.fp32], [types.fp16], [types.fp32, types.fp16], [types.fp16, types.fp32]):
             path = [source, *middle, to]
             exact = types.fp16 not in middle or 8 in (source.bits, to.bits)
-            if exact and all((a.name, b.name) in self.target.conversions for a, b in zip(path, path[1:])):
+            if exact and all(
+                (a.name, b.name) in self.target.conversions for a, b in itertools.pairwise(path)
+            ):
                 return None if middle and source.is_int() and to.is_int() and source.bits > 16 else path[1:]
         return None
 

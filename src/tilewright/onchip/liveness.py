@@ -6,7 +6,7 @@ import bisect
 from dataclasses import dataclass, field
 
 from tilewright.ir import Block, Op
-from tilewright.onchip.steps import Ref, Step, Storage, is_loop
+from tilewright.onchip.steps import WORKSPACE, Ref, Step, Storage, is_loop
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Liveness:
                         time, time, self._loops[time], members=[ref.storage]
                     )
                 life.times.append(time)
-                if step.name in ("load", "store") and ref not in step.scratch:
+                if step.name in ("load", "store") and all(r.storage.space != WORKSPACE for r in step.refs):
                     life.moved_by.add(step.name)
         for life in self.lives.values():
             self._cover_loops(life)

@@ -20,7 +20,16 @@ from tilewright.frontend.foreign import Unsupported, counterpart_module, member
 from tilewright.runtime import sizes
 from tilewright.runtime.kernel import Kernel
 
-_IMPORTED = {*sys.stdlib_module_names, "tilewright", "numpy", "ml_dtypes", "torch", "packaging"}
+_IMPORTED = {
+    *sys.stdlib_module_names,
+    "tilewright",
+    "pto",
+    "pto_wsp",
+    "numpy",
+    "ml_dtypes",
+    "torch",
+    "packaging",
+}
 _TRITON = SimpleNamespace(
     __version__="3.6.0",
     language=language,
@@ -40,11 +49,12 @@ class KernelFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self._module = _Module(self.path, {})
+        self.statements = self._module.tree.body
 
     @property
     def definitions(self) -> dict[str, ast.FunctionDef]:
         """Of the jit functions, helpers included."""
-        found = (s for statement in self._module.tree.body for s in _leaves(statement))
+        found = (s for statement in self.statements for s in _leaves(statement))
         return {s.name: s for s in found if isinstance(s, ast.FunctionDef) and _is_jit(s)}
 
     @property
@@ -96,7 +106,7 @@ def _leaves(statement: ast.stmt) -> Iterator[ast.stmt]:
         yield from _leaves(inner)
 
 
-def _bound_names(statement: ast.stmt) -> set[str]:
+def bound_names(statement: ast.stmt) -> set[str]:
     names: set[str] = set()
     for leaf in _leaves(statement):
         if isinstance(leaf, ast.FunctionDef | ast.ClassDef):
@@ -135,7 +145,7 @@ class _Module(dict[str, Any]):
         self.lines, self.tree = (parsed.lines, parsed.tree) if parsed else _parse(path)
         self.binders: dict[str, list[ast.stmt]] = {}
         for statement in self.tree.body:
-            for name in _bound_names(statement):
+            for name in bound_names(statement):
                 self.binders.setdefault(name, []).append(statement)
         self.resolving: set[str] = set()
         loaded[path] = self
@@ -177,14 +187,14 @@ class _Module(dict[str, Any]):
         return None
 
     def _run(self, name: str, statements: Sequence[ast.stmt]) -> None:
-        for statement in (s for s in statements if name in _bound_names(s)):
+        for statement in (s for s in statements if name in bound_names(s)):
             if isinstance(statement, ast.If):
                 self._run(name, self._arm(statement, name))
             elif isinstance(statement, ast.Try):
                 try:
                     self._run(name, [*statement.body, *statement.orelse])
                 except Exception:
-                    if not any(name in _bound_names(s) for h in statement.handlers for s in h.body):
+                    if not any(name in bound_names(s) for h in statement.handlers for s in h.body):
                         raise
                     self._run(name, statement.handlers[0].body)
             elif isinstance(statement, ast.Import | ast.ImportFrom):
@@ -195,9 +205,7 @@ class _Module(dict[str, Any]):
                 self._execute(statement, self)
 
     def _arm(self, statement: ast.If, name: str) -> Sequence[ast.stmt]:
-        arms = [
-            arm for arm in (statement.body, statement.orelse) if any(name in _bound_names(s) for s in arm)
-        ]
+        arms = [arm for arm in (statement.body, statement.orelse) if any(name in bound_names(s) for s in arm)]
         if len(arms) == 1 and not super().__contains__(name):  # the kernel cannot work on the other path
             return arms[0]
         holds = eval(compile(ast.Expression(statement.test), str(self.path), "eval"), self)

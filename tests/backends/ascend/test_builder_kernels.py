@@ -6,7 +6,17 @@ import pytest
 
 import tilewright as tw
 from tests.onchip.test_plan import attention_tile
-from tilewright import Dense, DenseDyn, DispatchPolicy, DType, NPUFunctionBuilder, NPUModule, P, Tensor, workload
+from tilewright import (
+    Dense,
+    DenseDyn,
+    DispatchPolicy,
+    DType,
+    NPUFunctionBuilder,
+    NPUModule,
+    P,
+    Tensor,
+    workload,
+)
 from tilewright.backends.ascend import toolchain
 from tilewright.tolerances import assert_close
 
@@ -30,10 +40,16 @@ def attention_workload(batch_size):
         for b, h in P(batch, heads):
             flash_attn_tile[b, h](Q=Q[b, h], K=K[b], V=V[b], O=O[b, h])
 
-    scheduled = attention(DenseDyn(batch_size), Dense[8]).dispatch(DispatchPolicy.affinity(lambda t: t.get("batch")))
+    scheduled = attention(DenseDyn(batch_size), Dense[8]).dispatch(
+        DispatchPolicy.affinity(lambda t: t.get("batch"))
+    )
     q, k, v, _ = arrays
     weights = np.exp(q @ k[:, None])
-    return scheduled.streams(2).compile(target="ascend_npu"), arrays, weights / weights.sum(-1, keepdims=True) @ v[:, None]
+    return (
+        scheduled.streams(2).compile(target="ascend_npu"),
+        arrays,
+        weights / weights.sum(-1, keepdims=True) @ v[:, None],
+    )
 
 
 def test_the_attention_workload(simulator):
@@ -55,7 +71,9 @@ def test_the_emitted_dispatch_runs_every_task_on_its_core(simulator, tmp_path):
         std::vector<uint8_t> workspace(attention_workspace_bytes);
         run_attention((uint8_t **)slots.data(), table.data(), workspace.data(), nullptr, nullptr);
     }"""
-    built = toolchain.build(files | {"simulator-main.cpp": main}, toolchain.find_compiler(), toolchain.include_folder())
+    built = toolchain.build(
+        files | {"simulator-main.cpp": main}, toolchain.find_compiler(), toolchain.include_folder()
+    )
     image = tmp_path / "memory"
     image.write_bytes(b"".join(a.tobytes() for a in arrays))
     subprocess.run([built, image, *(f"@{offset}" for offset in offsets[:-1])], check=True, timeout=60)
@@ -66,7 +84,9 @@ def matmul_builder(m=32, n=64, use_cube=True):
     builder = NPUFunctionBuilder("matmul").scalar("k", DType.I32)
     for name, rows, cols in (("a", m, 32), ("b", 32, n), ("c", m, n)):
         builder.tile(name, rows, cols, DType.F32).memref(name.upper(), DType.F32)
-    builder.for_loop("i", 0, "k").load("a", "A", col="i*32", async_=True, tag="left").load("b", "B", row="i*32")
+    builder.for_loop("i", 0, "k").load("a", "A", col="i*32", async_=True, tag="left").load(
+        "b", "B", row="i*32"
+    )
     return builder.wait("left").matmul("c", "a", "b", acc="c", use_cube=use_cube).end_for().store("c", "C")
 
 
@@ -114,7 +134,10 @@ def streaming(depth):
 
 def test_double_buffering_overlaps_in_the_modelled_timeline(simulator):
     def overlap(trace, a, b):
-        spans = [[(e["ts"], e["ts"] + e["dur"]) for e in trace["traceEvents"] if e.get("cat") == pipe] for pipe in (a, b)]
+        spans = [
+            [(e["ts"], e["ts"] + e["dur"]) for e in trace["traceEvents"] if e.get("cat") == pipe]
+            for pipe in (a, b)
+        ]
         return sum(max(0, min(x[1], y[1]) - max(x[0], y[0])) for x in spans[0] for y in spans[1])
 
     single, double = streaming(1), streaming(2)

@@ -50,7 +50,12 @@ def dependencies(body):
         if isinstance(op, Event) and op.name != "fence":
             groups.setdefault(op.attrs["dependency"], []).append(op)
     # Around a loop, an event may only repeat what the loop's own events already order.
-    innermost = [op for block in blocks_of(body) if any(isinstance(op, Step) and op.name == "load" for op in block.ops) for op in block.ops]
+    innermost = [
+        op
+        for block in blocks_of(body)
+        if any(isinstance(op, Step) and op.name == "load" for op in block.ops)
+        for op in block.ops
+    ]
     return [group for group in groups.values() if not innermost or any(event in innermost for event in group)]
 
 
@@ -68,7 +73,9 @@ def test_each_deleted_event_is_caught(name):
 
 def test_a_deleted_barrier_between_vector_instructions_is_caught():
     body = streaming(2).executable.program.body
-    fences = [op for op in body.walk() if isinstance(op, Event) and op.name == "fence" and op.source == "vector"]
+    fences = [
+        op for op in body.walk() if isinstance(op, Event) and op.name == "fence" and op.source == "vector"
+    ]
     assert_caught_without(body, fences[-1:], match="pipe V may still be writing")
 
 
@@ -97,7 +104,9 @@ def test_more_dependencies_in_flight_than_ids(tmp_path):
     lines += [f"    v{k} = tl.load(x_ptr + (t * 12 + {k}) * 64 + i)" for k in range(12)]
     lines += [f"    tl.store(y_ptr + (t * 12 + {k}) * 64 + i, v{k} * 2)" for k in range(12)]
     signature = {"x_ptr": "*fp32", "y_ptr": "*fp32", "n": "i32"}
-    compiled = kernel_of("x_ptr, y_ptr, n", lines, tmp_path).compile("ascend_npu", signature, multibuffer=True)
+    compiled = kernel_of("x_ptr, y_ptr, n", lines, tmp_path).compile(
+        "ascend_npu", signature, multibuffer=True
+    )
     ids = {op.id for op in compiled.executable.program.body.walk() if isinstance(op, Event)}
     assert ids == set(range(8))
 

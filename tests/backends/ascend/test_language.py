@@ -32,7 +32,10 @@ def each_agrees(folder, expressions, x, y, target="ascend_npu"):
     arguments = [x, y, np.zeros((len(expressions), len(x)), x.dtype)]
     compiled = kernel.compile(target, signature_of(kernel, arguments), {"N": len(x)})
     assert compiled.runs_on == "simulator"
-    ours, theirs = results(compiled, target, (1,), arguments), results(kernel, "cpu_sim", (1,), arguments, N=len(x))
+    ours, theirs = (
+        results(compiled, target, (1,), arguments),
+        results(kernel, "cpu_sim", (1,), arguments, N=len(x)),
+    )
     for text, actual, expected in zip(expressions, ours[2], theirs[2]):
         if x.dtype.kind == "f":
             np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=2e-7, err_msg=text)
@@ -42,10 +45,13 @@ def each_agrees(folder, expressions, x, y, target="ascend_npu"):
 
 
 def test_maths_without_an_instruction_stays_on_the_vector_unit(simulator, tmp_path):
-    names = "exp2 expm1 log2 log10 log1p rsqrt sin cos tan sinh cosh tanh erf floor ceil trunc rint round asin acos atan"
+    names = "exp2 expm1 log2 log10 log1p rsqrt sin cos tan sinh cosh tanh erf "
+    names += "floor ceil trunc rint round asin acos atan"
     expressions = [f"libdevice.{name}(x)" for name in names.split()]
     expressions += [f"libdevice.{name}(x, y)" for name in ("pow", "atan2", "copysign")]
-    x = np.concatenate([normal(50), normal(20) * 20, normal(12) * 1e-3, np.float32([*SPECIAL[:11], 3, -3, 2])])
+    x = np.concatenate(
+        [normal(50), normal(20) * 20, normal(12) * 1e-3, np.float32([*SPECIAL[:11], 3, -3, 2])]
+    )
     assert not each_agrees(tmp_path, expressions, x, np.round(normal(96) * 4) / 2).memory.scalar_loops
 
 
@@ -134,13 +140,21 @@ def test_control_flow_and_memory_order(simulator):
 
 @tw.jit
 def matmul(a_ptr, b_ptr, c_ptr, m, n, k, B: tl.constexpr, TRANSPOSED: tl.constexpr):
-    rows, cols, inner = tl.program_id(0) * B + tl.arange(0, B), tl.program_id(1) * B + tl.arange(0, B), tl.arange(0, 32)
+    rows, cols, inner = (
+        tl.program_id(0) * B + tl.arange(0, B),
+        tl.program_id(1) * B + tl.arange(0, B),
+        tl.arange(0, 32),
+    )
     total = tl.zeros([B, B], tl.int32 if a_ptr.dtype.element_ty.is_int() else tl.float32)
     a_ptrs = a_ptr + rows[:, None] * k + inner[None, :]
     for start in range(0, k, 32):
         a = tl.load(a_ptrs, mask=(rows[:, None] < m) & (inner[None, :] < k - start), other=0)
         at = start + inner[:, None]
-        b = tl.load(b_ptr + (at + cols[None, :] * k if TRANSPOSED else at * n + cols[None, :]), mask=(at < k) & (cols[None, :] < n), other=0)
+        b = tl.load(
+            b_ptr + (at + cols[None, :] * k if TRANSPOSED else at * n + cols[None, :]),
+            mask=(at < k) & (cols[None, :] < n),
+            other=0,
+        )
         total += tl.dot(a, b, out_dtype=total.dtype)
         a_ptrs += 32
     tl.store(c_ptr + rows[:, None] * n + cols[None, :], total, mask=(rows[:, None] < m) & (cols[None, :] < n))
@@ -160,7 +174,9 @@ def test_matmul_runs_on_the_cube_unit(simulator, dtype, out, block, transposed, 
         pytest.skip("bf16 needs g++ 13 or later")
     a, b = ((normal(*shape) * 4).astype(dtype) for shape in ((37, 70), (70, 45)))
     arguments = [a, b, np.ones((37, 45), out), 37, 45, 70]
-    compiled = agree(matmul, (2, 2), arguments, target, options={"multibuffer": True}, B=block, TRANSPOSED=transposed)
+    compiled = agree(
+        matmul, (2, 2), arguments, target, options={"multibuffer": True}, B=block, TRANSPOSED=transposed
+    )
     assert "TMATMUL_ACC" in compiled.source and not compiled.memory.notes
     assert all(compiled.memory.peak_bytes[space] for space in ("L1", "L0A", "L0B", "L0C"))
     arguments[-1] = 0
@@ -171,14 +187,22 @@ def test_matmul_runs_on_the_cube_unit(simulator, dtype, out, block, transposed, 
 def attention(q_ptr, k_ptr, v_ptr, out_ptr, n, STEERED: tl.constexpr):
     rows, keys, dims = tl.arange(0, 16)[:, None], tl.arange(0, 32)[:, None], tl.arange(0, 48)[None, :]
     q = tl.load(q_ptr + rows * 48 + dims)
-    top, total, out = tl.full([16], -float("inf"), tl.float32), tl.zeros([16], tl.float32), tl.zeros([16, 48], tl.float32)
+    top, total, out = (
+        tl.full([16], -float("inf"), tl.float32),
+        tl.zeros([16], tl.float32),
+        tl.zeros([16, 48], tl.float32),
+    )
     for start in range(0, n + (tl.max(q) > 1e9) if STEERED else n, 32):
         k = tl.load(k_ptr + (start + keys) * 48 + dims, mask=start + keys < n)
         scores = tl.where(start + tl.trans(keys) < n, tl.dot(q, tl.trans(k)) * 0.2, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
         v = tl.load(v_ptr + (start + keys) * 48 + dims, mask=start + keys < n)
-        top, total, out = new_top, total * decay + tl.sum(weights, 1), tl.dot(weights, v, out * decay[:, None])
+        top, total, out = (
+            new_top,
+            total * decay + tl.sum(weights, 1),
+            tl.dot(weights, v, out * decay[:, None]),
+        )
     tl.store(out_ptr + rows * 48 + dims, out / total[:, None])
 
 

@@ -43,7 +43,10 @@ def test_row_ops_have_no_scalar_loop(agree, dtype):
 @pytest.mark.parametrize("target", ["ascend_npu", "ascend_a5"])
 def test_long_rows_and_odd_strides(agree, target):
     x, weight = normal(2, 70001), normal(70001)
-    agree(lambda: [tw.ops.rms_norm(x, weight), tw.ops.softmax(x), *tw.ops.add_rms_norm(x, x.copy(), weight)], target)
+    agree(
+        lambda: [tw.ops.rms_norm(x, weight), tw.ops.softmax(x), *tw.ops.add_rms_norm(x, x.copy(), weight)],
+        target,
+    )
     agree(lambda: [tw.ops.swiglu(x[:, :99:3], weight[:33]), tw.ops.silu_and_mul(x[::-1, :200])], target)
 
 

@@ -20,4 +20,6 @@ def test_equal_to_the_interpreter(simulator, shared, name, target, scale):
     if not name.startswith(("alloc", "gather", "row_cumsum")):
         assert not compiled.memory.scalar_loops
     grid, arguments = launch_of(name, constexprs)
-    assert_same(results(compiled, target, grid, arguments), results(kernel, "cpu_sim", grid, arguments, **constexprs))
+    assert_same(
+        results(compiled, target, grid, arguments), results(kernel, "cpu_sim", grid, arguments, **constexprs)
+    )

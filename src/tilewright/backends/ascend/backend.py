@@ -22,7 +22,10 @@ from tilewright.onchip.retiling import Fitted, fit
 from tilewright.passes.addresses import accessed_parameters
 from tilewright.targets import ChipTarget
 
-_VERIFIED = "never built by the vendor's compiler or run on a chip; values are checked on the simulator, and events by a hazard check"
+_VERIFIED = (
+    "never built by the vendor's compiler or run on a chip; "
+    "values are checked on the simulator, and events by a hazard check"
+)
 
 
 def _obstacle(target: str, bf16: bool) -> str:

@@ -77,7 +77,8 @@ def _task_kernel(program: Program, stem: str) -> str:
     return f"""\
 {program.definitions(stem)}{host.RUNTIME_HEADERS}
 
-extern "C" __global__ AICORE void {stem}_kernel(__gm__ const int64_t *table, uint32_t cores, __gm__ uint8_t *workspaces, uint64_t flags) {{
+extern "C" __global__ AICORE void {stem}_kernel(__gm__ const int64_t *table, uint32_t cores,
+        __gm__ uint8_t *workspaces, uint64_t flags) {{
     for (int64_t number = table[get_block_idx()]; number < table[get_block_idx() + 1]; ++number) {{
         __gm__ const int64_t *task = table + cores + 1 + number * {len(kinds)};
         {stem}({arguments});
@@ -120,7 +121,8 @@ def _driver(
         f'extern "C" void run_{name}(uint8_t *const *buffers, int64_t *table, uint8_t *workspace,',
         "        void (*host_task)(int64_t id), void *stream) {",
         "    std::vector<int64_t> filled;",
-        "    for (auto word : words) filled.push_back(word.value + (word.buffer < 0 ? 0 : int64_t(buffers[word.buffer])));",
+        "    for (auto word : words)",
+        "        filled.push_back(word.value + (word.buffer < 0 ? 0 : int64_t(buffers[word.buffer])));",
         f"    aclrtMemcpy(table, {name}_table_bytes, filled.data(), {name}_table_bytes, ACL_MEMCPY_HOST_TO_DEVICE);",
         *(f"    {statement}" for statement in statements),
         "}\n",

@@ -124,8 +124,8 @@ class _Ordering:
                     self._apply(edge, position, clocks)
         if loop is not None:
             wanted = [list(self._later_conflicts(position, loop)) for position in range(len(self.nodes))]
-            while edge := self._first_unordered(wanted, loop.attrs.get("depth", 1) + 1):
-                self.into[edge.then].append(edge)
+            while missing := self._first_unordered(wanted, loop.attrs.get("depth", 1) + 1):
+                self.into[missing.then].append(missing)
             self._drop_implied(wanted, loop.attrs.get("depth", 1) + 1)
         return [edge for edges in self.into for edge in edges]
 

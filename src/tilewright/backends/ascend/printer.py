@@ -106,7 +106,7 @@ class _Printer:
         for slot, (result, start) in enumerate(zip(op.results, initial)):
             if result in self.needed:
                 variables[slot] = self.code.declare(
-                    c_type(result.dtype), result.name, start and self.texts[start]
+                    c_type(result.dtype), result.name, self.texts[start] if start else None
                 )
                 for name in (result, *(r.params[slot - len(op.results)] for r in op.regions if r.params)):
                     self.texts[name] = variables[slot]

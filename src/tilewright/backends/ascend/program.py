@@ -91,10 +91,11 @@ class Program:
 
     def source(self) -> str:
         rest = ["uint32_t blocks", "__gm__ uint8_t *workspaces", "uint64_t flags"]
+        declared = ", ".join(self.declarations("__gm__ ") + rest)
         passed = ", ".join([*self.arguments, *GRID, "get_block_idx()", "blocks", "workspaces", "flags"])
         return (
             f"{self.definitions(f'{self.name}_programs')}\n"
-            f'extern "C" __global__ AICORE void {self.name}_kernel({", ".join(self.declarations("__gm__ ") + rest)}) {{\n'
+            f'extern "C" __global__ AICORE void {self.name}_kernel({declared}) {{\n'
             f"    {self.name}_programs({passed});\n}}\n"
         )
 

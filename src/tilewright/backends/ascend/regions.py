@@ -20,7 +20,7 @@ class Region:
 
     @property
     def memory(self) -> Any:
-        return np.frombuffer((ctypes.c_uint8 * (self.high - self.low)).from_address(self.low), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * (self.high - self.low)).from_address(self.low))
 
 
 def _span(buffer: Buffer) -> tuple[int, int]:

@@ -267,7 +267,8 @@ class _VendorTracer(Tracer):
     def _other(self, op: Op) -> None:
         if op.name == "dot":  # the cube core's operands pass through global memory
             for x in op.operands[:2]:
-                if not origin(x)[0].made_by("load"):
+                load = origin(x)[0].made_by("load")
+                if load is None or view_of(load, self.forms).offset.index_tiles:
                     self.step("store", None, self.ref(x))
             if op.result in self.in_cube:
                 return
@@ -279,8 +280,9 @@ class _VendorTracer(Tracer):
                 )
             return
         refs, scratch = [self.ref(x) for x in op.operands if x.type.size > 1], 0
-        if op.name.startswith("reduce") and (x := _searched_tile(op)):  # a second run looks for NaN
-            refs = [self.ref(x), self._apply(x, x.dtype.bits, self.ref(x), in_place=False)]
+        if op.name.startswith("reduce") and (searched := _searched_tile(op)):  # a second run looks for NaN
+            whole = self.ref(searched)
+            refs = [whole, self._apply(searched, searched.dtype.bits, whole, in_place=False)]
         elif op.name == "reduce":
             x, scratch = op.operands[0], self._reduction_scratch(op)
             refs = [self._as_float32(x, refs[0])] if is_narrow_float(x.dtype) else refs
@@ -307,7 +309,7 @@ class _VendorTracer(Tracer):
         ]
         indirect = bool(view.offset.index_tiles)
         by_select = mask is not None and (
-            bool(view.residue) and not _is_uniform(view) or (indirect and op.name == "load")
+            (bool(view.residue) and not _is_uniform(view)) or (indirect and op.name == "load")
         )
         if op.name == "load":
             self.refs[op.result] = self._load(op.result, view, tiles, indirect)

@@ -140,9 +140,9 @@ class Context(OpBuilder):
         return replace(ref, rows=1, at=self.compute("add", ref.at, self.compute("mul", number, ref.pitch)))
 
     def position(self, ref: Ref, shape: Sequence[int], index: Index) -> Value:
-        *outer, last = long_axes(shape) or [None]
-        start = self.compute("mul", self.linear(shape, index, outer), ref.pitch)
-        return self.number(self.compute("add", start, 0 if last is None else index[last]))
+        long = long_axes(shape)
+        start = self.compute("mul", self.linear(shape, index, long[:-1]), ref.pitch)
+        return self.number(self.compute("add", start, index[long[-1]] if long else 0))
 
     def get(self, ref: Ref, position: Number) -> Value:
         return self.returning(

@@ -55,7 +55,7 @@ class MatrixCore:
                 [] if condition.slack and any(map(condition.varies_along, bounds.axes)) else [condition.value]
             )
         for form in (view.offset, *(condition.slack for condition in view.conditions if condition.slack)):
-            used += [v for scalars, lanes in form.terms for v in (*scalars, lanes and lanes.tile)]
+            used += [v for scalars, lanes in form.terms for v in (*scalars, lanes.tile if lanes else None)]
         return (view, bounds) if hidden.isdisjoint(used) else None
 
     def load_operand(self, load: Op) -> Ref | None:

@@ -87,16 +87,25 @@ class MemoryOrder:
         elif not self._apart(a, b):
             raise Refusal(f"{_named(a)} {what} {_named(b)}, which may touch the same elements", b.loc)
 
+    def _in_step(self, a: Access, b: Access) -> bool:
+        """Whether each piece of one reaches the same elements as that piece of the other, given equal arguments."""
+        x, y = view_of(a.op, self.forms), view_of(b.op, self.forms)
+        if a.axis is None or a.axis != b.axis or x.shape != y.shape or x.kind(a.axis) != "affine":
+            return False
+        if self._same_argument(a.op, b.op):
+            return x.base is y.base and x.offset == y.offset
+        return _alike(x.offset, y.offset)
+
+    def may_collide(self, a: Access, b: Access) -> bool:
+        return self._same_argument(a.op, b.op) and not self._in_step(a, b) and not self._apart(a.op, b.op)
+
     def require_interleavable(self, a: Access, b: Access) -> None:
         """Pieces of both are about to alternate, where all of one came before all of the other."""
         if not (OPS[a.op.name].writes or OPS[b.op.name].writes):
             return
-        x, y = view_of(a.op, self.forms), view_of(b.op, self.forms)
-        aligned = a.axis is not None and a.axis == b.axis and x.shape == y.shape and _steps_along(x, a.axis)
-        if not self._same_argument(a.op, b.op):
-            if not (aligned and _alike(x.offset, y.offset)):
-                self._assume_apart(a.op, b.op)
-        elif not (aligned and x.base is y.base and x.offset == y.offset) and not self._apart(a.op, b.op):
+        if not self._same_argument(a.op, b.op) and not self._in_step(a, b):
+            self._assume_apart(a.op, b.op)
+        if self.may_collide(a, b):
             raise Refusal(
                 f"{_named(a.op)} and {_named(b.op)} may reach the same elements at other offsets, "
                 "so one piece would see what another has stored",
@@ -115,10 +124,6 @@ class MemoryOrder:
         return [
             w for w in self.writers if low < self.position[w] < high or entered.intersection(self.loops[w])
         ]
-
-
-def _steps_along(view: View, axis: int) -> bool:
-    return view.kind(axis) == "affine"
 
 
 def _alike(x: Affine, y: Affine) -> bool:

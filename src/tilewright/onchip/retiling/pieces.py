@@ -50,8 +50,8 @@ class Cone:
                 self.carried[op].append((slot, axis))
                 self._pending += [(source, axis) for source in carried_slots(op)[slot][0]]
             return
+        assert value.op is not None
         op = value.op
-        assert op is not None
         whole_axis = op.name == "sort" and axis == len(value.shape) - 1
         regroups = op.name == "reshape" and axis_mapping(op) is None
         paired = op.name == "join" and axis == len(value.shape) - 1

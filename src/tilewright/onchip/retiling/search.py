@@ -22,7 +22,6 @@ from tilewright.onchip.retiling.ordering import Refusal
 from tilewright.onchip.retiling.splitting import split_axis
 from tilewright.targets import ChipTarget
 
-_MOST_SPLITS = 64
 _SMALLEST_PIECE = 16  # of a contiguous or multiplied axis; smaller ones are padded to this anyway
 
 
@@ -45,7 +44,7 @@ class _Attempt:
 
     def split_all(self, choose: Callable[[AxisClasses], Mapping[AxisClass, int]]) -> _Attempt:
         """Splits one axis at a time, and reduced ones last, so that their loops end up innermost."""
-        for _ in range(_MOST_SPLITS):
+        for _ in range(16 + 2 * len(AxisClasses(self.function).classes)):  # a split may copy other axes
             sizes = choose(AxisClasses(self.function))
             wanted = [axis for axis, size in sizes.items() if size < axis.extent and self.can_split(axis)]
             if not wanted:
@@ -132,7 +131,8 @@ def fit(
         ]
 
     def suits_vendor(candidate: Function) -> bool:
-        estimate = None if "tiles" in function.attrs else estimate_vendor(candidate, target, multibuffer)
+        is_built = "strides" in function.attrs and not for_vendor  # no Triton source stands behind it
+        estimate = None if is_built else estimate_vendor(candidate, target, multibuffer)
         return estimate is None or (estimate.fits and (candidate is base.function or not estimate.turned_off))
 
     first = plan_function(base.function, target, multibuffer)
@@ -143,7 +143,7 @@ def fit(
         raise report.overflow_error("Use smaller tiles, or pass fit=True to have them split.")
     plain, fallback, last = _splittable(base.function), None, base
     largest = max((v.type.size for op in plain.walk() for v in op.results), default=1)
-    for bits in reversed(range(4, (largest - 1).bit_length())):
+    for bits in reversed(range(4, min(largest - 1, max(target.memory.values())).bit_length())):
         last = attempt = _Attempt(plain, list(base.loops), set(base.apart))
         attempt.split_all(lambda found: _sizes_within(1 << bits, found, attempt))  # noqa: B023
         planned = plan_function(attempt.function, target, multibuffer)

@@ -74,6 +74,9 @@ class _Splitter(Rewriter):
         if not self.splitting:
             return self._without_effects(op, operands)
         if (op in self.axis.sinks and has_effects(op)) or (op.regions and self._is_cut_whole(op)):
+            if not self._can_share_loop(op):
+                self._flush(op, before=True)
+                self.loc = op.loc
             self.pending.append(op)
             self.splitting = False
             results = self._without_effects(op, operands)
@@ -87,6 +90,14 @@ class _Splitter(Rewriter):
         elif self._meets_pending([op]):
             return self.append(op.name, operands, superseded=True).results
         return self.copy(op, operands)
+
+    def _can_share_loop(self, op: Op) -> bool:
+        """Stores that may overwrite each other keep their order in loops of their own."""
+        ours, theirs = (
+            [Access(o, self.axis.sinks[o][0]) for o in ops if o in self.axis.sinks and o.name == "store"]
+            for ops in (op.walk(), self._stores_pending())
+        )
+        return not any(self.order.may_collide(a, b) for a in theirs for b in ours)
 
     def _is_cut(self, load: Op) -> bool:
         return bool(self.pending) and load in self._cone([o for o in self.axis.sinks if has_effects(o)]).cuts
@@ -144,7 +155,7 @@ class _Splitter(Rewriter):
                 order.require_own_lanes(store, load)
         for first, second in itertools.combinations(accesses, 2):
             order.require_interleavable(first, second)
-        outermost = {}
+        outermost: dict[Op, None] = {}
         for op in (*cone.cuts, *cone.carried, *cone.sinks):
             within = [a for a in self._ancestors(op) if a in cone.carried]
             if within and op in cone.scans:
