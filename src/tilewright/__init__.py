@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
 
 from tilewright import language as tl
@@ -64,3 +65,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'tilewright' has no attribute '{name}'")
     globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return globals()[name]
+
+
+if sys.modules.get("torch"):  # registers torch.ops.tilewright
+    importlib.import_module("tilewright.ops")

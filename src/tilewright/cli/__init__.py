@@ -17,6 +17,7 @@ _COMMANDS = (
     "check",
     "fit",
     "setup",
+    "generate",
 )
 
 

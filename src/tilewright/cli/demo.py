@@ -14,12 +14,20 @@ import numpy as np
 import tilewright as tw
 import tilewright.language as tl
 from tilewright.backends import get_backend
+from tilewright.cli.generate import answer, load_engine
 from tilewright.runtime.context import choose_target
 from tilewright.tolerances import assert_close
 
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_QUESTION = "Why is the sky blue?"
+
 
 def add_parser(subparsers: Any) -> None:
-    subparsers.add_parser("demo", help="compile, check and time a few kernels on this machine")
+    parser = subparsers.add_parser("demo", help="compile, check and time a few kernels, then generate text")
+    parser.add_argument(
+        "--model", default=_MODEL, help="a hub name or a folder (default: %(default)s, 270 MB)"
+    )
+    parser.add_argument("--no-model", action="store_true", help="leave out the text, and download nothing")
 
 
 @tw.jit
@@ -127,7 +135,19 @@ def _show_npu_check() -> None:
         )
 
 
+def _show_generation(model: str, device: str) -> None:
+    print(f"\nText from {model}, on these kernels:", flush=True)
+    try:
+        engine = load_engine(model, device, "auto")
+        print(f"> {_QUESTION}", flush=True)
+        answer(engine, [_QUESTION], max_new_tokens=64)
+    except tw.Error as error:
+        print(f"  Skipped: {error}")
+
+
 def run(args: argparse.Namespace) -> int:
-    _show_kernels()
+    device = _show_kernels()
     _show_npu_check()
+    if not args.no_model:
+        _show_generation(args.model, device)
     return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
 
 # Each module is imported when one of its names is first used.
@@ -18,6 +19,7 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "planner.metadata": ("get_ps_metadata_info_v1", "get_ps_metadata_v1"),
     "attention.paged": ("PagedAttention", "paged_attention"),
     "attention.states": ("merge_states",),
+    "attention.sharded": ("sharded_attention",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
@@ -33,3 +35,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+if sys.modules.get("torch"):
+    importlib.import_module(f"{__name__}.torch_ops")

@@ -1,0 +1,296 @@
+"""The engine: requests go in at any time, and every step advances all that fit."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.ops.arrays import integer
+from tilewright.serving.checkpoint import Checkpoint
+from tilewright.serving.config import ModelConfig
+from tilewright.serving.errors import ModelError, RequestError
+from tilewright.serving.limits import Limits, default_pages
+from tilewright.serving.linear import describe_matmuls
+from tilewright.serving.model import Model
+from tilewright.serving.ranks import Ranks
+from tilewright.serving.requests import Request, Sampling, token_ids
+from tilewright.serving.sampling import sample
+from tilewright.serving.scheduler import Scheduler, Work
+from tilewright.serving.steps import Stepper
+from tilewright.serving.tokenizer import Tokenizer
+from tilewright.serving.weights import Reader, Weights, random_reader
+
+Prompt = str | Sequence[int]
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+class Engine:
+    """Make one with `from_pretrained` or `from_config`. Threads may share it; their requests then batch."""
+
+    @classmethod
+    def from_pretrained(
+        cls, model: str | os.PathLike[str], device: Any = "cpu", dtype: Any = "float32", *,
+        revision: str | None = None, **options: Any,
+    ) -> Engine:  # fmt: skip
+        """Takes a hub name or a folder. The dtype "auto" is the checkpoint's. `options` go to `__init__`."""
+        device, dtype = _device(device), dtype if dtype == "auto" else _dtype(dtype)
+        checkpoint = Checkpoint(model, revision)
+        dtype = checkpoint.dtype if dtype == "auto" else dtype
+        engine = cls(checkpoint.config, checkpoint.read, device, dtype, **options)
+        engine._folder = checkpoint.folder
+        engine.stop_tokens = frozenset(t for t in checkpoint.stop_tokens if 0 <= t < engine.config.vocab_size)
+        return engine
+
+    @classmethod
+    def from_config(cls, config: Any, device: Any = "cpu", dtype: Any = "float32", **options: Any) -> Engine:
+        """Random weights and no stop tokens, for benchmarks. `config` is a dict or a transformers config."""
+        return cls(ModelConfig.read(config), random_reader(_device(device)), device, dtype, **options)
+
+    @torch.inference_mode(False)  # or the buffers could be written only in that mode
+    def __init__(
+        self, config: ModelConfig, read: Reader, device: Any, dtype: Any, *, max_batch: int = 64,
+        max_step_tokens: int | None = None, page_size: int = 16, num_pages: int | None = None,
+        tensor_parallel: Any = False, progress: bool | None = None,
+    ) -> None:  # fmt: skip
+        self.config, self.device, self.dtype = config, _device(device), _dtype(dtype)
+        self.stop_tokens: frozenset[int] = frozenset()
+        self._folder: Path | None = None
+        self._lock = threading.RLock()
+        step_tokens = _STEP_TOKENS[self.device.type] if max_step_tokens is None else max_step_tokens
+        step_tokens, page_size = integer("max_step_tokens", step_tokens), integer("page_size", page_size)
+        max_batch = min(integer("max_batch", max_batch), step_tokens)
+        num_pages = None if num_pages is None else integer("num_pages", num_pages)
+
+        with self._on_device():
+            self._ranks = ranks = Ranks(tensor_parallel, self.device)
+            own = config.shard(ranks.count)
+            track = (
+                _track if ranks.index == 0 and (progress or (progress is None and _at_terminal())) else iter
+            )
+            weights = Weights(config, read, self.dtype, self.device, ranks.index, ranks.count, track)
+            (pages,) = ranks.agree(
+                [num_pages or default_pages(own, self.dtype, self.device, max_batch, page_size)]
+            )
+            self.limits = Limits(max_batch, step_tokens, page_size, pages)
+            self._model = Model(config, weights, self.limits, ranks)
+            self._stepper = Stepper(self._model, self.limits)
+            self._scheduler = Scheduler(self.limits, self._stepper.allocator)
+            self._compile_kernels()
+        self.weight_bytes, self.kv_pool_bytes = weights.nbytes, self._model.kv_pool.nbytes
+
+    def _compile_kernels(self) -> None:
+        """A prompt and a decode step take every kernel that any later step needs."""
+        if min(self.limits.longest(self.config), self.limits.max_step_tokens) >= 2:
+            self._scheduler.requests.append(Request([0, 0], Sampling(1, 0, 1, 0, frozenset())))
+            self.step()
+        self._stepper.rehearse(1)
+
+    def warm_up(self) -> None:
+        """Records the decode step for every batch size now, rather than when each is first met."""
+        with self._lock, self._on_device():
+            for size in self._stepper.decode_sizes:
+                self._stepper.rehearse(size)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self._folder is None:
+            raise ModelError("a model with random weights has no tokenizer; pass token ids")
+        return Tokenizer(self._folder)
+
+    @property
+    def available_pages(self) -> int:
+        with self._lock:
+            return int(self._stepper.allocator.available_pages)
+
+    @property
+    def matmuls(self) -> str:
+        """Says which dense layers run on tilewright's kernels, and which on torch's."""
+        return describe_matmuls(self.device, self.dtype)
+
+    @property
+    def preemptions(self) -> int:
+        """How often a request has given up its pages, to be recomputed later."""
+        return self._scheduler.preemptions
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: int = 32,
+        *,
+        return_errors: bool = False,
+        **sampling: Any,
+    ) -> list[Any]:
+        """Each prompt's new token ids, or its new text if it is a string. `sampling` is as for `submit`.
+
+        A bad prompt raises before anything runs; with `return_errors`, its error takes its place instead.
+        """
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise RequestError("prompts must be a list of prompts; put a single one in a list")
+        prompts, settings = list(prompts), self._sampling(max_new_tokens, **sampling)
+        outcomes: list[Any] = []
+        for k, prompt in enumerate(prompts):
+            try:
+                outcomes.append(self._request(prompt, settings, f"prompt {k}"))
+            except RequestError as error:
+                if not return_errors:
+                    raise
+                outcomes.append(error)
+        requests = [outcome for outcome in outcomes if isinstance(outcome, Request)]
+        with self._serving(requests):
+            for request in requests:
+                while not request.finish_reason:
+                    self.step()
+        return [self._result(p, o) if isinstance(o, Request) else o for p, o in zip(prompts, outcomes)]
+
+    def _result(self, prompt: Prompt, request: Request) -> Any:
+        if not isinstance(prompt, str):
+            return request.output
+        return "".join(self.tokenizer.decode_stream(request.output, request.tokens[: request.prompt_length]))
+
+    def stream(self, prompt: Prompt, max_new_tokens: int = 32, **sampling: Any) -> Iterator[Any]:
+        """Yields token ids as they come, or pieces of text for a string. Closing it cancels the request."""
+        request = self._request(prompt, self._sampling(max_new_tokens, **sampling), "the prompt")
+
+        def tokens() -> Iterator[int]:
+            with self._serving([request]):
+                yield from self.follow(request)
+
+        return (
+            self.tokenizer.decode_stream(tokens(), request.tokens[:]) if isinstance(prompt, str) else tokens()
+        )
+
+    def submit(
+        self, prompt: Prompt, max_new_tokens: int = 32, *, keep_logits: bool = False, **sampling: Any
+    ) -> Request:
+        """Queues a request for `step`. `sampling` is `temperature`, `top_p`, `seed` and `stop_tokens`."""
+        request = self._request(prompt, self._sampling(max_new_tokens, **sampling), "the prompt", keep_logits)
+        self._enqueue([request])
+        return request
+
+    def follow(self, request: Request) -> Iterator[int]:
+        """Yields a submitted request's new tokens, taking steps whenever the next one isn't there yet."""
+        for at in itertools.count(request.prompt_length):
+            while len(request.tokens) <= at and not request.finish_reason:
+                self.step()
+            if len(request.tokens) <= at:
+                return
+            yield request.tokens[at]
+
+    def step(self) -> list[Request]:
+        """Advances the batch, and returns the requests that gained a token. A prompt may take several steps."""
+        with self._lock, self._on_device(), self._restarting():
+            if not (work := self._scheduler.next_work()):
+                return []
+            picks = self._stepper.run(work)
+            gained = self._append_tokens(work, picks)
+            if any(request.finish_reason for request in gained):
+                self._scheduler.drop_finished()
+            return gained
+
+    def cancel(self, *requests: Request) -> None:
+        """Ends these requests where they are, and frees their pages."""
+        with self._lock, self._on_device(), self._restarting():
+            for request in requests:
+                request.finish_reason = request.finish_reason or "cancelled"
+            self._scheduler.drop_finished()
+
+    def _append_tokens(self, work: Work, picks: list[int]) -> list[Request]:
+        ready = {
+            row: request for row, (request, _) in enumerate(work) if request.cached == len(request.tokens)
+        }
+        if drawn := [row for row, request in ready.items() if request.sampling.temperature]:
+            for row, token in zip(drawn, sample(self._model.logits[drawn], [ready[row] for row in drawn])):
+                picks[row] = token
+        picks = self._ranks.agree(picks)
+        for row, request in ready.items():
+            if request.logits is not None:
+                request.logits[len(request.output) :] = [self._model.logits[row].to(torch.float32, copy=True)]
+            request.append(picks[row])
+        return list(ready.values())
+
+    def _sampling(
+        self, max_new_tokens: int, temperature: float = 0.0, top_p: float = 1.0, seed: int | None = None,
+        stop_tokens: Iterable[int] | None = None,
+    ) -> Sampling:  # fmt: skip
+        stops = self.stop_tokens if stop_tokens is None else stop_tokens
+        stops = frozenset(token_ids("stop_tokens", stops, self.config.vocab_size))
+        return Sampling(max_new_tokens, temperature, top_p, seed, stops)
+
+    def _request(self, prompt: Prompt, sampling: Sampling, name: str, keep_logits: bool = False) -> Request:
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt) if prompt else []
+        if not (tokens := token_ids(name, prompt, self.config.vocab_size)):
+            raise RequestError(f"{name} is empty")
+        length, limits = len(tokens) + sampling.max_new_tokens, self.limits
+        asked = f"{name} is too long: its {len(tokens)} tokens and {sampling.max_new_tokens} new ones exceed"
+        if length > self.config.max_length:
+            raise RequestError(f"{asked} the model's context of {self.config.max_length}")
+        if length - 1 > limits.pool_tokens:  # the last token is never cached
+            raise RequestError(
+                f"{asked} the KV pool of {limits.num_pages} pages of {limits.page_size}; raise num_pages"
+            )
+        return Request(tokens, sampling, keep_logits)
+
+    def _enqueue(self, requests: list[Request]) -> None:
+        with self._lock:
+            self._scheduler.requests += [request for request in requests if not request.finish_reason]
+
+    @contextlib.contextmanager
+    def _serving(self, requests: list[Request]) -> Iterator[None]:
+        try:
+            self._enqueue(requests)
+            yield
+        finally:
+            self.cancel(*requests)
+
+    @contextlib.contextmanager
+    def _restarting(self) -> Iterator[None]:
+        """Whatever breaks a step off, no page leaks, and the unfinished requests are recomputed."""
+        try:
+            yield
+        except BaseException:
+            self._scheduler.restart()
+            self._scheduler.drop_finished()
+            raise
+
+    def _on_device(self) -> Any:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+
+
+def _device(name: Any) -> torch.device:
+    kind, _, index = str(name).partition(":")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (index or "0").isdigit():
+        raise ModelError(f"the device must be 'cpu', 'cuda' or 'cuda:N', not {name!r}")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise ModelError(f"the device is '{name}', but torch finds {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(index or torch.cuda.current_device()))
+
+
+def _dtype(name: Any) -> torch.dtype:
+    if (dtype := _DTYPES.get(str(name).removeprefix("torch."))) is None:
+        raise ModelError(f"the dtype must be one of {', '.join(_DTYPES)}, not {name!r}")
+    return dtype
+
+
+def _at_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def _track(layers: range) -> Iterable[int]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(layers, "Loading weights", console=Console(stderr=True))

@@ -1,0 +1,58 @@
+"""Tiny random checkpoints saved by transformers, and its results on them."""
+
+import random
+
+import torch
+import transformers
+
+SIZES = {
+    "vocab_size": 211,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "eos_token_id": None,
+}
+
+
+def save_model(folder, family="Llama", shard_size="1GB", **changes):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**SIZES | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():  # its own start leaves biases 0 and norms 1
+        parameter.normal_(float("norm" in name), 0.2)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+def random_prompts(*lengths):
+    chance = random.Random(1)
+    return [[chance.randrange(SIZES["vocab_size"]) for _ in range(length)] for length in lengths]
+
+
+def finish(engine, requests):
+    while not all(request.finish_reason for request in requests):
+        engine.step()
+    return requests
+
+
+def serve(engine, prompts, new_tokens):
+    return finish(engine, [engine.submit(p, new_tokens, keep_logits=True, stop_tokens=()) for p in prompts])
+
+
+@torch.no_grad()
+def reference_logits(model, request):
+    """Those of each new token, given the tokens that the engine chose before it."""
+    ids = torch.tensor([request.tokens[:-1]])
+    return model(ids, logits_to_keep=len(request.output)).logits[0].float()
+
+
+def assert_follows(model, requests):
+    for request in requests:
+        expected = reference_logits(model, request)
+        torch.testing.assert_close(torch.stack(request.logits).cpu(), expected, atol=1e-3, rtol=0)
+        chosen = expected.gather(1, torch.tensor(request.output)[:, None])[:, 0]
+        assert (expected.amax(1) - chosen).max() <= 1e-3

@@ -1,0 +1,110 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.serving.models import SIZES, assert_follows, random_prompts, save_model, serve
+from tilewright.serving import Engine, ModelError
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 500.0}
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny[0], tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"tie_word_embeddings": True},
+        {"shard_size": "30KB"},
+        {"family": "Qwen2"},
+        {"family": "Mistral", "sliding_window": 9},
+        {"attention_bias": True, "mlp_bias": True},
+        {"rope_parameters": LLAMA3},
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
+    ],
+    ids=lambda variant: "-".join(variant),
+)
+def test_variants(tmp_path, device, variant):
+    model = save_model(tmp_path, **variant)
+    engine = Engine.from_pretrained(tmp_path, device, num_pages=16)
+    assert_follows(model, serve(engine, random_prompts(3, 70), 6) + serve(engine, random_prompts(5), 3))
+
+
+def test_the_older_spelling_of_rope_scaling(tmp_path):
+    model, scaling = save_model(tmp_path, rope_parameters=LLAMA3), dict(LLAMA3)
+    edit_config(tmp_path, rope_parameters=None, rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling)
+    assert_follows(model, serve(Engine.from_pretrained(tmp_path), random_prompts(70), 4))
+
+
+def test_tensors_are_read_in_pieces(tiny, monkeypatch, capsys):
+    monkeypatch.setattr("tilewright.serving.checkpoint._PIECE", 1000)
+    engine = Engine.from_pretrained(tiny[0], dtype="auto", progress=True)
+    assert_follows(tiny[1], serve(engine, random_prompts(9), 4))
+    assert "Loading weights" in capsys.readouterr().err
+
+
+def test_the_checkpoints_stop_tokens_end_a_request(folder):
+    (tokens,) = Engine.from_pretrained(folder).generate([[1, 2]], 8)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokens[2]]}))
+    assert Engine.from_pretrained(folder).generate([[1, 2]], 8) == [tokens[: tokens.index(tokens[2]) + 1]]
+
+
+def test_random_weights(tiny):
+    with torch.inference_mode():
+        engine = Engine.from_config(tiny[1].config)
+    assert engine.generate([[1, 2]], 5) == Engine.from_config(SIZES).generate([[1, 2]], 5)
+    with pytest.raises(ModelError, match="no tokenizer"):
+        engine.generate(["text"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
+            "unsupported architecture GPT2LMHeadModel",
+        ),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
+        ({"hidden_act": "gelu"}, "unsupported activation 'gelu'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "unsupported RoPE scaling 'yarn'"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_size": None}, "has no hidden_size"),
+        ({"num_key_value_heads": 4}, "no multiple"),
+        ({"intermediate_size": 64}, r"gate_proj.weight has the shape \(72, 48\)"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+    ],
+)
+def test_unsupported_configs(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(ModelError, match=message):
+        Engine.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_cut_off_file(folder, kept):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ModelError, match=r"model\.safetensors is cut off or damaged"):
+        Engine.from_pretrained(folder)
+
+
+def test_missing_things(folder):
+    for options, message in (({"dtype": "int8"}, "dtype must be"), ({"device": "tpu"}, "device must be")):
+        with pytest.raises(ModelError, match=message):
+            Engine.from_pretrained(folder, **options)
+    with pytest.raises(ModelError, match="is not a folder"):
+        Engine.from_pretrained(folder / "absent")
+    for name, message in (("model.safetensors", "is missing"), ("config.json", "has no config")):
+        (folder / name).unlink()
+        with pytest.raises(ModelError, match=message):
+            Engine.from_pretrained(folder)

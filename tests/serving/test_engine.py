@@ -1,0 +1,204 @@
+import collections
+import random
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from tests.serving.models import SIZES, assert_follows, finish, random_prompts, reference_logits, serve
+from tilewright.serving import Engine, Request, RequestError
+from tilewright.serving.linear import Linear
+from tilewright.serving.requests import Sampling
+from tilewright.serving.sampling import sample
+
+PROMPTS = random_prompts(1, 2, 15, 16, 17, 40, 97, 5, 33)
+
+
+@pytest.fixture
+def engine(tiny, device):
+    engine = Engine.from_pretrained(tiny[0], device, num_pages=40, max_step_tokens=48)
+    yield engine
+    assert engine.available_pages == 40
+
+
+def test_batches_follow_the_reference_and_compile_nothing(tiny, engine):
+    compiles = tw.cache_info().compiles
+    batched = serve(engine, PROMPTS, 20)
+    assert_follows(tiny[1], batched)
+    assert [engine.generate([prompt], 20)[0] for prompt in PROMPTS] == [r.output for r in batched]
+    engine.warm_up()
+    assert tw.cache_info().compiles == compiles
+
+
+def test_a_small_pool_recomputes_and_loses_nothing(tiny, device):
+    engine = Engine.from_pretrained(tiny[0], device, num_pages=8, max_step_tokens=7, max_batch=5)
+    requests = serve(engine, PROMPTS, 32)
+    assert engine.preemptions > 0 and engine.available_pages == 8
+    assert {len(request.output) for request in requests} == {32}
+    assert_follows(tiny[1], requests)
+
+
+def test_requests_come_and_go_at_random(tiny, device):
+    engine, chance = (
+        Engine.from_pretrained(tiny[0], device, num_pages=6, max_step_tokens=20),
+        random.Random(0),
+    )
+    requests = []
+    for _ in range(200):
+        if chance.random() < 0.3:
+            (prompt,) = random_prompts(chance.randint(1, 50))
+            requests.append(engine.submit(prompt, chance.randint(1, 30), keep_logits=True))
+        if requests and chance.random() < 0.1:
+            engine.cancel(chance.choice(requests))
+        engine.step()
+        assert engine.available_pages == 6 - sum(len(request.pages) for request in requests)
+    finish(engine, requests)
+    assert {request.finish_reason for request in requests} == {"length", "cancelled"}
+    assert_follows(tiny[1], [request for request in requests if request.output])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_floats_are_as_close_as_the_references(tiny, device, dtype):
+    folder, model = tiny
+    narrow = type(model).from_pretrained(folder, dtype=dtype)
+    requests = serve(Engine.from_pretrained(folder, device, dtype, num_pages=40), PROMPTS, 8)
+    exact, theirs = (torch.cat([reference_logits(m, r) for r in requests]) for m in (model, narrow))
+    ours = torch.stack([row for request in requests for row in request.logits]).cpu()
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
+
+
+def test_a_step_is_free_of_races_and_stray_accesses(tiny):
+    with tw.target("cpu_sim"):
+        engine = Engine.from_pretrained(tiny[0], num_pages=8)
+        assert_follows(tiny[1], serve(engine, random_prompts(1, 16, 3, 2, 2), 2))
+
+
+def test_a_decode_step_calls_no_python_for_a_layer(device):
+    def calls(layers):
+        engine = Engine.from_config(SIZES | {"num_hidden_layers": layers}, device, num_pages=8)
+        engine.submit([1, 2], 9), engine.submit([3], 9)
+        for _ in range(3):
+            engine.step()
+        events = collections.Counter()
+        sys.setprofile(lambda frame, event, _: events.update([event]))
+        engine.step()
+        sys.setprofile(None)
+        return events["call"]
+
+    assert calls(8) < calls(1) + 7
+
+
+def test_stop_tokens_and_streams(engine):
+    (tokens,) = engine.generate(PROMPTS[2:3], 12)
+    assert list(engine.stream(PROMPTS[2], 12)) == tokens and engine.generate([[1]], 0) == [[]]
+    assert engine.generate(PROMPTS[2:3], 12, stop_tokens=[tokens[5]]) == [
+        tokens[: tokens.index(tokens[5]) + 1]
+    ]
+    assert engine.generate(np.array(PROMPTS[2:3]), 12) == engine.generate(torch.tensor(PROMPTS[2:3]), 12)
+    stream = engine.stream(PROMPTS[2], 12)
+    assert next(stream) == tokens[0] and engine.available_pages < 40
+    stream.close()
+
+
+def test_a_seed_gives_the_same_tokens_in_any_batch(engine):
+    options = {"temperature": 1.5, "top_p": 0.9, "seed": 7}
+    batched = engine.generate(PROMPTS, 10, **options)
+    assert [engine.generate([prompt], 10, **options)[0] for prompt in PROMPTS] == batched
+    assert batched != engine.generate(PROMPTS, 10, **options | {"seed": 8})
+    greedy = engine.generate(PROMPTS, 10)
+    assert engine.generate(PROMPTS, 10, temperature=1e-60) == greedy != batched
+    assert engine.generate(PROMPTS, 10, temperature=1, top_p=1e-9) == greedy
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "expected"),
+    [(1, 1, [0.1, 0.5, 0.15, 0.25]), (1, 0.7, [0, 2 / 3, 0, 1 / 3]), (0.5, 0.95, [0, 0.746, 0.067, 0.187])],
+)
+def test_samples_have_the_right_distribution(device, temperature, top_p, expected):
+    logits = torch.tensor([0.1, 0.5, 0.15, 0.25], device=device).log().expand(4000, 4)
+    requests = [Request([0], Sampling(1, temperature, top_p, seed, frozenset())) for seed in range(4000)]
+    shares = np.bincount(sample(logits, requests), minlength=4) / 4000
+    np.testing.assert_allclose(shares, expected, atol=0.025)
+    assert ((shares == 0) == (np.array(expected) == 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([], {}, "prompt 1 is empty"),
+        ([1, 211], {}, "token id 211 at position 1, outside the vocabulary of 211"),
+        ([-1], {}, "token id -1"),
+        ([1.0], {}, "no integer"),
+        (5, {}, "must be a list of token ids"),
+        ([1] * 250, {}, "the model's context of 256"),
+        ([1] * 60, {}, "the KV pool of 4 pages"),
+        ([1], {"temperature": -1}, "temperature"),
+        ([1], {"top_p": 0}, "top_p"),
+        ([1], {"seed": "x"}, "seed"),
+        ([1], {"stop_tokens": [999]}, "stop_tokens holds"),
+    ],
+)
+def test_a_bad_request_harms_no_other(tiny, prompt, options, message):
+    engine = Engine.from_pretrained(tiny[0], num_pages=4)
+    running = engine.submit([3, 4], 8, keep_logits=True)
+    engine.step()
+    with pytest.raises(RequestError, match=message):
+        engine.generate([[3, 4], prompt], 8, **options)
+    assert_follows(tiny[1], finish(engine, [running]))
+    if not options:
+        good, bad = engine.generate([[3, 4], prompt], 8, return_errors=True)
+        assert good == running.output and isinstance(bad, RequestError)
+    assert engine.available_pages == 4
+
+
+@pytest.mark.parametrize("steps", [0, 1, 4, 9])
+def test_an_interrupt_frees_its_pages_and_spares_the_others(tiny, engine, monkeypatch, steps):
+    other, tables, countdown = (
+        engine.submit(PROMPTS[4], 20, keep_logits=True),
+        engine._stepper._tables,
+        [steps],
+    )
+    download = tables.download
+
+    def interrupted(pages):  # the device has taken pages that the host has not heard of
+        countdown[0] -= 1
+        download(pages)
+        if countdown[0] == -1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(tables, "download", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(PROMPTS, 20)
+    assert engine.available_pages == 40
+    assert_follows(tiny[1], finish(engine, [other]))
+
+
+def test_threads_share_an_engine(engine):
+    results = {}
+    threads = [
+        threading.Thread(target=lambda k=k: results.update({k: engine.generate([PROMPTS[k]], 10)[0]}))
+        for k in range(4)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [results[k] for k in range(4)] == engine.generate(PROMPTS[:4], 10)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 70])
+@pytest.mark.parametrize(("n", "k"), [(37, 51), (16, 2600)])
+def test_linear(device, rows, n, k):
+    torch.manual_seed(0)
+    x, weight, bias, out = (
+        torch.randn(shape, device=device) for shape in ((rows, k), (n, k), (n,), (rows, n))
+    )
+    product = (x.double() @ weight.double().T).float()
+    expected = out + product + bias
+    Linear(weight, bias)(x, out, accumulate=True)
+    torch.testing.assert_close(out, expected, atol=1e-3, rtol=0)
+    Linear(weight)(x, out.fill_(float("nan")))
+    torch.testing.assert_close(out, product, atol=1e-3, rtol=0)
