@@ -19,6 +19,7 @@ from tilewright.ops.arrays import (
 )
 from tilewright.ops.kv import kernels
 from tilewright.ops.kv.slots import (
+    LARGEST_PAGE,
     OutOfPages,
     Requests,
     decode_needs,
@@ -37,7 +38,7 @@ class PagedKVAllocator:
     def __init__(self, num_pages: int, page_size: int, device: Any = "cpu", reserved_pages: int = 1) -> None:
         self.num_pages, self.page_size = (
             integer("num_pages", num_pages),
-            integer("page_size", page_size, most=1 << 30),
+            integer("page_size", page_size, most=LARGEST_PAGE),
         )
         self.reserved_pages = integer("reserved_pages", reserved_pages, 0, self.num_pages)
         if str(device).partition(":")[0] not in ("cpu", "cuda"):

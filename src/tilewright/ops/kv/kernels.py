@@ -14,17 +14,20 @@ from tilewright.runtime.decorator import jit
 
 
 @jit
-def _needs(
-    lengths: Any, steps: Any, requests: Any, batch: Any, PAGE: tl.constexpr, BLOCK: tl.constexpr
+def _growth(
+    lengths: Any, steps: Any, requests: Any, batch: Any, PAGE: tl.constexpr, COUNT: tl.constexpr
 ) -> Any:
+    """Each request's new tokens, and the room in its open page."""
+    before = tl.maximum(tl.load(lengths[0] + requests * steps[0], mask=requests < batch), 0)
+    after = tl.maximum(tl.load(lengths[1] + requests * steps[1], mask=requests < batch), before)
+    room = PAGE - 1 - (before.to(tl.uint64) + (PAGE - 1)) % PAGE
+    return tl.minimum(after - before, 1 << (COUNT.primitive_bitwidth - 2)).to(COUNT), room.to(tl.int32)
+
+
+@jit
+def _needs(tokens: Any, room: Any, PAGE: tl.constexpr, BLOCK: tl.constexpr) -> Any:
     """The pieces of work, the tokens and the new pages of each request."""
-    before = tl.maximum(tl.load(lengths[0] + requests * steps[0], mask=requests < batch).to(tl.int64), 0)
-    after = tl.maximum(tl.load(lengths[1] + requests * steps[1], mask=requests < batch).to(tl.int64), before)
-    return (
-        tl.cdiv(after - before, BLOCK).to(tl.int32),
-        after - before,
-        tl.cdiv(after, PAGE) - tl.cdiv(before, PAGE),
-    )
+    return tl.cdiv(tokens, BLOCK).to(tl.int32), tokens, (tokens - room + (PAGE - 1)) // PAGE
 
 
 @jit
@@ -52,7 +55,8 @@ def scan_groups(
         tl.store(starts + 3 * group + 1, pieces)
         tl.store(starts + 3 * group + 2, tokens)
         tl.store(starts + 3 * group + 3, pages)
-        more = _needs(lengths, steps, group * GROUP + tl.arange(0, GROUP), batch, PAGE, BLOCK)
+        requests = group * GROUP + tl.arange(0, GROUP)
+        more = _needs(*_growth(lengths, steps, requests, batch, PAGE, starts.dtype.element_ty), PAGE, BLOCK)
         pieces, tokens, pages = pieces + tl.sum(more[0]), tokens + tl.sum(more[1]), pages + tl.sum(more[2])
     if cursor is not None:
         tl.store(starts, _take(cursor, pages, free_count))
@@ -65,8 +69,10 @@ def extend_slots(
 ) -> None:  # fmt: skip
     """A program writes one piece of one request: BLOCK slots of the open page, and BLOCK of the new ones.
 
-    `lengths` ends with the last slots.
+    `lengths` ends with the last slots. Every program scans its group again, so the counts take the
+    narrowest type that holds them, which is that of `starts`.
     """
+    COUNT: tl.constexpr = starts.dtype.element_ty
     group = tl.cast(0, tl.int32)
     for bit in range(halvings - 1, -1, -1):
         later = group + (1 << bit)
@@ -74,41 +80,36 @@ def extend_slots(
         group = tl.where(
             exists and tl.load(starts + 3 * later + 1, mask=exists) <= tl.program_id(0), later, group
         )
-    piece = (tl.program_id(0) - tl.load(starts + 3 * group + 1, mask=group > 0)).to(tl.int32)
-    pieces, tokens, pages = _needs(lengths, steps, group * GROUP + tl.arange(0, GROUP), batch, PAGE, BLOCK)
+    piece = tl.program_id(0) - tl.load(starts + 3 * group + 1, mask=group > 0).to(tl.int32)
+    requests = group * GROUP + tl.arange(0, GROUP)
+    pieces, tokens, pages = _needs(*_growth(lengths, steps, requests, batch, PAGE, COUNT), PAGE, BLOCK)
     earlier = tl.cumsum(pieces) <= piece
-    # One sum gives both how many requests come earlier, and how many pieces they have.
-    counts = tl.sum(tl.where(earlier, (pieces.to(tl.int64) << 32) + 1, 0))
-    request = group * GROUP + counts.to(tl.int32)
+    request = group * GROUP + tl.sum(earlier.to(tl.int32))
     if request < batch:
-        done = (piece - (counts >> 32)) * BLOCK
+        done = (piece - tl.sum(tl.where(earlier, pieces, 0))).to(COUNT) * BLOCK
         first_out = (
             tl.load(starts + 3 * group + 2, mask=group > 0) + tl.sum(tl.where(earlier, tokens, 0)) + done
         )
         first_page = tl.load(starts + 3 * group + 3, mask=group > 0) + tl.sum(tl.where(earlier, pages, 0))
         if owned is not None:
             first_page += tl.load(starts)
-        before = tl.maximum(tl.load(lengths[0] + request * steps[0]).to(tl.int64), 0)
-        left = tl.minimum(tl.load(lengths[1] + request * steps[1]) - before - done, out_count - first_out)
-        left = tl.where(first_out >= 0 and first_page >= 0 and done >= 0, tl.maximum(left, 0), 0)
-        room, lane = (PAGE - before % PAGE) % PAGE, tl.arange(0, BLOCK)
-        if room > done:
-            following = tl.load(lengths[2] + request * steps[2]) + 1 + done
-            tl.store(
-                out + first_out + lane, following + lane, mask=lane < _lanes(min(left, room - done), BLOCK)
-            )
-
-        # The same piece of the tokens that start new pages.
-        place = lane.to(tl.uint32) if BLOCK % PAGE == 0 else (done % PAGE + lane).to(tl.uint32)
-        index, count = first_page + done // PAGE, _lanes(left - room, BLOCK)
-        exists = lane < min(
-            count, _lanes(_lanes(free_count - index, BLOCK + 1).to(tl.int64) * PAGE - done % PAGE, BLOCK)
-        )
-        page = tl.load(free_pages + index + place // PAGE, mask=exists)
+        index, lane = first_page + done // PAGE, tl.arange(0, BLOCK)
+        own_tokens, room = _growth(lengths, steps, request, batch, PAGE, COUNT)
+        left = tl.maximum(tl.minimum(own_tokens - done, out_count - first_out), 0)
+        left = tl.where(first_out >= 0 and index >= 0 and done >= 0, left, 0)
+        skipped = 0 if BLOCK % PAGE == 0 else (done % PAGE).to(tl.int32)
+        place, count = (skipped + lane).to(tl.uint32), _lanes(left - room, BLOCK)
+        exists = lane < min(count, _lanes(free_count - index, BLOCK // PAGE + 2) * PAGE - skipped)
+        page = tl.load(free_pages + index + (place // PAGE).to(tl.int32), mask=exists)
         slot = page.to(out.dtype.element_ty) * PAGE + (place % PAGE).to(tl.int32)
         tl.store(out + first_out + room + lane, tl.where(exists, slot, -1), mask=lane < count)
         if owned is not None:
             tl.store(owned + page, 1, mask=exists & (place % PAGE == 0))
+        if room > done:  # the same piece of the open page
+            following = tl.load(lengths[2] + request * steps[2]) + 1 + done
+            tl.store(
+                out + first_out + lane, following + lane, mask=lane < _lanes(min(left, room - done), BLOCK)
+            )
 
 
 @jit

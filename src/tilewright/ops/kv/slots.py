@@ -24,8 +24,9 @@ from tilewright.runtime.sizes import cdiv
 
 # The requests that one program scans, and the slots that it writes.
 _GROUP = {"cpu": 64, "cuda": 256}
-_PIECE = {"cpu": 256, "cuda": 2048}
+_PIECE = {"cpu": 256, "cuda": 1024}
 _DECODE_BLOCK = 256
+LARGEST_PAGE = 1 << 28
 
 
 class OutOfPages(Error, ValueError):
@@ -69,7 +70,7 @@ def launch_extend(
 ) -> None:
     kind, batch = requests.device.partition(":")[0], len(requests)
     groups, sizes = cdiv(batch, _GROUP[kind]), (page_size, _GROUP[kind], _PIECE[kind])
-    starts = empty((3 * groups + 1,), types.i64, requests.device)
+    starts = empty((3 * groups + 1,), types.i32 if len(out) < 1 << 30 else types.i64, requests.device)
     batch_arguments = (requests.arrays, requests.steps, batch, starts)
     # A single group needs no scan. The empty launch still compiles it, ahead of the first large batch.
     kernels.scan_groups[(int(groups > 1 or cursor is not None),)](
@@ -135,7 +136,7 @@ def alloc_extend(
     """Fills and returns `out_indices`: for each request, the rest of its open page and then new pages."""
     requests, page_size = (
         Requests(prefix_lens=prefix_lens, seq_lens=seq_lens, last_loc=last_loc),
-        integer("page_size", page_size, most=1 << 30),
+        integer("page_size", page_size, most=LARGEST_PAGE),
     )
     _check_buffers(requests, free_pages, out_indices)
     if holds_host_data(requests.first) or (validate and not is_recording()):
@@ -151,7 +152,7 @@ def alloc_decode(
     """Gives each request one slot. `seq_lens` counts the new token; a length of 0 is padding and gets slot 0."""
     requests, page_size = (
         Requests(seq_lens=seq_lens, last_loc=last_loc),
-        integer("page_size", page_size, most=1 << 30),
+        integer("page_size", page_size, most=LARGEST_PAGE),
     )
     _check_buffers(requests, free_pages, out_indices)
     checked = holds_host_data(requests.first) or (validate and not is_recording())
