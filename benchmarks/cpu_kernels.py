@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import subprocess
 import sys
@@ -115,7 +116,9 @@ def launch_rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:
         for work, limit in (("first launch, empty cache", 1500), ("first launch, from the disk cache", 50)):
             child = [sys.executable, "-m", "benchmarks.cpu_kernels"]
-            printed = subprocess.check_output(child, env=os.environ | {"TILEWRIGHT_CACHE_DIR": cache})
+            # An installed package has its bytecode, so this checkout may keep its own.
+            settings = {"TILEWRIGHT_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+            printed = subprocess.check_output(child, env=os.environ | settings)
             yield Row(f"{work} (Liger layer_norm)", "ms", float(printed) * 1000, at_most=limit)
 
 
@@ -127,6 +130,7 @@ def run() -> Iterator[Row]:
 
 if __name__ == "__main__":  # times a new process's first launch
     inputs = torch.randn(256, 4096), torch.randn(4096), torch.randn(4096)
+    gc.collect()  # or the first full collection, of all that torch has imported, may fall into the timing
     with tw.intercept_triton():
         start = time.perf_counter()
         layer_norm_forward(*inputs, 1e-5)
