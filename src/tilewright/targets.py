@@ -55,6 +55,7 @@ class ChipTarget(Target):
     vector_ops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     conversions: tuple[tuple[str, str], ...] = ()  # of the vector unit: (from, to)
     vector_bytes: int = 256  # that one instruction handles at a time
+    spreads_columns: bool = False  # arithmetic with a column first spreads it into a block for each row
     matrix: MatrixUnit | None = None
     vendor_model: str = ""  # "module:function" that estimates what the vendor's compiler needs
     arch: str = ""
@@ -70,6 +71,7 @@ _ASCEND_A2 = ChipTarget(
     max_grid=(65535, 1, 1),
     memory={"UB": 192 << 10, "L1": 512 << 10, "L0A": 64 << 10, "L0B": 64 << 10, "L0C": 128 << 10},
     vector_space="UB",
+    spreads_columns=True,
     vector_ops={
         **dict.fromkeys(("add", "sub", "mul", "max", "min"), _NUMBERS),
         **dict.fromkeys(("div", "exp", "log", "sqrt", "abs", "compare", "expand"), _FLOATS),
@@ -94,6 +96,7 @@ _ASCEND_A5 = replace(
     name="ascend_a5",
     description="Ascend A5 (950), as PTO-ISA C++",
     arch="A5",
+    spreads_columns=False,
     memory={**_ASCEND_A2.memory, "UB": 256 << 10, "L0C": 256 << 10},
     vector_ops={**_ASCEND_A2.vector_ops, "compare": _NUMBERS},
 )

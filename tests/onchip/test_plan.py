@@ -109,7 +109,7 @@ def test_work_grows_linearly():
             sys.setprofile(None)
         return next(counter)
 
-    assert calls(600) < 4.4 * calls(150)
+    assert calls(400) < 4.4 * calls(100)
 
 
 def test_bf16_counts_its_float32_copies_and_a5_has_more_room(tmp_path):

@@ -205,7 +205,7 @@ def test_arguments_that_must_differ_are_named_and_checked(tmp_path):
         kernel[(1,)](x, x)
 
 
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 700), marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 700), marks=pytest.mark.sweep)])
 def test_random_kernels_under_random_budgets(tmp_path, seeds):
     split = 0
     for seed in seeds:

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 
 import numpy as np
@@ -52,10 +53,13 @@ def attention_workload(batch_size):
     )
 
 
-def test_the_attention_workload(simulator):
-    program, arrays, expected = attention_workload(1)
-    program.execute()
-    assert program.stats.runs_on == "simulator" and program.stats.total_cycles > 0
+def test_the_specifications_workflow_runs_as_written(simulator, shared):
+    (specification,) = shared.glob("seeds/002_*.txt")
+    code = re.search(r"### 4\.3.*?```python\n(.*?)```", specification.read_text(), re.DOTALL)[1]
+    _, arrays, expected = attention_workload(1)
+    names = {"batch_size": 1, **{name: Tensor(a, a.shape, DType.F32) for name, a in zip("QKVO", arrays)}}
+    exec(code, names)
+    assert names["program"].stats.runs_on == "simulator" and names["program"].stats.total_cycles > 0
     assert_close(arrays[3], expected)
 
 
@@ -97,7 +101,7 @@ def multiplies(compiled, m, n, steps):
     assert_close(c, a[:, : 32 * steps] @ b[: 32 * steps])
 
 
-@pytest.mark.parametrize("stages", [2, 3])
+@pytest.mark.parametrize("stages", [2, pytest.param(3, marks=pytest.mark.sweep)])
 def test_a_pipelined_matmul_for_any_trip_count(simulator, stages):
     compiled = matmul_builder().pipeline("i", stages).build().compile("ascend_npu")
     assert {b.name: b.copies for b in compiled.memory.buffers if b.copies > 1} == {"a": stages, "b": stages}

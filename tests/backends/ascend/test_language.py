@@ -111,11 +111,14 @@ def planes(x_ptr, index_ptr, out_ptr, m, n, M: tl.constexpr, N: tl.constexpr):
     tl.store(out_ptr + 2 * M * N + rows * N + cols, tl.sum(cube, 1) + tl.max(tl.sum(cube, 2), 1)[:, None])
 
 
-@pytest.mark.parametrize("M, N, dtype", [(16, 32, np.float32), (5, 21, np.float16)])
-def test_two_and_three_dimensions(simulator, M, N, dtype):
+@pytest.mark.parametrize(
+    "M, N, dtype, target", [(16, 32, np.float32, "ascend_a5"), (5, 21, np.float16, "ascend_npu")]
+)
+def test_two_and_three_dimensions(simulator, M, N, dtype, target):
     m, n = M - 2, N - 3
     arguments = [normal(m, n, dtype=dtype), rng.integers(0, m, M, np.int32), normal(3, M, N), m, n]
-    agree(planes, (1,), arguments, M=M, N=N)
+    compiled = agree(planes, (1,), arguments, target, M=M, N=N)
+    assert ("broadcast_scratch" in compiled.source) == (target == "ascend_npu")  # A5 has no such overload
 
 
 @tw.jit

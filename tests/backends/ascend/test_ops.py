@@ -1,5 +1,6 @@
 """`tw.ops` on the simulator, against the interpreter."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -7,6 +8,7 @@ import tilewright as tw
 from tests.onchip.cases import assert_same
 from tests.ops.test_planner import OUTPUTS, batch, buffers, settings
 from tilewright.backends.ascend import simulator as runner
+from tilewright.backends.ascend import toolchain
 
 rng = np.random.default_rng(5)
 
@@ -32,7 +34,7 @@ def agree(simulator, monkeypatch):
     return compare
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float16, pytest.param(np.float32, marks=pytest.mark.sweep)])
 def test_row_ops_have_no_scalar_loop(agree, dtype):
     x, y, weight = normal(13, 301, dtype=dtype), normal(13, 301, dtype=dtype), normal(301, dtype=dtype)
     programs = agree(lambda: [tw.ops.swiglu(x, y), tw.ops.rms_norm(x, weight), tw.ops.softmax(x)])
@@ -76,3 +78,11 @@ def test_paged_attention(agree):
     q, k, v = normal(15, 4, 32), normal(12, 8, 2, 32), normal(12, 8, 2, 32)
     tables = qo_indptr, np.int32([0, 5, 6, 9]), rng.permutation(12).astype(np.int32), lengths
     agree(lambda: tw.ops.paged_attention(q, k, v, *tables, return_lse=True))
+
+
+def test_bf16_ops(agree):
+    if not toolchain.find_compiler(bf16=True):
+        pytest.skip("bf16 needs g++ 13 or later")
+    x, weight = normal(5, 301, dtype=ml_dtypes.bfloat16), normal(301, dtype=ml_dtypes.bfloat16)
+    programs = agree(lambda: [tw.ops.swiglu(x, x[::-1].copy()), tw.ops.rms_norm(x, weight)])
+    assert len(programs) == 2 and not any(program.report.scalar_loops for program in programs)

@@ -11,6 +11,7 @@ from tilewright.builder import (
     NPUModule,
     ScheduleHints,
 )
+from tilewright.memory import TileBufferAnalyzer
 
 __all__ = [
     "CompiledModule",
@@ -22,4 +23,5 @@ __all__ = [
     "NPUFunctionBuilder",
     "NPUModule",
     "ScheduleHints",
+    "TileBufferAnalyzer",
 ]

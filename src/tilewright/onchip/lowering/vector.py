@@ -130,7 +130,9 @@ class VectorLowering(Context):
     def by_column(self, name: str, dst: Ref, a: Ref, column: Ref) -> None:
         rows = min(round_up(dst.rows, 8), _MOST_EXPANDED_ROWS)
         spread = self.scratch("broadcast", dst.dtype, rows, self.target.alignment // dst.dtype.itemsize)
-        self.step(f"{name}_column", dst, a, column, scratch=[spread], in_place=True)
+        self.step(
+            f"{name}_column", dst, a, column, scratch=[spread] * self.target.spreads_columns, in_place=True
+        )
 
     def copy(self, dst: Ref, src: Ref) -> Ref:
         self.step("copy", as_bits(dst), as_bits(src), in_place=(dst.at, src.at) == (0, 0))
