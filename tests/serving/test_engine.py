@@ -202,3 +202,13 @@ def test_linear(device, rows, n, k):
     torch.testing.assert_close(out, expected, atol=1e-3, rtol=0)
     Linear(weight)(x, out.fill_(float("nan")))
     torch.testing.assert_close(out, product, atol=1e-3, rtol=0)
+
+
+@pytest.mark.gpu
+def test_a_decode_graph_outlives_the_shared_cublas_workspaces():
+    wide = SIZES | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 1}
+    engine, prompts = Engine.from_config(wide, "cuda", "bfloat16", num_pages=64), random_prompts(*[4] * 64)
+    before = engine.generate(prompts, 6)
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does around its own captures
+    torch.cuda.empty_cache()
+    assert engine.generate(prompts, 6) == before

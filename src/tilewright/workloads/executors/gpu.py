@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,8 @@ class GpuExecutor(Executor):
         import torch
 
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._side_stream(0)):  # the default stream cannot be captured
+        # The default stream cannot be captured.
+        with torch.cuda.stream(self._side_stream(0)), _own_workspaces(steps):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._issue(steps, None)
@@ -130,6 +132,22 @@ class GpuExecutor(Executor):
 
     def is_complete(self) -> bool:
         return self._events is None or bool(self._events[1].query())
+
+
+@contextlib.contextmanager
+def _own_workspaces(steps: list[Step]) -> Iterator[None]:
+    """Makes a host task's cuBLAS workspace part of the graph's own memory.
+
+    torch.compile frees the shared ones when it captures, and a graph that used one would then write to freed memory.
+    """
+    import torch
+
+    clear = torch._C._cuda_clearCublasWorkspaces if any(s.batch.host_call for s in steps) else lambda: None
+    clear()
+    try:
+        yield
+    finally:
+        clear()
 
 
 def _timer() -> Any:
