@@ -1,9 +1,12 @@
 """Tiny random checkpoints saved by transformers, and its results on them."""
 
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
-import transformers
 
 SIZES = {
     "vocab_size": 211,
@@ -19,6 +22,8 @@ SIZES = {
 
 
 def save_model(folder, family="Llama", shard_size="1GB", **changes):
+    import transformers
+
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(**SIZES | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
@@ -56,3 +61,18 @@ def assert_follows(model, requests):
         torch.testing.assert_close(torch.stack(request.logits).cpu(), expected, atol=1e-3, rtol=0)
         chosen = expected.gather(1, torch.tensor(request.output)[:, None])[:, 0]
         assert (expected.amax(1) - chosen).max() <= 1e-3
+
+
+def torchrun(ranks, *module):
+    """The output of these many local processes."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    result = subprocess.run(
+        [*command, f"--nproc-per-node={ranks}", "-m", *map(str, module)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout

@@ -98,7 +98,7 @@ class ModelConfig:
         return angles.cos(), angles.sin()
 
 
-def _number(config: Mapping[str, Any], name: str, default: Any = None, kind: type = int) -> Any:
+def _number(config: Mapping[str, Any], name: str, default: Any = None, kind: Any = int) -> Any:
     value = default if config.get(name) is None else config[name]
     if value is None:
         raise ModelError(f"the config has no {name}")

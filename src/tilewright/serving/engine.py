@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch
 from tilewright.ops.arrays import integer
 from tilewright.serving.checkpoint import Checkpoint
 from tilewright.serving.config import ModelConfig
+from tilewright.serving.display import Display
 from tilewright.serving.errors import ModelError, RequestError
 from tilewright.serving.limits import Limits, default_pages
 from tilewright.serving.linear import describe_matmuls
@@ -75,10 +75,8 @@ class Engine:
         with self._on_device():
             self._ranks = ranks = Ranks(tensor_parallel, self.device)
             own = config.shard(ranks.count)
-            track = (
-                _track if ranks.index == 0 and (progress or (progress is None and _at_terminal())) else iter
-            )
-            weights = Weights(config, read, self.dtype, self.device, ranks.index, ranks.count, track)
+            display = Display(progress if ranks.index == 0 else False)
+            weights = Weights(config, read, self.dtype, self.device, ranks.index, ranks.count, display.track)
             (pages,) = ranks.agree(
                 [num_pages or default_pages(own, self.dtype, self.device, max_batch, page_size)]
             )
@@ -86,7 +84,8 @@ class Engine:
             self._model = Model(config, weights, self.limits, ranks)
             self._stepper = Stepper(self._model, self.limits)
             self._scheduler = Scheduler(self.limits, self._stepper.allocator)
-            self._compile_kernels()
+            with display.status("Compiling kernels, unless they are cached"):
+                self._compile_kernels()
         self.weight_bytes, self.kv_pool_bytes = weights.nbytes, self._model.kv_pool.nbytes
 
     def _compile_kernels(self) -> None:
@@ -283,14 +282,3 @@ def _dtype(name: Any) -> torch.dtype:
     if (dtype := _DTYPES.get(str(name).removeprefix("torch."))) is None:
         raise ModelError(f"the dtype must be one of {', '.join(_DTYPES)}, not {name!r}")
     return dtype
-
-
-def _at_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
-
-
-def _track(layers: range) -> Iterable[int]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(layers, "Loading weights", console=Console(stderr=True))

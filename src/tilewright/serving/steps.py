@@ -107,7 +107,7 @@ class Stepper:
 
         columns = dict(zip(("before", "lengths", "last_loc", "last_rows"), zip(*rows, *[(0,) * 4] * padding)))
         nothing = [0] * padding
-        for name, values in {
+        contents: dict[str, Any] = {
             **columns,
             "tokens": tokens + nothing,
             "positions": positions + nothing,
@@ -115,7 +115,8 @@ class Stepper:
             "qo_indptr": qo_indptr + qo_indptr[-1:] * padding,
             "kv_indptr": kv_indptr + kv_indptr[-1:] * padding,
             "pages": np.asarray(pages),
-        }.items():
+        }
+        for name, values in contents.items():
             self._tables.host[name][: len(values)] = values
         self._tables.upload(len(pages))
         return kv_indptr
@@ -136,7 +137,10 @@ class Stepper:
             self._forward(self._decode_attention, self.allocator.alloc_decode(lengths, last_loc), batch, None)
 
         if batch not in self._programs:
-            self._programs[batch] = decode_step().compile()
+            tasks = decode_step()  # a GPU launches a graph soonest when it is one straight line
+            self._programs[batch] = (
+                tasks.streams(1) if self._model.device.type == "cuda" else tasks
+            ).compile()
         return self._programs[batch]
 
     def _forward(

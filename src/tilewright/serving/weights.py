@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from tilewright.serving.config import ModelConfig
@@ -12,6 +14,8 @@ from tilewright.serving.linear import Linear
 
 # Fills a tensor, given a weight's name in the checkpoint, its whole shape and the part that is wanted.
 Reader = Callable[[str, tuple[int, ...], tuple[slice, ...], torch.Tensor], None]
+
+_BLOCK_BYTES, _ALIGNMENT = 64 << 20, 64
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Weights:
     ) -> None:  # fmt: skip
         self._config, self._read, self._dtype, self._device = config, read, dtype, device
         self._rank, self._ranks = rank, ranks
-        self.nbytes = 0
+        self.nbytes, self._spare = 0, np.empty(0, np.uint8)
         self.layers = [self._layer(f"model.layers.{k}") for k in track(range(config.layers))]
         table = (config.vocab_size, config.hidden_size)
         self.embeddings = self._whole("model.embed_tokens.weight", *table)
@@ -73,9 +77,16 @@ class Weights:
         return units * unit_size, slice(first * unit_size, (first + own) * unit_size)
 
     def _empty(self, *shape: int) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
-        self.nbytes += tensor.nbytes
-        return tensor
+        size = math.prod(shape) * self._dtype.itemsize
+        self.nbytes += size
+        if self._device.type != "cpu":
+            return torch.empty(shape, dtype=self._dtype, device=self._device)
+        # NumPy asks for huge pages for a large block, and decode reads those faster.
+        if len(self._spare) < size + _ALIGNMENT:
+            self._spare = np.empty(max(size + _ALIGNMENT, _BLOCK_BYTES), np.uint8)
+        start = -self._spare.ctypes.data % _ALIGNMENT
+        own, self._spare = self._spare[start : start + size], self._spare[start + size :]
+        return torch.from_numpy(own).view(self._dtype).view(shape)
 
     def _whole(self, name: str, *shape: int) -> torch.Tensor:
         tensor = self._empty(*shape)
