@@ -29,6 +29,7 @@ class GpuTarget(Target):
     warp_size: int = 64
     max_threads: int = 1024  # in one program
     has_tf32: bool = False
+    mispacks_short_integers: bool = False  # its assembler gets packed 16-bit arithmetic wrong
     options: tuple[str, ...] = ("num_warps", "num_stages", "enable_fp_fusion", "debug")
 
 
@@ -58,6 +59,8 @@ class ChipTarget(Target):
     spreads_columns: bool = False  # arithmetic with a column first spreads it into a block for each row
     matrix: MatrixUnit | None = None
     vendor_model: str = ""  # "module:function" that estimates what the vendor's compiler needs
+    planner: str = ""  # "module:function" that plans memory, for a core without tile instructions
+    whole_pieces: bool = False  # a transfer cannot be partial, so an axis is only split by its divisors
     arch: str = ""
 
 
@@ -101,6 +104,20 @@ _ASCEND_A5 = replace(
     vector_ops={**_ASCEND_A2.vector_ops, "compare": _NUMBERS},
 )
 
+_AIE_NPU2 = ChipTarget(
+    name="amd_aie",
+    backend="tilewright.backends.aie.backend:AieBackend",
+    description="AMD XDNA 2 (npu2), as an object-FIFO design and C++",
+    arch="npu2",
+    memory={"core": 64 << 10},
+    vector_space="core",
+    planner="tilewright.backends.aie.core:plan_core",
+    whole_pieces=True,
+)
+_AIE_NPU1 = replace(
+    _AIE_NPU2, name="amd_aie_npu1", description="AMD XDNA (npu1), as an object-FIFO design and C++", arch="npu1"
+)
+
 _RECORDS = (
     Target("cpu_sim", "tilewright.backends.interpreter:InterpreterBackend", "the checking interpreter"),
     Target("cpu", "tilewright.backends.cpu:CpuBackend", "generated C, with SIMD and threads"),
@@ -113,6 +130,7 @@ _RECORDS = (
         max_grid=(_INT32_MAX, 65535, 65535),
         warp_size=32,
         has_tf32=True,
+        mispacks_short_integers=True,
         options=(*GpuTarget.options, "num_ctas", "maxnreg"),
     ),
     GpuTarget(
@@ -133,6 +151,8 @@ _RECORDS = (
     ),
     _ASCEND_A2,
     _ASCEND_A5,
+    _AIE_NPU2,
+    _AIE_NPU1,
 )
 
 TARGETS: dict[str, Target] = {target.name: target for target in _RECORDS}

@@ -83,9 +83,11 @@ class _Hazards:
             return False
         if first.name == second.name == "store" and not first.operands[0].shape + second.operands[0].shape:
             return False  # the first thread stores every scalar
-        if first.name == second.name == "atomic" and first.attrs["kind"] == second.attrs["kind"] != "xchg":
-            if self.used.isdisjoint([first.result, second.result]):
-                return False  # they commute
+        alike = (
+            first.name == second.name == "atomic" and first.attrs["kind"] == second.attrs["kind"] != "xchg"
+        )
+        if alike and self.used.isdisjoint([first.result, second.result]):
+            return False  # they commute
         a, b = self.origins[first.operands[0]], self.origins[second.operands[0]]
         return bool(a & b) or None in a | b
 

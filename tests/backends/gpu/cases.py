@@ -83,6 +83,23 @@ def saturating_casts(x, out):
     )
 
 
+@case(ints(384, dtype=torch.int16), ints(5, 384, dtype=torch.int16))
+@case(ints(384, dtype=torch.uint8), ints(5, 384, dtype=torch.uint8))
+@tw.jit
+def short_integers(x, out):
+    i = tl.arange(0, 384)
+    a = tl.load(x + i)
+    rows = (
+        a + a * a,
+        tl.maximum(a, 3) - 1,
+        tl.abs(a) // 3,
+        a.to(tl.int32) + 1,
+        tl.minimum(a.to(tl.int64), 7),
+    )
+    for k in tl.static_range(5):
+        tl.store(out + k * 384 + i, rows[k])
+
+
 @case(floats(2, 24), floats(12, 64), 0.3, True)
 @case(floats(2, 24, dtype=torch.float64), floats(12, 64, dtype=torch.float64), 0.3, False)
 @tw.jit

@@ -51,7 +51,9 @@ def register():
 
     interpreter._patch_lang_tensor = patch_with_index
     backend = f"{__name__}:InterpretedBackend"
-    TARGETS["interpreted"] = replace(TARGETS["cuda"], name="interpreted", backend=backend, device="cpu")
+    TARGETS["interpreted"] = replace(
+        TARGETS["cuda"], name="interpreted", backend=backend, device="cpu", mispacks_short_integers=False
+    )
 
 
 if __name__ == "__main__":

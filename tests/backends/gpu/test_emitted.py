@@ -11,6 +11,8 @@ import torch
 import tilewright as tw
 import tilewright.language as tl
 from tests.backends.gpu.cases import CASES
+from tests.fuzz.differential import failure
+from tests.fuzz.generator import generate
 from tests.ops.attention_cases import make_case
 from tilewright.backends.gpu.printer import print_triton
 from tilewright.ops.attention import paged, tilings
@@ -88,6 +90,16 @@ def test_aligned_arguments_give_vector_loads():
     x = torch.zeros(4096)
     ptx = [compile_launch("cuda", scale, (x, x, n, 1024), {}).files()["scale.ptx"] for n in (4096, 4095)]
     assert ["ld.global.v4" in text for text in ptx] == [True, False]
+
+
+def test_short_integers_are_never_packed():
+    case = CASES["short_integers_again"]  # int16
+    assert "16x2" not in compile_launch("cuda", case.kernel, case.arguments, {}).binary.asm["ptx"]
+
+
+@pytest.mark.gpu
+def test_a_program_that_ptxas_got_wrong_when_its_integers_were_packed():
+    assert failure(generate(427), "cuda") is None
 
 
 def test_each_target_takes_its_own_options():

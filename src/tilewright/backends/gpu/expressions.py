@@ -209,6 +209,9 @@ def _cast(op: Op, x: Expr) -> Expr:
 def _hint(op: Op, x: Expr) -> Expr:
     if x.constant is not None:
         return x
+    if op.attrs["kind"] == "opaque":  # PTX, for an i32
+        move = f'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [{x.text}], tl.int32, True, 1)'
+        return _lanewise(op, move, [x])
     values = list(op.attrs["values"])
     return _call(op, f"tl.{op.attrs['kind']}", x.whole.text, values if len(values) > 1 else values[0])
 

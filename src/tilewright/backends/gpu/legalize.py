@@ -27,9 +27,9 @@ class _Legalizer(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if handler := getattr(self, f"_{op.name}", None):
             return handler(op, *operands)
-        if OPS[op.name].elementwise and op.name not in _MOVES and is_narrow_float(operands[0].dtype):
-            if operands[0].dtype.is_fp8() or op.name not in _NARROW_ARITHMETIC:
-                return self._widened(op, operands)
+        computes = OPS[op.name].elementwise and op.name not in _MOVES and is_narrow_float(operands[0].dtype)
+        if computes and (operands[0].dtype.is_fp8() or op.name not in _NARROW_ARITHMETIC):
+            return self._widened(op, operands)
         return self.copy(op, operands)
 
     def _widen(self, x: Value) -> Value:

@@ -13,6 +13,7 @@ from tilewright.backends.base import Options
 from tilewright.backends.gpu.guards import guard_edge_cases
 from tilewright.backends.gpu.legalize import fit_dots
 from tilewright.backends.gpu.printer import triton_module
+from tilewright.backends.gpu.short_integers import widen_short_integers
 from tilewright.errors import CompileError, SourceLine
 from tilewright.ir import Function, types
 from tilewright.passes import run_passes
@@ -44,6 +45,7 @@ class TritonProgram:
             simplify,
             functools.partial(insert_barriers, threads=self.options["num_warps"] * target.warp_size),
             guard_edge_cases,
+            *[widen_short_integers] * target.mispacks_short_integers,
         )
         self.module = triton_module(self.function)
         self.source = f"{self.module.text}\n\nLAUNCH_OPTIONS = {self.options}\n"
