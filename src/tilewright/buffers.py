@@ -49,14 +49,13 @@ class Buffer:
             return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
         low, high = self.extent
         base = self.owner
-        while (base := getattr(base, "base", None)) is not None:
-            if isinstance(base, np.ndarray):
-                bounds = _byte_bounds(base)
-            elif is_torch_tensor(base):
-                bounds = _describe_tensor(base).storage
-            else:
-                continue
-            low, high = min(low, bounds[0]), max(high, bounds[1])
+        while base is not None:
+            if isinstance(base, np.ndarray) or is_torch_tensor(base):
+                bounds = (
+                    _byte_bounds(base) if isinstance(base, np.ndarray) else _describe_tensor(base).storage
+                )
+                low, high = min(low, bounds[0]), max(high, bounds[1])
+            base = getattr(base, "base", None)
         return low, high
 
 

@@ -115,7 +115,10 @@ _AIE_NPU2 = ChipTarget(
     whole_pieces=True,
 )
 _AIE_NPU1 = replace(
-    _AIE_NPU2, name="amd_aie_npu1", description="AMD XDNA (npu1), as an object-FIFO design and C++", arch="npu1"
+    _AIE_NPU2,
+    name="amd_aie_npu1",
+    description="AMD XDNA (npu1), as an object-FIFO design and C++",
+    arch="npu1",
 )
 
 _RECORDS = (

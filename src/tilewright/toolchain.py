@@ -44,9 +44,10 @@ def load_library(source: str, flags: Sequence[str], loader: type[ctypes.CDLL] = 
 
 
 def _build(compiler: list[str], source: str, flags: Sequence[str]) -> bytes:
+    language = "c++" if any(flag.startswith("-std=c++") for flag in flags) else "c"
     with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
         library = Path(folder, "library.so")
-        command = [*compiler, "-shared", "-fPIC", "-x", "c", "-", "-o", str(library), *flags]
+        command = [*compiler, "-shared", "-fPIC", "-x", language, "-", "-o", str(library), *flags]
         result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
         if result.returncode or not library.exists():
             raise CompileError(f"the C compiler {compiler[0]} failed:\n{result.stderr[:3000]}")

@@ -39,6 +39,8 @@ def capacities(function: Function, target: ChipTarget) -> dict[str, int]:
 
 def plan_function(function: Function, target: ChipTarget, multibuffer: bool = False) -> Planned:
     """Legalises, lowers and places a function as it is written, whether or not it then fits."""
+    if target.planner:
+        return pkgutil.resolve_name(target.planner)(function, target, multibuffer)
     legal = run_passes(
         with_plain_offsets(function), delay_broadcasts, lambda f: legalize(f, target), remove_dead_code
     )

@@ -14,7 +14,6 @@ from tilewright.backends.ascend.timeline import Timeline
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, Options
 from tilewright.backends.dispatch import Dispatch
 from tilewright.backends.interpreter import InterpreterExecutable
-from tilewright.buffers import Buffer
 from tilewright.errors import LaunchError
 from tilewright.ir import Function
 from tilewright.onchip.analysis import with_vendor_estimate
@@ -44,7 +43,7 @@ def _warn_once(message: str) -> None:
 
 class AscendExecutable(Executable):
     def __init__(self, fitted: Fitted, target: ChipTarget, multibuffer: bool) -> None:
-        self.function, self.target, self._apart = fitted.planned.function, target, fitted.apart
+        self.function, self.target, self._fitted = fitted.planned.function, target, fitted
         self.memory = with_vendor_estimate(fitted.planned, target, multibuffer)
         self.program = Program(fitted.planned, target)
         self.source = self.program.source()
@@ -96,16 +95,7 @@ class AscendExecutable(Executable):
         return InterpreterExecutable(self.function)
 
     def launch(self, grid: Grid, arguments: Sequence[Argument]) -> None:
-        places = {
-            p.name: a.address
-            for p, a in zip(self.function.params, arguments)
-            if isinstance(a, Buffer) and 0 not in a.shape
-        }
-        for a, b in self._apart:
-            if a in places and places[a] == places.get(b):
-                raise LaunchError(
-                    f"{self.function.name} was re-tiled to fit, so '{a}' and '{b}' cannot be the same buffer"
-                )
+        self._fitted.check_apart(arguments)
         if lacking := self._lacking:
             _warn_once(
                 f"{self.target.name}: no NPU is used; the IR runs on the interpreter, for want of {lacking}"

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.buffers import Buffer, describe
+from tilewright.buffers import Buffer
 
 
 @dataclass
@@ -23,14 +23,9 @@ class Region:
         return np.ctypeslib.as_array((ctypes.c_uint8 * (self.high - self.low)).from_address(self.low))
 
 
-def _span(buffer: Buffer) -> tuple[int, int]:
-    """A task's view counts as the array that it was cut from."""
-    return (describe(buffer.owner) if isinstance(buffer.owner, np.ndarray) else buffer).storage
-
-
 def regions_of(buffers: Iterable[Buffer]) -> list[Region]:
     """In the order of their first use. Arguments that share memory share a region."""
-    spans = list(dict.fromkeys(_span(buffer) for buffer in buffers))
+    spans = list(dict.fromkeys(buffer.storage for buffer in buffers))
     merged: list[Region] = []
     for low, high in sorted(spans):
         if merged and low < merged[-1].high:
@@ -43,5 +38,5 @@ def regions_of(buffers: Iterable[Buffer]) -> list[Region]:
 
 
 def region_of(buffer: Buffer, regions: Sequence[Region]) -> Region:
-    low, high = _span(buffer)
+    low, high = buffer.storage
     return next(region for region in regions if region.low <= low and high <= region.high)

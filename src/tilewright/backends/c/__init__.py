@@ -1,1 +1,1 @@
-"""What the back ends that generate C or C++ share: a code writer, and every op's scalar form."""
+"""What the back ends that generate C or C++ share: passes, a plan of the tiles, a writer and each op's scalar form."""

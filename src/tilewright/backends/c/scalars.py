@@ -7,6 +7,7 @@ A narrow float is its raw bits and can only be moved or converted to and from fp
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,21 @@ from tilewright.ir import ElementType, Op, ScalarType, types
 from tilewright.ir.arithmetic import bfloat16_bits, is_narrow_float
 from tilewright.ir.ops import BINARY_MATH, UNARY_MATH
 
-HEADER = Path(__file__).with_name("scalars.h")
-
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LIBM = {name: name for name in (*UNARY_MATH, *BINARY_MATH, "fma")} | {"abs": "fabs", "rem": "fmod"}
+
+
+def header_text(name: str, folder: Path) -> str:
+    """`scalars.h`, or a header in a back end's own folder."""
+    return ((Path(__file__).parent if name == "scalars.h" else folder) / name).read_text()
+
+
+def with_headers(source: str, folder: Path) -> str:
+    """One text to compile, whose hash then covers the headers too."""
+    return re.sub(
+        r'^#include "(.+)"$', lambda match: header_text(match[1], folder), source, flags=re.MULTILINE
+    )
 
 
 def c_type(dtype: ElementType) -> str:

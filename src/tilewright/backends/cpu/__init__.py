@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, NativeEntry, Options
-from tilewright.backends.c.scalars import HEADER
+from tilewright.backends.c.plan import estimate_nanoseconds
+from tilewright.backends.c.prepare import prepare
+from tilewright.backends.c.scalars import header_text, with_headers
 from tilewright.backends.cpu import threads
 from tilewright.backends.cpu.emitter import HEADERS, generate
 from tilewright.backends.cpu.isa import Isa, chosen_isa
-from tilewright.backends.cpu.plan import estimate_nanoseconds
-from tilewright.backends.cpu.prepare import prepare
 from tilewright.buffers import Buffer
 from tilewright.errors import Error, LaunchError
 from tilewright.ir import Function
@@ -33,11 +33,8 @@ _FLAGS = [
     "-w",
     "-lm",
 ]
+_FOLDER = Path(__file__).parent
 _SLOT_FORMATS = {"float": "d", "uint": "Q"}
-
-
-def _header(name: str) -> str:
-    return (HEADER if name == HEADER.name else Path(__file__).with_name(name)).read_text()
 
 
 class CpuExecutable(Executable):
@@ -49,8 +46,7 @@ class CpuExecutable(Executable):
         self.source, self.arena_bytes = generated.source, generated.arena_bytes
         self.cost = estimate_nanoseconds(self.function.body, isa.lanes)
         self.flags = [*_FLAGS, *isa.flags, *shlex.split(os.environ.get("TILEWRIGHT_CFLAGS", ""))]
-        whole = re.sub(r'^#include "(.+)"$', lambda m: _header(m[1]), self.source, flags=re.MULTILINE)
-        self.body = _address(load_library(whole, self.flags).body)
+        self.body = _address(load_library(with_headers(self.source, _FOLDER), self.flags).body)
         self._run = threads.runtime_library().run
         self._entry = threads.KernelEntry(self.body, self.arena_bytes, self.cost)
         self._slots = struct.Struct("".join(_SLOT_FORMATS.get(p.dtype.kind, "q") for p in function.params))
@@ -72,7 +68,9 @@ class CpuExecutable(Executable):
         usage = (
             f"// Build with: cc -c {' '.join(self.flags)}\n// Each thread's arena: {self.arena_bytes} bytes\n"
         )
-        return {f"{self.function.name}.c": usage + self.source} | {name: _header(name) for name in HEADERS}
+        return {f"{self.function.name}.c": usage + self.source} | {
+            name: header_text(name, _FOLDER) for name in HEADERS
+        }
 
 
 def _address(function: ctypes._CFuncPtr) -> int:  # type: ignore[name-defined]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.c import scalars
+from tilewright.backends.c.plan import Plan
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
 from tilewright.backends.cpu.accesses import Accesses
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.plan import Plan
 from tilewright.backends.cpu.products import Product
 from tilewright.backends.cpu.reductions import reduce
 from tilewright.backends.cpu.serial import Serial

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.c import scalars
+from tilewright.backends.c.plan import Plan
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.plan import Plan
 from tilewright.backends.cpu.storage import (
     ZERO,
     Arena,

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, Options
 from tilewright.backends.interpreter.memory import Accesses, Memory
-from tilewright.backends.interpreter.program import Program
+from tilewright.backends.interpreter.program import Program, scalar_values
 from tilewright.buffers import Buffer
 from tilewright.ir import Function, format_function
 from tilewright.ir.arithmetic import as_number
@@ -27,10 +27,7 @@ class InterpreterExecutable(Executable):
         named = {p.name: a for p, a in zip(self.function.params, arguments) if isinstance(a, Buffer)}
         memory = Memory(self._accesses, named, grid)
         with np.errstate(all="ignore"):
-            values = [
-                p.dtype.numpy.type(a.address if isinstance(a, Buffer) else as_number(a, p.dtype))
-                for p, a in zip(self.function.params, arguments)
-            ]
+            values = scalar_values(self.function, arguments)
             for z, y, x in itertools.product(*map(range, reversed(grid))):
                 memory.begin_program()
                 Program(memory, (x, y, z), grid).run(self.function.body, values)

@@ -7,11 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.backends.base import Grid
+from tilewright.backends.base import Argument, Grid
 from tilewright.backends.interpreter.memory import Memory
+from tilewright.buffers import Buffer
 from tilewright.errors import KernelFault
-from tilewright.ir import OPS, Block, Op, Value, constant_of
-from tilewright.ir.arithmetic import Array
+from tilewright.ir import OPS, Block, Function, Op, Value, constant_of
+from tilewright.ir.arithmetic import Array, as_number
+
+
+def scalar_values(function: Function, arguments: Sequence[Argument]) -> list[Array]:
+    return [
+        p.dtype.numpy.type(a.address if isinstance(a, Buffer) else as_number(a, p.dtype))
+        for p, a in zip(function.params, arguments)
+    ]
 
 
 class Program:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tilewright.errors import SourceLine
+from tilewright.buffers import Buffer
+from tilewright.errors import LaunchError, SourceLine
 from tilewright.ir import Function, Op, Rewriter, Value
 from tilewright.onchip.analysis import (
     Planned,
@@ -30,6 +31,16 @@ class Fitted:
     planned: Planned
     loops: tuple[Note, ...] = ()  # what was split
     apart: tuple[tuple[str, str], ...] = ()  # pairs of arguments that must not be the same buffer
+
+    def check_apart(self, arguments: Sequence[Any]) -> None:
+        function = self.planned.function
+        named = zip((p.name for p in function.params), arguments)
+        places = {name: a.address for name, a in named if isinstance(a, Buffer) and 0 not in a.shape}
+        for a, b in self.apart:
+            if a in places and places[a] == places.get(b):
+                raise LaunchError(
+                    f"{function.name} was re-tiled to fit, so '{a}' and '{b}' cannot be the same buffer"
+                )
 
 
 @dataclass
@@ -82,6 +93,17 @@ def _identity(axis: AxisClass) -> Any:
     return axis.extent, frozenset((op.name, op.loc, axes[0]) for op, axes in axis.sinks.items())
 
 
+def _dividing(sizes: Mapping[AxisClass, int], target: ChipTarget) -> Mapping[AxisClass, int]:
+    """Where pieces must be whole: the next divisors below, in whole words along a row if possible."""
+
+    def divisor(axis: AxisClass, most: int) -> int:
+        found = [n for n in range(min(most, axis.extent), 0, -1) if axis.extent % n == 0]
+        in_words = (n for step in (4, 2) for n in found if n % step == 0 and "last" in axis.roles)
+        return found[0] if most >= axis.extent else next(in_words, found[0])
+
+    return {axis: divisor(axis, size) for axis, size in sizes.items()} if target.whole_pieces else sizes
+
+
 def _sizes_within(limit: int, found: AxisClasses, attempt: _Attempt) -> dict[AxisClass, int]:
     """Halves axes until no tile has more than `limit` lanes."""
     sizes = {axis: axis.extent for axis in found.classes}
@@ -125,7 +147,9 @@ def fit(
     policy = function.attrs.get("tile_policy") or {}
     base = _Attempt(function)
     if any(policy.get(role) for role in ("tm", "tn", "tk")):
-        base = _Attempt(_splittable(function)).split_all(lambda found: _policy_sizes(policy, found))
+        base = _Attempt(_splittable(function)).split_all(
+            lambda found: _dividing(_policy_sizes(policy, found), target)
+        )
         base.loops += [
             Note(f"the tile policy was not followed: {r.message}", r.loc) for r in base.refusals.values()
         ]
@@ -145,7 +169,7 @@ def fit(
     largest = max((v.type.size for op in plain.walk() for v in op.results), default=1)
     for bits in reversed(range(4, min(largest - 1, max(target.memory.values())).bit_length())):
         last = attempt = _Attempt(plain, list(base.loops), set(base.apart))
-        attempt.split_all(lambda found: _sizes_within(1 << bits, found, attempt))  # noqa: B023
+        attempt.split_all(lambda found: _dividing(_sizes_within(1 << bits, found, attempt), target))  # noqa: B023
         planned = plan_function(attempt.function, target, multibuffer)
         if planned.report.fits and suits_vendor(attempt.function):
             return _fitted(planned, attempt)

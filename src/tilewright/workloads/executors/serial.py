@@ -13,17 +13,22 @@ from tilewright.workloads.timeline import Span
 class SerialExecutor(Executor):
     def run(self, spans: list[Span] | None) -> None:
         began, issued = time.perf_counter(), 0
+        run_together = getattr(self.plan.backend, "run_together", None)
         for batch in self.plan.batches:
-            for position, task in enumerate(placed_tasks(self.plan, batch, issued)):
-                start = time.perf_counter()
-                if task.record is None:
+            numbered = enumerate(placed_tasks(self.plan, batch, issued))
+            together = run_together if batch.count and batch.bound.executable else None
+            for group in [list(numbered)] if together else ([pair] for pair in numbered):
+                start, (position, first) = time.perf_counter(), group[0]
+                if first.record is None:
                     call_host(batch, position)
                 else:
                     try:
-                        task.record.run()
+                        together(
+                            [task for _, task in group], batch.serial
+                        ) if together else first.record.run()
                     except Error as error:
                         raise failure(batch, position, error) from None
                 if spans is not None:
                     times = (start - began) * 1e6, (time.perf_counter() - began) * 1e6
-                    spans.append(Span(batch, position, task.worker, task.stream, *times))
+                    spans += [Span(batch, k, task.worker, task.stream, *times) for k, task in group]
             issued += batch.count
