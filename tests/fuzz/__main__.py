@@ -11,7 +11,7 @@ import time
 from tests.fuzz.differential import Refused, failure, shrink
 from tests.fuzz.generator import generate
 
-BACKENDS = ["cpu", "sanitized", "retiled", "ascend_npu", "cuda", "triton"]
+BACKENDS = ["cpu", "sanitized", "retiled", "ascend_npu", "amd_aie", "cuda", "triton"]
 
 
 def sanitizer_environment():
@@ -29,11 +29,8 @@ def sanitizer_environment():
 
 
 def program_for(seed, backend):
-    return generate(
-        seed,
-        plain=backend == "triton",
-        simple=backend == "ascend_npu" or (backend == "retiled" and seed % 2 == 0),
-    )
+    simple = backend in ("ascend_npu", "amd_aie") or (backend == "retiled" and seed % 2 == 0)
+    return generate(seed, plain=backend == "triton", simple=simple, streamed=backend == "amd_aie")
 
 
 def check(job):

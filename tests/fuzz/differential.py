@@ -91,7 +91,7 @@ def results(program, backend):
     """The interpreter's arrays and the back end's. Only the CPU lets two arguments partly overlap."""
     source = program.source()
     shift = 3 * (program.seed % 2) if backend == "cpu" else 0
-    if backend in ("cuda", "triton", "retiled", "ascend_npu"):  # there, order holds through one base pointer
+    if backend != "cpu":  # there, order holds through one base pointer
         program = dataclasses.replace(
             program, statements=[s.replace("alias +", "work +") for s in program.statements]
         )
@@ -107,7 +107,7 @@ def results(program, backend):
                 kernel, program, arrays_for(program), shift
             )
     except tw.CompileError as error:
-        if isinstance(error, MemoryOverflowError) or (backend == "ascend_npu" and error.line):
+        if isinstance(error, MemoryOverflowError) or (backend in ("ascend_npu", "amd_aie") and error.line):
             raise Refused(error.message) from error
         raise
 

@@ -46,9 +46,9 @@ class Program:
         return f"{header}def fuzzed({', '.join(self.parameters)}):\n    {body}\n"
 
 
-def generate(seed, plain=False, simple=False):
-    """A `simple` program keeps to the dtypes and ops that an NPU has."""
-    return _Generator(seed, plain, simple).program
+def generate(seed, plain=False, simple=False, streamed=False):
+    """A `simple` program keeps to the dtypes and ops that an NPU has. A `streamed` one also suits a DMA."""
+    return (_StreamedGenerator if streamed else _Generator)(seed, plain, simple).program
 
 
 class _Generator:
@@ -412,3 +412,24 @@ class _Generator:
 
     def leave(self):
         return "if pid == 2:\n    return"
+
+
+class _StreamedGenerator(_Generator):
+    def load(self):
+        self.dtypes = ["float32", "float32", "int32", "int64"]
+        if not self.live:
+            self.program.inputs = [self.rng.choice(self.dtypes) for _ in range(INPUTS)]
+            self.program.work_dtype = self.rng.choice(self.dtypes)
+        return super().load()
+
+    def offsets(self, shape, distinct):
+        strides = [math.prod(shape[axis + 1 :]) * 2 ** (axis < len(shape) - 1) for axis in range(len(shape))]
+        terms = [f"{index} * {stride}" for index, stride in zip(self.indices(shape), strides)]
+        return " + ".join([str(self.rng.randrange(4)), *terms, *["i"] * (self.depth > 0)])
+
+    def mask(self, shape):
+        return ""
+
+    def output(self, expression, x, exact=True):
+        widened = Variable(x.name, "int32", x.shape) if x.dtype == "int1" else x
+        return super().output(expression, widened, exact)

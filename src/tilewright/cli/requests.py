@@ -169,7 +169,7 @@ def parse_constant(text: str) -> Any:
     """A Python literal, a dtype by any of its names, or else the text itself."""
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):  # all that literal_eval raises
         words = {"true": True, "false": False, "none": None, "inf": float("inf"), "-inf": -float("inf")}
         return words[text] if text in words else _dtype_or_text(text)
 
