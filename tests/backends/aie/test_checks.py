@@ -47,7 +47,8 @@ def test_a_sound_design_passes_and_prints_as_it_was_read(text):
         (
             "names: .* calls @move0",
             "aie.objectfifo.acquire @in0_0_2(Consume",
-            "aie.objectfifo.acquire @in0_0_2(Consume, 1) : memref<512xi32>\naie.objectfifo.release @in0_0_2(Consume, 1) //",
+            "aie.objectfifo.acquire @in0_0_2(Consume, 1) : memref<512xi32>\n"
+            "aie.objectfifo.release @in0_0_2(Consume, 1) //",
         ),
         ("balance: .* does not release", "aie.objectfifo.release @in0_0_2(Consume, 1)", ""),
         ("balance: 2,560 words enter", "[1, 1, 1, 1024]", "[1, 1, 1, 512]"),

@@ -38,7 +38,8 @@ design.xclbin: design.mlir kernels.o
 \t\t--aie-generate-npu-insts --npu-insts-name=insts.bin design.mlir
 
 kernels.o: kernels.cc {headers}
-\t$(PEANO_INSTALL_DIR)/bin/clang++ --target={core}-none-unknown-elf -std=c++17 -O2 -fwrapv -fno-strict-aliasing -c $< -o $@
+\t$(PEANO_INSTALL_DIR)/bin/clang++ --target={core}-none-unknown-elf -std=c++17 -O2 \\
+\t\t-fwrapv -fno-strict-aliasing -c $< -o $@
 """
 _seeds = itertools.count()  # each run steps the cores in another order
 
@@ -105,7 +106,7 @@ class AieExecutable(Executable):
 
 def _sample_arguments(function: Function) -> tuple[Argument, ...]:
     """A design is made for given tasks. Alone, a kernel gets one: on views as wide as its tiles, with scalars of 4."""
-    origins, numbers = pointer_origins(function), {}
+    origins, numbers = pointer_origins(function), dict[str, int]()
     for pointers in (op.operands[0] for op in function.walk() if op.name in ("load", "store")):
         for operand in origins[pointers]:
             numbers.update(zip(function.attrs.get("strides", {}).get(operand, ()), (*pointers.shape[-1:], 1)))
@@ -145,7 +146,7 @@ class AieBackend(Backend):
 
     def dispatch_files(self, dispatch: Dispatch) -> dict[str, str]:
         """A folder for each call's design. They run one after another, in the order of their numbers."""
-        files = {}
+        files: dict[str, str] = {}
         for k, group in enumerate(dispatch.groups):
             if isinstance(group.executable, AieExecutable) and group.count:
                 own = group.executable.files_of(

@@ -129,7 +129,7 @@ def _sequence_problems(design: Design, words: Words) -> Iterator[str]:
             )
             taken = [other.descriptor for place, other in in_flight if place == shim]
             if command.descriptor >= SHIM.descriptors or command.descriptor in taken:
-                yield f"descriptors: number {command.descriptor} of {shim} is in use, or not among its {SHIM.descriptors}"
+                yield f"descriptors: number {command.descriptor} of {shim} is in use, or over {SHIM.descriptors - 1}"
             yield from _pattern_problems(command, design.arguments[command.argument])
             in_flight.append((shim, command))
             words[command.fifo, port] += math.prod(command.sizes)

@@ -82,7 +82,7 @@ def _state_of(tile: Tile) -> str:
 
 def _add_core(design: Design, program: CoreProgram, tile: Tile, channels: int) -> dict[tuple[str, bool], str]:
     """Returns the FIFO of each operand, as an input or an output."""
-    shim, fifos = Tile(tile.column, SHIM_ROW), {}
+    shim, fifos = Tile(tile.column, SHIM_ROW), dict[tuple[str, bool], str]()
     design.tiles += [shim, tile] if shim not in design.tiles else [tile]
     design.buffers[_state_of(tile)] = (tile, program.state_words)
     for is_input, ends in ((True, (shim, tile)), (False, (tile, shim))):
@@ -125,7 +125,7 @@ class _Trace(Program):
             self.steps = ()
         return yields
 
-    def _for(self, op: Op, *operands: Array) -> Sequence[Array]:  # type: ignore[override]
+    def _for(self, op: Op, *operands: Array) -> Sequence[Array]:
         before, outer = self.steps, self.iterations
         self.steps, self.iterations = (), []
         results = super()._for(op, *operands)

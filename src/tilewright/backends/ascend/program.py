@@ -124,5 +124,9 @@ class Program:
 
 def _scalar_helpers() -> str:
     """The shared ones, as functions of the chip, which has no doubles."""
-    lines = [line for line in scalars.HEADER.read_text().splitlines() if "double" not in line]
+    lines = [
+        line
+        for line in scalars.header_text("scalars.h", Path(__file__).parent).splitlines()
+        if "double" not in line
+    ]
     return "\n".join(lines).replace("static inline", "static AICORE inline") + "\n"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 import shlex
 import struct
 from collections.abc import Sequence

@@ -12,7 +12,6 @@ from tilewright.backends.interpreter.memory import Accesses, Memory
 from tilewright.backends.interpreter.program import Program, scalar_values
 from tilewright.buffers import Buffer
 from tilewright.ir import Function, format_function
-from tilewright.ir.arithmetic import as_number
 
 
 class InterpreterExecutable(Executable):
