@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <time.h>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -41,6 +42,26 @@ typedef struct {
     int64_t next, end;
 } __attribute__((aligned(64))) Share;
 
+// Where other programs keep the cores busy, each thread of a team may wait a time slice for its turn.
+// Once that has happened often, grids that are shorter than the wait stay on one thread for a while.
+enum { LATE = 1000000, CROWDED_FOR = 200000000, STRIKE = 4, STRIKES_TOLERATED = 3 * STRIKE };
+static __thread int64_t strikes, usual_wait, crowded_until;
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+static void note_wait(int64_t wait) {
+    if (wait < LATE)
+        strikes -= strikes > 0;
+    else if (strikes < STRIKES_TOLERATED)
+        strikes += STRIKE;
+    else
+        usual_wait = wait, crowded_until = nanoseconds() + CROWDED_FOR;
+}
+
 int thread_count(void) { return omp_get_max_threads(); }
 
 int run(const Kernel *kernel, const int64_t *slots, const int32_t grid[3]) {
@@ -49,7 +70,8 @@ int run(const Kernel *kernel, const int64_t *slots, const int32_t grid[3]) {
     double useful = programs * kernel->cost / WORTH_A_THREAD;
     int threads = programs < 2 || useful < 2 || omp_in_parallel() ? 1 : omp_get_max_threads();
     if (threads > MAX_THREADS) threads = MAX_THREADS;
-    if (threads == 1) {
+    int64_t started = threads > 1 ? nanoseconds() : 0, longest_wait = 0;
+    if (threads == 1 || (started < crowded_until && programs * kernel->cost < usual_wait)) {
         kernel->body(slots, grid, 0, programs, arena);
         return 0;
     }
@@ -66,6 +88,8 @@ int run(const Kernel *kernel, const int64_t *slots, const int32_t grid[3]) {
 
 #pragma omp parallel num_threads(threads)
     {
+        int64_t wait = nanoseconds() - started;
+        if (wait >= LATE) __atomic_store_n(&longest_wait, wait, __ATOMIC_RELAXED);
         int me = omp_get_thread_num();
         char *scratch = me < working ? arena_of(kernel->arena_bytes) : 0;  // without one, the others do its share
         for (int k = 0; scratch && k < working; k++) {
@@ -74,5 +98,6 @@ int run(const Kernel *kernel, const int64_t *slots, const int32_t grid[3]) {
                 kernel->body(slots, grid, first, first + batch < share->end ? first + batch : share->end, scratch);
         }
     }
+    note_wait(longest_wait);
     return 0;
 }
