@@ -90,3 +90,14 @@ def test_names_and_text_cannot_break_the_c(capfd):
     out = np.zeros(1, np.float32)
     int32_t[(1,)](np.ones(1, np.float32), 2, out)
     assert out[0] == 3 and '100% "sure"\n 3' in capfd.readouterr().out
+
+
+def test_without_fusion_a_product_is_added_in_one_step():
+    @tw.jit
+    def add_product(x):
+        at, ones = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16), tl.full((16, 16), 1, tl.float32)
+        tl.store(x + at, tl.load(x + at) + tl.dot(ones, ones))
+
+    x = np.full(256, 2**24, np.float32)  # adding 1 at a time would be lost to rounding
+    add_product[(1,)](x, enable_fp_fusion=False)
+    assert (x == 2**24 + 16).all()

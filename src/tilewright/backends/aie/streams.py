@@ -56,7 +56,7 @@ class Split:
 
 def split(function: Function, multibuffer: bool) -> Split:
     check_ops(function)
-    prepared = prepare(function)
+    prepared = prepare(function, fuse=False)
     _check_addresses(prepared)
     marker = _Marker(prepared)
     marked = marker.run(prepared)

@@ -17,7 +17,8 @@ from tilewright.passes.simplify import simplify
 _MEANINGLESS_HERE = ("barrier", "wait", "assume", "assert")
 
 
-def prepare(function: Function) -> Function:
+def prepare(function: Function, fuse: bool = True) -> Function:
+    """With `fuse`, `x + dot(a, b)` accumulates onto x, which rounds differently."""
     narrow = [dtype for dtype in types.SCALAR_TYPES if is_narrow_float(dtype)]
     return run_passes(
         function,
@@ -25,7 +26,7 @@ def prepare(function: Function) -> Function:
         simplify,
         carry_offsets,
         functools.partial(widen_float_arithmetic, dtypes=narrow),
-        lambda f: _Reshaper(f).run(f),
+        lambda f: _Reshaper(f, fuse).run(f),
         simplify,
     )
 
@@ -43,8 +44,9 @@ class _Stripper(Rewriter):
 class _Reshaper(Rewriter):
     """Puts products and pointers into the forms that the emitter is best at."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, fuse: bool) -> None:
         super().__init__()
+        self.fuse = fuse
         self.uses = Counter(
             v for op in function.walk() for v in (*op.operands, *(y for r in op.regions for y in r.yields))
         )
@@ -52,7 +54,7 @@ class _Reshaper(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.name == "dot":
             operands = [self.cast(value, op.result.dtype) for value in operands]
-        if op.name == "add":
+        if op.name == "add" and self.fuse:
             for k in (0, 1):
                 product = operands[k].made_by("dot")
                 is_alone = product and self.uses[op.operands[k]] == 1 and product in self.block.ops[-32:]

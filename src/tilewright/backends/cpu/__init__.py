@@ -39,8 +39,8 @@ _SLOT_FORMATS = {"float": "d", "uint": "Q"}
 class CpuExecutable(Executable):
     runs_on = "hardware"
 
-    def __init__(self, function: Function, isa: Isa) -> None:
-        self.function = prepare(function)
+    def __init__(self, function: Function, isa: Isa, fuse: bool) -> None:
+        self.function = prepare(function, fuse)
         generated = generate(self.function, isa)
         self.source, self.arena_bytes = generated.source, generated.arena_bytes
         self.cost = estimate_nanoseconds(self.function.body, isa.lanes)
@@ -78,7 +78,7 @@ def _address(function: ctypes._CFuncPtr) -> int:  # type: ignore[name-defined]
 
 class CpuBackend(Backend):
     def compile(self, function: Function, options: Options) -> Executable:
-        return CpuExecutable(function, chosen_isa())
+        return CpuExecutable(function, chosen_isa(), bool(options.get("enable_fp_fusion", True)))
 
     def availability(self) -> Availability:
         try:
