@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -71,10 +72,16 @@ def flashinfer_contender(name: str, batch: PagedBatch) -> Contender:
 def contenders_for(batch: PagedBatch) -> dict[str, Contender]:
     found = {"tilewright": Contender(batch.plan, batch.run)}
     for name in BACK_ENDS:
-        if not name.startswith("decode") or len(batch.q) == len(batch.requests):
-            found[name] = flashinfer_contender(name, batch)
-            found[name].plan()
-            assert_close(batch.run()[::7], found[name].run()[::7], slack=2)
+        if name.startswith("decode") and len(batch.q) != len(batch.requests):
+            continue
+        contender = flashinfer_contender(name, batch)
+        try:
+            contender.plan()
+        except RuntimeError as error:
+            print(f"FlashInfer's {name} cannot plan this batch: {error}", file=sys.stderr)
+            continue
+        assert_close(batch.run()[::7], contender.run()[::7], slack=2)
+        found[name] = contender
     return found
 
 
@@ -96,7 +103,9 @@ def step_times(contenders: dict[str, Contender], layers: int, rounds: int) -> di
 def bandwidth_row(batch: PagedBatch) -> Row:
     """Copying K reads and writes as many bytes as attention reads."""
     copy = torch.empty_like(batch.k)
-    seconds = kernel_times({"tilewright": batch.run, "copy": lambda: copy.copy_(batch.k)})
+    copies = {"memcpy": lambda: copy.copy_(batch.k), "kernel": lambda: torch.neg(batch.k, out=copy)}
+    seconds = kernel_times({"tilewright": batch.run, **copies})
+    seconds["copy"] = min(seconds[name] for name in copies)
     rate = 2 * batch.k.nbytes / seconds["tilewright"] / 1e9
     return speedup(f"decode-uniform: bandwidth, {rate:,.0f} GB/s", seconds, "copy", 0.95)
 

@@ -322,3 +322,10 @@ def test_merge_states_refuses_parts_that_differ():
         tw.ops.merge_states([out, out[:1]], [lse, lse])
     with pytest.raises(TypeError, match=r"lses\[0\] has the dtype float16"):
         tw.ops.merge_states([out], [lse.half()])
+
+
+def test_many_small_items_are_left_uncut(device):
+    case = make_case([(300, 300), (1, 90), *[(37, 100)] * 30, (129, 140)], device, heads=(16, 4))
+    attention = attention_for(case, num_cus=2)
+    check(case, attention)
+    assert "0 items split" in attention.draw_plan().rpartition("Prefill")[2]

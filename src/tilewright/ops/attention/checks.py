@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +18,7 @@ FLOATS = (types.fp16, types.bf16, types.fp32)
 _LARGEST_HEAD = 256
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(NamedTuple):
     """What stays the same for every step and layer."""
 
     qo_heads: int
@@ -96,8 +94,7 @@ def check_batch(heads: Heads, max_batch: int, kv_indices: Layout, *batch: Layout
     return requests
 
 
-@dataclass(frozen=True)
-class Needs:
+class Needs(NamedTuple):
     """What a batch whose data was read asks of `run`'s arrays."""
 
     tokens: int
@@ -152,15 +149,13 @@ def check_layer(
         raise ValueError(f"sinks must be contiguous, but its stride is {sinks.strides[0]}")
 
 
-def check_out(out: Any, layout: Layout, inputs: dict[str, tuple[Any, Layout]]) -> None:
-    """`out` may be q itself, since each row is read before it is written."""
-    arrays.check_output("out", out, layout)
-    address = arrays.address_of(out)
-    for name, (x, theirs) in inputs.items():
-        start = arrays.address_of(x)
-        if name == "q" and (start, theirs.shape, theirs.strides) == (address, layout.shape, layout.strides):
-            continue
-        if arrays.overlap(layout, address, theirs, start):
+@functools.lru_cache(maxsize=1024)
+def check_out_apart(layouts: tuple[Layout, ...], *addresses: int) -> None:
+    """Takes out, q and the caches. `out` may be q itself, since each row is read before it is written."""
+    (out, address), *inputs = zip(layouts, addresses)
+    for name, (layout, start) in zip(("q", "k_cache", "v_cache"), inputs):
+        in_place = name == "q" and (start, layout.shape, layout.strides) == (address, out.shape, out.strides)
+        if not in_place and arrays.overlap(out, address, layout, start):
             raise ValueError(f"out overlaps {name}")
 
 

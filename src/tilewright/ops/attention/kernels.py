@@ -1,4 +1,5 @@
-"""The two kernels of a run: `attend` works through one share of a plan, and `merge_partials` ends split items.
+# mypy: disable-error-code="no-untyped-def, assignment"
+"""The kernels of a run: `attend` works through one share of a plan, and `merge_partials` ends split items.
 
 A tile's rows are a request's queries times the query heads of one KV head. Scores are in base 2. A running
 softmax is (acc, peak, mass): the sums of weighted values and of weights, both relative to the peak score.
@@ -22,6 +23,7 @@ from tilewright.ops.attention.planning import (
     GROUPS,
     MOST_GROUP_ROWS,
     TILES,
+    UNCUT,
     WINDOW,
 )
 from tilewright.ops.planner.tiles import (
@@ -77,6 +79,12 @@ def _finish(state, token, head, live, results, sinks):
 
 
 @jit
+def _within(index, low, high):
+    """low <= index < high, in one comparison."""
+    return (index - low).to(tl.uint32) < tl.maximum(high - low, 0).to(tl.uint32)
+
+
+@jit
 def _page_numbers(page_list, listed, block, KEYS: tl.constexpr, PAGE: tl.constexpr):
     if KEYS % PAGE == 0:
         index = block * (KEYS // PAGE) + tl.arange(0, KEYS) // PAGE
@@ -86,83 +94,55 @@ def _page_numbers(page_list, listed, block, KEYS: tl.constexpr, PAGE: tl.constex
 
 
 @jit
-def _load_rows(cache, page, slot, wanted, SIZE: tl.constexpr):
+def _places(cache, page, slot, SIZE: tl.constexpr):
     head, page_stride, slot_stride, dim_stride = cache
-    places = (
-        head + (page * page_stride + slot * slot_stride)[:, None] + tl.arange(0, SIZE)[None, :] * dim_stride
-    )
-    if wanted is None:
-        rows = tl.load(places)
-    else:
-        rows = tl.load(places, wanted[:, None])
-    return rows
+    rows = page * page_stride + slot * slot_stride
+    return head + rows[:, None] + tl.arange(0, SIZE)[None, :] * dim_stride
 
 
 @jit
 def _attend_blocks(
-    state,
-    inputs,
-    blocks,
-    masks,
-    KEYS: tl.constexpr,
-    PAGE: tl.constexpr,
-    RISING: tl.constexpr,
-    SETTLE: tl.constexpr,
-):
-    """Takes in the blocks from `start` to `stop`, but for those from `gap_start` to `gap_end`."""
-    acc, peak, mass = state
-    q, keys, values, pages, scale, softcap = inputs
+    q_places, live, keys, values, pages, start, stop, bounds, scale, softcap, RISING: tl.constexpr,
+    V_SIZE: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, PEEL: tl.constexpr,
+):  # fmt: skip
+    """The running softmax of one tile over the blocks of keys from `start` to `stop`."""
+    ROWS: tl.constexpr = live.shape[0]
     page_list, listed, last_page = pages
-    start, gap_start, gap_end, stop = blocks
-    gap = gap_end - gap_start
-    if masks is not None:
-        tl.assume(
-            start < stop - gap
-        )  # or ptxas, wary of the zeros in acc, serialises every matrix instruction
+    low, high, common_low, common_high, row_low, row_high = bounds  # what any, every and each row sees
+    lanes = tl.arange(0, KEYS)
+    # This much of the scaling waits for the subtraction of the peak, with which it fuses.
+    factor = LOG2_E * (softcap if softcap is not None else scale if RISING else 1.0)
+
     # Page numbers load one step ahead, so that the loads of keys and values don't wait for them.
-    coming = _page_numbers(page_list, listed, tl.where(start < gap_start, start, start + gap), KEYS, PAGE)
-    for step in range(start, stop - gap):
-        page = tl.minimum(tl.maximum(coming, 0), last_page).to(tl.int32)
-        coming = _page_numbers(
-            page_list, listed, step + 1 + tl.where(step + 1 < gap_start, 0, gap), KEYS, PAGE
-        )
-        key = (step + tl.where(step < gap_start, 0, gap)) * KEYS + tl.arange(0, KEYS)
-        slot = tl.arange(0, KEYS) % PAGE if KEYS % PAGE == 0 else key % PAGE
-        if masks is None:
-            k = _load_rows(keys, page, slot, None, q.shape[1])
-            v = _load_rows(values, page, slot, None, acc.shape[1])
-        else:
-            low, high, row_low, row_high = masks
-            wanted = (key >= low) & (
-                key < high
-            )  # the other slots may hold NaN, which a zero weight won't hide
-            k = _load_rows(keys, page, slot, wanted, q.shape[1])
-            v = _load_rows(values, page, slot, wanted, acc.shape[1])
+    coming = _page_numbers(page_list, listed, start, KEYS, PAGE)
+    q = tl.load(q_places, live[:, None], eviction_policy="evict_first")
+    acc = tl.zeros([ROWS, V_SIZE], tl.float32)
+    peak, mass = tl.full([ROWS], NEVER, tl.float32), tl.zeros([ROWS], tl.float32)
+    tl.assume(start < stop)  # or ptxas, wary of the zeros in acc, serialises every matrix instruction
+    for block in range(start, stop):
+        page = tl.minimum(coming.to(tl.uint32), last_page.to(tl.uint32)).to(tl.int32)
+        coming = _page_numbers(page_list, listed, block + 1, KEYS, PAGE)
+        first = block * KEYS
+        slot = (lanes if KEYS % PAGE == 0 else first + lanes) % PAGE
+        # Unseen slots may hold NaN. Their scores are replaced, but a zero weight would not hide a value.
+        wanted = _within(lanes, low - first, high - first)
+        k = tl.load(_places(keys, page, slot, q.shape[1]))
+        v = tl.load(_places(values, page, slot, V_SIZE), wanted[:, None])
 
         scores = tl.dot(q, tl.trans(k), input_precision="tf32x3")
-        factor = 1.0
         if softcap is not None:
             scores = tl.tanh(scores * (scale / softcap))
-            factor = softcap * LOG2_E
-        elif RISING:
-            factor = scale * LOG2_E  # applied below, where it fuses with the subtraction
-        else:
-            scores *= scale * LOG2_E
-        if masks is not None:
-            seen = (key[None, :] >= row_low[:, None]) & (key[None, :] < row_high[:, None])
+        elif not RISING:
+            scores *= scale
+        if not PEEL or (first < common_low) | (first + KEYS > common_high):
+            seen = _within(lanes[None, :], (row_low - first)[:, None], (row_high - first)[:, None])
             scores = tl.where(seen, scores, NEVER)
 
         top = tl.maximum(peak, tl.max(scores, 1) * factor)
-        shift = _finite(top)
-        weights = tl.exp2(scores * factor - shift[:, None])
-        shrink = tl.exp2(peak - shift)
-        mass = mass * shrink + tl.sum(weights, 1)
-        if SETTLE:  # always true, but it ends the sum before the product begins
-            shrink = tl.where(mass >= 0, shrink, 0.0)
+        weights = tl.exp2(scores * factor - _finite(top)[:, None])
+        shrink = tl.exp2(peak - _finite(top))
+        peak, mass = top, mass * shrink + tl.sum(weights, 1)
         acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision="tf32x3")
-        if SETTLE:  # always true, but it ends the product before the next block begins
-            acc = tl.where(tl.program_id(0) >= 0, acc, 0.0)
-        peak = top
     return acc, peak, mass
 
 
@@ -173,32 +153,33 @@ def _partial_places(partials, slot, row, ROWS: tl.constexpr, V_SIZE: tl.constexp
     return own + row * V_SIZE, own + ROWS * V_SIZE + row, own + ROWS * (V_SIZE + 1) + row
 
 
-@jit(do_not_specialize=["kv_indices", "sinks", "width", "tokens", "last_page"])
+@jit
+def _read_cut(table, width, share, programs):
+    cut = table + tl.minimum(share, programs)
+    return _read(cut + CUT_ITEM * width), _read(cut + CUT_BLOCK * width)
+
+
+@jit(do_not_specialize=["programs", "kv_indices", "sinks", "width", "tokens", "last_page"])
 def attend(
-    table, partials, kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap, width, tokens, last_page,
+    table, partials, programs, kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap, width,
+    tokens, last_page,
     q_token_stride, q_head_stride, q_dim_stride,
     k_page_stride, k_slot_stride, k_head_stride, k_dim_stride,
     v_page_stride, v_slot_stride, v_head_stride, v_dim_stride,
     out_token_stride, out_head_stride, out_dim_stride,
-    RISING: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
-    PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PEEL: tl.constexpr, SETTLE: tl.constexpr,
+    RISING: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, K_SIZE: tl.constexpr,
+    V_SIZE: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PEEL: tl.constexpr,
 ):  # fmt: skip
-    """RISING says that `scale` is positive. With PEEL, blocks that every row sees whole skip the masks.
-
-    SETTLE shortens the life of the weights' registers, so that 16 warps run without spills.
-    """
+    """RISING says that `scale` is positive. With PEEL, blocks that every row sees whole skip the mask."""
     share = tl.program_id(0)
-    first_item, end_item = (
-        _read(table + CUT_ITEM * width + share),
-        _read(table + CUT_ITEM * width + share + 1),
-    )
-    first_cut, end_cut = (
-        _read(table + CUT_BLOCK * width + share),
-        _read(table + CUT_BLOCK * width + share + 1),
-    )
     tiles, causal, window = _read(table + TILES), _read(table + CAUSAL), _read(table + WINDOW)
+    first_item, first_cut = _read_cut(table, width, share, programs)
+    end_item, end_cut = _read_cut(table, width, share + 1, programs)
+    step = 1
+    if _read(table + UNCUT) != 0:
+        first_item, end_item, step = share, tiles * (HEADS // GROUP), tl.num_programs(0)
 
-    for item in tl.range(first_item, end_item + tl.where(end_cut > 0, 1, 0), disable_licm=True):
+    for item in tl.range(first_item, end_item + tl.where(end_cut > 0, 1, 0), step, disable_licm=True):
         kv_head, tile = item // tiles, table + item % tiles
         first_token, first_row = _read(tile + FIRST_TOKEN * width), _read(tile + FIRST_ROW * width)
         queries, context = _read(tile + QUERIES * width), _read(tile + CONTEXT * width)
@@ -211,7 +192,7 @@ def attend(
         token, head, live = _locate(first_token, row, kv_head, tokens, GROUP)
         live &= row < queries * GROUP
         q_rows = q + token * q_token_stride + head * q_head_stride
-        q_tile = tl.load(q_rows[:, None] + tl.arange(0, K_SIZE)[None, :] * q_dim_stride, live[:, None])
+        q_places = q_rows[:, None] + tl.arange(0, K_SIZE)[None, :] * q_dim_stride
 
         last_query = tl.minimum((first_row + ROWS - 1) // GROUP, queries - 1)
         low, common_high = visible_keys(first_row // GROUP, queries, context, causal, window)
@@ -220,26 +201,13 @@ def attend(
         start = low // KEYS + skipped
         stop = tl.where(item == end_item, low // KEYS + end_cut, tl.cdiv(high, KEYS))
 
-        state = (
-            tl.zeros([ROWS, V_SIZE], tl.float32),
-            tl.full([ROWS], NEVER, tl.float32),
-            tl.zeros([ROWS], tl.float32),
-        )
-        stop = tl.maximum(stop, start + 1)  # the masked loop comes first, and takes at least the last block
-        whole_start, whole_stop = 0, 0
-        if PEEL:
-            whole_start = tl.minimum(tl.maximum(tl.cdiv(common_low, KEYS), start), stop - 1)
-            whole_stop = tl.minimum(tl.maximum(common_high // KEYS, whole_start), stop - 1)
-        row_low, row_high = visible_keys(
-            tl.minimum(row // GROUP, last_query), queries, context, causal, window
-        )
-        edges, masks = (start, whole_start, whole_stop, stop), (low, high, row_low, row_high)
-        inputs = (q_tile, keys, values, pages, scale, softcap)
-        state = _attend_blocks(state, inputs, edges, masks, KEYS, PAGE, RISING, SETTLE)
-        if PEEL:
-            state = _attend_blocks(
-                state, inputs, (whole_start, 0, 0, whole_stop), None, KEYS, PAGE, RISING, SETTLE
-            )
+        own_query = tl.minimum(row // GROUP, last_query)
+        row_low, row_high = visible_keys(own_query, queries, context, causal, window)
+        bounds = (low, high, common_low, common_high, row_low, row_high)
+        state = _attend_blocks(
+            q_places, live, keys, values, pages, start, tl.maximum(stop, start + 1), bounds, scale, softcap,
+            RISING, V_SIZE, PAGE, KEYS, PEEL,
+        )  # fmt: skip
 
         if (skipped > 0) | (item == end_item):
             acc, peak, mass = state
@@ -255,19 +223,12 @@ def attend(
 
 @jit
 def _merge_groups(
-    table,
-    partials,
-    width,
-    tokens,
-    results,
-    sinks,
-    GROUP: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    table, partials, width, tokens, results, sinks, GROUP: tl.constexpr, V_SIZE: tl.constexpr,
     SIZES: tl.constexpr,
-):
+):  # fmt: skip
     """SIZES is a tile's rows, then how many rows and how many partials to merge at once."""
     ROWS: tl.constexpr = SIZES[0]
-    SLICE: tl.constexpr = SIZES[1]
+    SLICE: tl.constexpr = min(SIZES[1], ROWS)
     AT_ONCE: tl.constexpr = SIZES[2]
     groups = _read(table + GROUPS)
     tasks = groups * tl.cdiv(_read(table + MOST_GROUP_ROWS), SLICE)
@@ -301,7 +262,8 @@ def _merge_groups(
 def merge_partials(
     decode_table, decode_partials, prefill_table, prefill_partials, out, lse, sinks, width, tokens, owns_out,
     out_token_stride, out_head_stride, out_dim_stride,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, V_SIZE: tl.constexpr, DECODE: tl.constexpr, PREFILL: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, V_SIZE: tl.constexpr, DECODE: tl.constexpr,
+    PREFILL: tl.constexpr,
 ):  # fmt: skip
     """Also marks the tokens of no request as empty, but leaves them alone in an `out` of the caller's."""
     results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS)

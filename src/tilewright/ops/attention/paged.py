@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tilewright.ir import types
 from tilewright.ops import arrays
-from tilewright.ops.arrays import integer, layout_of
+from tilewright.ops.arrays import address_of, integer, layout_of
 from tilewright.ops.attention import checks, kernels, planning
 from tilewright.ops.attention.tilings import Tiling, tilings_for
 from tilewright.ops.planner.tiles import NO_LIMIT
@@ -19,6 +19,7 @@ class _Phase(NamedTuple):
     programs: int
     table: Any
     partials: Any
+    constants: tuple[Any, ...]  # the last arguments of `attend`
 
 
 class PagedAttention:
@@ -62,14 +63,16 @@ class PagedAttention:
         )
         self._phases = [self._phase(tiling, units, self._tables[k]) for k, tiling in enumerate(kinds)]
         self._units, self._merge_programs = units, units * tilings.merge_programs
+        self._most_decode_rows = tilings.most_decode_rows
 
         first, last = self._phases[0], self._phases[-1]
         self._plan_sizes = (
             *(self._width, capacity, NO_LIMIT - 1 if decode_only else tilings.most_decode_rows),
             *(first.programs, last.programs, heads.kv_heads, heads.page_size, heads.group),
             *((t.rows, t.keys, t.overhead, t.margin) for t in (first.tiling, last.tiling)),
+            tilings.small_item,
         )
-        self._merge_buffers = (first.table, first.partials, *((None, None) if decode_only else last[2:]))
+        self._merge_buffers = (first.table, first.partials, *((None, None) if decode_only else last[2:4]))
         self._merge_sizes = (
             *(heads.qo_heads, heads.group, heads.v_size),
             *((t.rows, *t.merge) for t in (first.tiling, last.tiling)),
@@ -78,9 +81,10 @@ class PagedAttention:
         self._needs: checks.Needs | None = None
 
     def _phase(self, tiling: Tiling, units: int, table: Any) -> _Phase:
-        programs = units * tiling.programs
-        shape = (2 * programs, tiling.rows * (self._heads.v_size + 2))
-        return _Phase(tiling, programs, table, arrays.empty(shape, types.fp32, self._heads.device))
+        heads, programs = self._heads, units * tiling.programs
+        partials = arrays.empty((2 * programs, tiling.rows * (heads.v_size + 2)), types.fp32, heads.device)
+        sizes = (heads.qo_heads, heads.group, heads.k_size, heads.v_size, heads.page_size)
+        return _Phase(tiling, programs, table, partials, (*sizes, tiling.rows, tiling.keys, tiling.peel))
 
     @property
     def workspace_bytes(self) -> int:
@@ -145,9 +149,12 @@ class PagedAttention:
             checks.check_needs(self._needs, queries, keys)
         elif tokens > self.max_tokens:
             raise ValueError(f"q has {tokens} tokens, but max_tokens is {self.max_tokens}")
+        if tokens and not pages:
+            raise ValueError("the cache has no pages")
         if given:
-            checks.check_out(
-                out, given, {"q": (q, queries), "k_cache": (k_cache, keys), "v_cache": (v_cache, values)}
+            arrays.check_output("out", out, given)
+            checks.check_out_apart(
+                (given, queries, keys, values), *map(address_of, (out, q, k_cache, v_cache))
             )
             out_strides = given.strides
         else:
@@ -160,18 +167,29 @@ class PagedAttention:
             lse = arrays.empty((tokens, heads.qo_heads), types.fp32, heads.device, queries.is_torch)
 
         if tokens:
-            for tiling, programs, table, partials in self._phases:
-                kernels.attend[(programs,)](
-                    table, partials, self._kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap,
-                    self._width, tokens, pages - 1, *queries.strides, *keys.strides, *values.strides, *out_strides,
-                    scale > 0, heads.qo_heads, heads.group, heads.k_size, heads.v_size, heads.page_size,
-                    tiling.rows, tiling.keys, tiling.peel, tiling.settle, **tiling.options,
+            layer = (
+                self._kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap, self._width, tokens,
+                pages - 1, *queries.strides, *keys.strides, *values.strides, *out_strides, scale > 0,
+            )  # fmt: skip
+            for (tiling, programs, table, partials, constants), grid in zip(
+                self._phases, self._grids(tokens)
+            ):
+                kernels.attend[(grid,)](
+                    table, partials, programs, *layer, *constants, num_warps=tiling.warps,
+                    num_stages=tiling.stages,
                 )  # fmt: skip
             kernels.merge_partials[(self._merge_programs,)](
                 *self._merge_buffers, out, lse, sinks, self._width, tokens, 0 if given else 1, *out_strides,
                 *self._merge_sizes,
             )  # fmt: skip
         return (out, lse) if return_lse else out
+
+    def _grids(self, tokens: int) -> tuple[int, int]:
+        """Prefill gets a program for each item that an uncut plan may have. An empty grid still compiles."""
+        decode, prefill, rows = self._phases[0], self._phases[-1], tokens * self._heads.group
+        if rows <= self._most_decode_rows:
+            return decode.programs, 0
+        return decode.programs, max(prefill.programs, self._heads.kv_heads * -(-rows // prefill.tiling.rows))
 
     def draw_plan(self) -> str:
         """The last plan as an SVG picture, with one bar of work for each program. It waits for a GPU."""

@@ -1,9 +1,13 @@
+# mypy: disable-error-code="no-untyped-def, assignment"
 """The attention plan: one table for decode rows and one for prefill rows, made by one launch.
 
 An item is a tile with one KV head. All items lie end to end, head after head, and each program takes an
 equal share of their cost. A share begins at a cut: an item, and a block of keys within it. A program leaves
 at most two partial results: in slot 2c if share c begins inside an item, and in 2c + 1 if it begins an
 item that it doesn't finish. The partials of one item are a group.
+
+Where prefill has many small items, the plan is uncut: each item gets a program of its own, and the device
+balances them as it starts them. Those that run together then read the same keys, and find them in its cache.
 """
 
 from __future__ import annotations
@@ -23,8 +27,10 @@ from tilewright.ops.planner.tiles import (
 from tilewright.runtime.decorator import jit
 
 # In the table's first row.
-TILES, GROUPS, MOST_GROUP_ROWS, CAUSAL, WINDOW, BATCH_START, BATCH_END = map(tl.constexpr, range(7))
-TOTALS = 7
+TOTALS = 8
+TILES, UNCUT, GROUPS, MOST_GROUP_ROWS, CAUSAL, WINDOW, BATCH_START, BATCH_END = map(
+    tl.constexpr, range(TOTALS)
+)
 CUT_ITEM, CUT_BLOCK = map(tl.constexpr, range(TILE_FIELDS, TILE_FIELDS + 2))
 GROUP_CUT, GROUP_SIZE, GROUP_HEAD, GROUP_TOKEN, GROUP_ROW, GROUP_ROWS = map(
     tl.constexpr, range(TILE_FIELDS + 2, TILE_FIELDS + 8)
@@ -34,8 +40,9 @@ TABLE_ROWS = tl.constexpr(TILE_FIELDS + 8)
 
 @jit
 def _cut_shares(
-    table, width, tiles, units, heads, programs, group, tile_rows, overhead, margin, BLOCK: tl.constexpr
-):
+    table, width, tiles, units, heads, programs, uncut, group, tile_rows, overhead, margin,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
     """A cut within `margin` blocks of an item's end moves there, so that no partial is too small to pay."""
     total = heads * units
     shares = tl.minimum(tl.maximum(total // (overhead + margin), 1), programs)
@@ -50,7 +57,7 @@ def _cut_shares(
         first_block = head * units + tl.load(tile + START * width) + overhead
         end = head * units + tl.load(tile + START * width + 1)
         begun = position >= first_block + margin
-        inside = begun & (position <= end - margin)
+        inside = begun & (position <= end - margin) & ~uncut
         tl.store(table + CUT_ITEM * width + cut, head * tiles + t + tl.where(begun & ~inside, 1, 0), real)
         tl.store(table + CUT_BLOCK * width + cut, tl.where(inside, position - first_block, 0), real)
 
@@ -81,9 +88,12 @@ def _cut_shares(
 def plan_attention(
     tables, qo_indptr, kv_indptr, context_lens, requests, listed_pages, causal, window, width, capacity,
     most_decode_rows, decode_programs, prefill_programs, heads, page_size, GROUP: tl.constexpr,
-    DECODE: tl.constexpr, PREFILL: tl.constexpr, BLOCK: tl.constexpr,
+    DECODE: tl.constexpr, PREFILL: tl.constexpr, SMALL: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Program 0 plans the decode rows, and program 1 the rest. Each kind has (rows, keys, overhead, margin)."""
+    """Program 0 plans the decode rows, and program 1 the rest.
+
+    Each kind has (rows, keys, overhead, margin). Items are small if SMALL of the dearest fit in a share.
+    """
     decodes = tl.program_id(0) == 0
     table = tables + tl.program_id(0) * TABLE_ROWS * width
     tile_rows = tl.where(decodes, DECODE[0], PREFILL[0])
@@ -93,14 +103,19 @@ def plan_attention(
     rows_taken = (tl.where(decodes, 1, most_decode_rows + 1), tl.where(decodes, most_decode_rows, 2**31 - 1))
 
     batch = (qo_indptr, kv_indptr, context_lens, requests, listed_pages)
-    tiles, units = list_tiles(
+    tiles, units, dearest = list_tiles(
         table, width, capacity, batch, page_size, (GROUP, tile_rows), rows_taken, unit_keys, overhead, causal,
         window, BLOCK,
     )  # fmt: skip
     programs = tl.where(decodes, decode_programs, prefill_programs)
-    _cut_shares(table, width, tiles, units, heads, programs, GROUP, tile_rows, overhead, margin, BLOCK)
+    batch_start, batch_end = tl.load(qo_indptr).to(tl.int64), tl.load(qo_indptr + requests).to(tl.int64)
+    # `run` sizes its grid by the full tiles that q could hold, so there must be many of those too.
+    many = heads * (batch_end - batch_start) * GROUP >= SMALL // 2 * programs * tile_rows
+    uncut = ~decodes & many & (dearest * SMALL * programs <= heads * units)
+    _cut_shares(table, width, tiles, units, heads, programs, uncut, GROUP, tile_rows, overhead, margin, BLOCK)
     tl.store(table + TILES, tiles)
+    tl.store(table + UNCUT, uncut)
     tl.store(table + CAUSAL, causal)
     tl.store(table + WINDOW, window)
-    tl.store(table + BATCH_START, tl.load(qo_indptr))
-    tl.store(table + BATCH_END, tl.load(qo_indptr + requests))
+    tl.store(table + BATCH_START, batch_start)
+    tl.store(table + BATCH_END, batch_end)

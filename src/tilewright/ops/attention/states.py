@@ -1,3 +1,4 @@
+# mypy: disable-error-code="no-untyped-def"
 """Merges attention results that were computed over separate sets of keys."""
 
 from __future__ import annotations
@@ -83,7 +84,8 @@ def merge_states(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]:
     narrow = len(outs) > 2 and first.dtype is not types.fp32
     running = arrays.empty(first.shape, types.fp32, first.device) if narrow else out  # so it rounds once
     merged, *rest = map(_state, outs, lses)
-    for k, state in enumerate(rest or [None], 1):
+    seconds: Sequence[Any] = rest or [None]
+    for k, state in enumerate(seconds, 1):
         into = running if k < len(rest) else out
         merge_two[(cdiv(tokens * heads, _ROWS),)](
             merged, state, into, lse, tokens * heads, heads, size, _ROWS

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from tilewright.backends import get_target
 from tilewright.ir import ScalarType
 from tilewright.runtime import context
 from tilewright.runtime.sizes import next_power_of_2
 from tilewright.targets import GpuTarget
+
+_SMALLEST_TILE = 16  # that a GPU's matrix units take
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,10 @@ class Tiling:
     programs: int  # for each compute unit
     overhead: int  # what it costs to start and end an item, in blocks
     margin: int  # the fewest blocks worth a partial result
-    peel: bool  # whether blocks that need no mask get a loop of their own
+    peel: bool  # whether blocks that every row sees whole skip the mask
     merge: tuple[int, int]  # how many rows, and how many partials of each, are merged at once
-    options: dict[str, Any] = field(default_factory=dict)
-    settle: bool = False  # whether each block's product ends before the next begins, to save registers
+    warps: int = 4
+    stages: int = 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Tilings:
     prefill: Tiling
     most_decode_rows: int  # a request with more rows than this is prefill
     merge_programs: int  # for each compute unit
+    small_item: int = 8  # prefill is left uncut if a share holds this many of its dearest item
 
 
 def tilings_for(device: str, group: int, k_size: int, v_size: int, dtype: ScalarType) -> Tilings:
@@ -48,44 +50,35 @@ def tilings_for(device: str, group: int, k_size: int, v_size: int, dtype: Scalar
 
 def _for_cpu(group: int) -> Tilings:
     decode = Tiling(min(group, 16), 64, programs=2, overhead=1, margin=2, peel=True, merge=(1, 2))
-    prefill = Tiling(96, 64, programs=2, overhead=1, margin=4, peel=True, merge=(16, 2))
-    return Tilings(decode, prefill, most_decode_rows=max(group, 24), merge_programs=1)
+    prefill = Tiling(48, 64, programs=2, overhead=1, margin=4, peel=True, merge=(16, 2))
+    return Tilings(decode, prefill, most_decode_rows=max(group, 4 * decode.rows), merge_programs=1)
 
 
 def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: int) -> Tilings:
-    """Takes padded head sizes."""
-    decode_rows = min(max(next_power_of_2(group), 16), 64 if itemsize == 2 else 32)
-    decode = Tiling(
-        decode_rows, 64, 2, overhead=2, margin=2, peel=False, merge=(1, 32), options=_launch(4, 3)
-    )
+    """Takes padded head sizes. The settings for 16-bit heads of 128 were tuned on an H200."""
+    rows = min(max(next_power_of_2(group), _SMALLEST_TILE), 128 // itemsize)
+    decode = Tiling(rows, 64, programs=2, overhead=2, margin=2, peel=False, merge=(1, 32))
+    prefill = Tiling(128, 64, programs=1, overhead=4, margin=3, peel=True, merge=(32, 1), warps=8)
+    large = max(k_size, v_size) > 128
     if itemsize == 4:  # each product is three, on operands split in two
-        decode = replace(decode, keys=32, options=_launch(4, 2))
-        rows, keys, options = 64 if max(k_size, v_size) <= 128 else 32, 32, _launch(4, 2)
-    elif max(k_size, v_size) > 128:
-        rows, keys, options = 128, 64, _launch(8, 2)
+        decode = replace(decode, keys=32, stages=2)
+        prefill = replace(prefill, rows=32 if large else 64, keys=32, warps=4, stages=2)
+    elif large:
+        prefill = replace(prefill, stages=2)
+    decode, prefill = (_fitted(t, k_size, v_size, itemsize, shared_bytes) for t in (decode, prefill))
+    return Tilings(decode, prefill, most_decode_rows=max(rows, group), merge_programs=4)
+
+
+def _fitted(tiling: Tiling, k_size: int, v_size: int, itemsize: int, shared_bytes: int) -> Tiling:
+    """Shrinks until a cautious estimate of its shared memory fits."""
+    copies_of_q = 2 if itemsize == 4 else 1
+    needed = itemsize * (tiling.stages * tiling.keys * (k_size + v_size) + copies_of_q * tiling.rows * k_size)
+    if needed <= shared_bytes or max(tiling.rows, tiling.keys) == _SMALLEST_TILE:
+        return replace(tiling, programs=max(1, min(tiling.programs, shared_bytes * 5 // (4 * needed))))
+    if tiling.stages > 2:
+        tiling = replace(tiling, stages=tiling.stages - 1)
+    elif tiling.rows > 2 * tiling.keys or tiling.keys == _SMALLEST_TILE:
+        tiling = replace(tiling, rows=tiling.rows // 2, warps=4)
     else:
-        rows, keys, options = 256, 64, _launch(16, 3)
-    prefill = Tiling(
-        rows, keys, 1, overhead=3, margin=3, peel=True, merge=(8, 2), options=options, settle=rows == 256
-    )
-
-    def fitted(tiling: Tiling) -> Tiling:
-        def needed() -> int:
-            blocks = tiling.options["num_stages"] * tiling.keys * (k_size + v_size)
-            return itemsize * (blocks + tiling.rows * k_size * (2 if itemsize == 4 else 1))
-
-        while needed() > shared_bytes and max(tiling.rows, tiling.keys) > 16:
-            warps, stages = tiling.options["num_warps"], tiling.options["num_stages"]
-            if stages > 2:
-                tiling = replace(tiling, options=_launch(warps, stages - 1))
-            elif tiling.rows > 2 * tiling.keys or tiling.keys == 16:
-                tiling = replace(tiling, rows=tiling.rows // 2, options=_launch(max(warps // 2, 4), stages))
-            else:
-                tiling = replace(tiling, keys=tiling.keys // 2)
-        return replace(tiling, programs=max(1, min(tiling.programs, shared_bytes * 5 // (4 * needed()))))
-
-    return Tilings(fitted(decode), fitted(prefill), max(decode_rows, group), merge_programs=4)
-
-
-def _launch(warps: int, stages: int) -> dict[str, Any]:
-    return {"num_warps": warps, "num_stages": stages}
+        tiling = replace(tiling, keys=tiling.keys // 2)
+    return _fitted(tiling, k_size, v_size, itemsize, shared_bytes)

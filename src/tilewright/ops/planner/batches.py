@@ -29,7 +29,7 @@ def count_requests(names: Sequence[str], layouts: Sequence[Layout]) -> int:
     for name, layout in zip(names[:2], layouts):
         if layout.shape != (requests + 1,):
             raise ValueError(
-                f"{name} has {layout.shape[0]} entries, but {names[2]} has {requests}, so it needs {requests + 1}"
+                f"{name} has {layout.shape[0]} entries, but for {requests} requests it needs {requests + 1}"
             )
     return requests
 

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="no-untyped-def"
 """The kernels of `get_ps_metadata_v1`: prefix sums over the tiles, then one program for each compute unit.
 
 A piece is what a tile and a share have in common. A tile of several pieces is split, and its pieces are
@@ -58,7 +59,7 @@ def number_pieces(
 ):  # fmt: skip
     no_limit = 2**31 - 1
     batch = (qo_indptr, kv_indptr, context_lens, requests, no_limit)
-    tiles, units = list_tiles(
+    tiles, units, _ = list_tiles(
         table, width, capacity, batch, page_size, (1, tile_tokens), (1, no_limit), unit_keys, 0, causal,
         no_limit, BLOCK,
     )  # fmt: skip

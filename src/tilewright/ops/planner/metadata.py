@@ -96,8 +96,8 @@ def get_ps_metadata_v1(
     _check_apart(inputs + outputs, layouts)
     if qhead_granularity != gqa_ratio:
         warnings.warn(
-            f"qhead_granularity is {qhead_granularity} but gqa_ratio is {gqa_ratio}, so the plan's head ranges "
-            f"span {num_heads_k * qhead_granularity} query heads, not {num_heads_k * gqa_ratio}",
+            f"qhead_granularity is {qhead_granularity} but gqa_ratio is {gqa_ratio}, so the plan's "
+            f"head ranges span {num_heads_k * qhead_granularity} query heads, not {num_heads_k * gqa_ratio}",
             stacklevel=2,
         )
     on_host = layouts[0].device == "cpu"
@@ -114,8 +114,8 @@ def get_ps_metadata_v1(
     width = max(sizes.capacity + 1, sizes.requests, kernels.TOTALS)
     table = arrays.empty((kernels.TABLE_ROWS, width), types.i64, device)
     kernels.number_pieces[(1,)](
-        table, *inputs, width, sizes.capacity, sizes.requests, sizes.shares, sizes.tile_tokens, sizes.unit_keys,
-        sizes.page_size, 1 if is_causal else 0, 512, num_warps=16,
+        table, *inputs, width, sizes.capacity, sizes.requests, sizes.shares, sizes.tile_tokens,
+        sizes.unit_keys, sizes.page_size, 1 if is_causal else 0, 512, num_warps=16,
     )  # fmt: skip
     kernels.write_metadata[(sizes.units,)](
         table, *outputs, width, *sizes.lengths, sizes.shares, sizes.cluster_heads, sizes.head_width,

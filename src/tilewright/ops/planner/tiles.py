@@ -1,3 +1,4 @@
+# mypy: disable-error-code="no-untyped-def"
 """The device code that every plan starts from: list the query tiles, lay their costs end to end, cut shares.
 
 A plan is an int64 table. Its first row holds totals, and each further row one field of every tile.
@@ -61,7 +62,7 @@ def list_tiles(
     table, width, capacity, batch, page_size, tiling, rows_taken, unit_keys, overhead, causal, window,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Fills the table's tile rows, and returns the number of tiles and their total cost.
+    """Fills the table's tile rows, and returns the number of tiles, their total cost and the highest cost.
 
     Only requests whose number of rows lies in `rows_taken` get tiles. A tile costs `overhead` plus one
     for each block of `unit_keys` keys that it sees. Whatever the batch holds, the table is sound: a
@@ -82,7 +83,7 @@ def list_tiles(
         needed += tl.sum(tiles, 0)
     count = tl.where(needed <= capacity, needed, 0).to(tl.int32)
 
-    total = tl.zeros([], tl.int64)
+    total, dearest = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     for first in range(0, count, BLOCK):
         t = first + lanes
         real = t < count
@@ -113,5 +114,6 @@ def list_tiles(
         tl.store(table + FIRST_PAGE * width + t, first_page, real)
         tl.store(table + END_PAGE * width + t, end_page, real)
         total += tl.sum(cost, 0)
+        dearest = tl.maximum(dearest, tl.max(cost, 0))
     tl.store(table + START * width + count, total)
-    return count, total
+    return count, total, dearest
