@@ -187,3 +187,34 @@ def test_a_million_launches_keep_memory_flat():
 
     before, after = resident_after(1000), resident_after(1_000_000)
     assert after[0] - before[0] < 2**20 and after[1:] == before[1:]
+
+
+SETTINGS = {"scale": 1, "shifts": [0]}
+BIAS = 0
+
+
+def biased(n):
+    return n + BIAS
+
+
+def test_what_a_kernel_reads_from_outside_may_change_in_place(monkeypatch):
+    @tw.jit
+    def kernel(out):
+        tl.store(out, biased(SETTINGS["scale"] + SETTINGS["shifts"][0]))
+
+    def launched():
+        outs = np.zeros((3, 4), np.int32)
+        for out in outs:
+            kernel[(1,)](out)
+        return set(outs[:, 0])
+
+    monkeypatch.setitem(SETTINGS, "shifts", [0])
+    assert launched() == {1}
+    monkeypatch.setitem(SETTINGS, "scale", 2)
+    assert launched() == {2}
+    SETTINGS["shifts"][0] = 10
+    assert launched() == {12}
+    monkeypatch.setitem(globals(), "BIAS", 100)
+    assert launched() == {112}
+    before = tw.cache_info().compiles
+    assert launched() == {112} and tw.cache_info().compiles == before

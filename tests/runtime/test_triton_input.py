@@ -99,3 +99,39 @@ def test_ten_ordinary_kernels(device, shared):
     slots = (lengths[2][:, None] * 4 + torch.arange(4, device=device)).flatten()
     run("alloc_extend_untiled", (3,), lengths, slots, 4, 4, 16)
     run("alloc_extend_tiled", (3,), lengths, slots, 4, 4, 16, 8)
+
+
+def test_kinds_of_values_can_be_told_apart():
+    @triton.jit
+    def kernel(x, N: tl.constexpr):
+        descriptor = tl.make_tensor_descriptor(x, [8], [1], [8])
+        tl.static_assert(isinstance(descriptor, tl.tensor_descriptor) and isinstance((x, x), tl.tuple))
+        tl.static_assert(isinstance(N, (tl.constexpr, tl.tensor)) and not isinstance(x, tl.tuple))
+        tl.static_assert(f"{N:03d}" == "007")
+        tl.make_block_ptr(x, (3,), (1,), (0,), (8,), (0,)).store(
+            descriptor.load([0]) + N, boundary_check=(0,)
+        )
+
+    x = torch.zeros(8)
+    tw.jit(kernel)[(1,)](x, 7)
+    assert x.tolist() == [7] * 3 + [0] * 5
+
+
+def test_a_persistent_grid_is_sized_from_a_warm_up():
+    @triton.jit
+    def fill(x, n, num_stages: tl.constexpr):
+        for at in tl.range(tl.program_id(0), n, tl.num_programs(0), num_stages=num_stages):
+            tl.store(x + at, at)
+
+    x = torch.zeros(50)
+    with tw.target("cpu"), tw.intercept_triton():
+        handle = fill.warmup(torch.float32, 50, num_stages=2, num_warps=8, grid=(1,))
+        handle._init_handles()
+        occupancy = min(
+            65536 // (handle.n_regs * 32 * handle.metadata.num_warps), 4096 // handle.metadata.shared
+        )
+        handle[(occupancy, 1, 1)](x, 50, 2)
+        double_in_place[grid](x, 50)
+    assert x.tolist() == list(range(0, 100, 2)) and double_in_place.best_config in double_in_place.configs
+    with pytest.raises(tw.CompileError, match="must be dicts"):
+        tw.jit(fill).compile("cpu", "*fp32,i32")

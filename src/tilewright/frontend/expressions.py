@@ -146,8 +146,9 @@ class Expressions(ABC):
                 return self._comprehension(item, loop)
             case ast.JoinedStr(parts):
                 return "".join(str(self.evaluate(part)) for part in parts)
-            case ast.FormattedValue(value):
-                return self.evaluate(value)
+            case ast.FormattedValue(value, conversion, spec):
+                shown = {ord("r"): repr, ord("s"): str}.get(conversion, lambda x: x)(self.evaluate(value))
+                return format(shown, self.evaluate(spec) or "")
         self.locate(node)
         raise unsupported(node)
 

@@ -15,9 +15,11 @@ from tilewright.errors import CompileError
 from tilewright.frontend.source import KernelSource
 from tilewright.ir import PointerType, ScalarType
 from tilewright.ir.types import scalar_type_named
+from tilewright.language.blocks import TensorDescriptor
 from tilewright.language.tensor import Tensor
 
 _PLAIN = (bool, int, float, str, type(None), Tensor, ScalarType, PointerType)
+_CLASSES = {"tensor": Tensor, "tuple": tuple, "tensor_descriptor": TensorDescriptor}  # for `isinstance`
 _sources: weakref.WeakKeyDictionary[Any, KernelSource] = weakref.WeakKeyDictionary()
 
 
@@ -77,8 +79,8 @@ def counterpart_module(name: str) -> Any:
 
 def member(module: ModuleType, name: str) -> Any:
     """A public name of one of the language's modules."""
-    if name == "tensor":
-        return Tensor
+    if name in _CLASSES:
+        return _CLASSES[name]
     if module is language and name in ("core", "standard"):
         return language
     shown = module.__name__.replace("tilewright.language", "tl")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from tilewright import language as tl
@@ -28,6 +30,27 @@ class Guard(NamedTuple):
         return getattr(self.holder, self.name, Guard) is self.value
 
 
+class _Contents:
+    """A list, dict or set can change and stay the same object, so a guard asks this instead."""
+
+    def __init__(self, container: Any) -> None:
+        self.container, self.items = container, _items_of(container)
+
+    @property
+    def unchanged(self) -> bool:
+        now = _items_of(self.container)
+        return len(now) == len(self.items) and all(a is b for a, b in zip(now, self.items))
+
+
+def _items_of(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = (_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    return set(code.co_names).union(*nested)
+
+
 def _extremum(on_constants: Callable[..., Any], on_tiles: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*values: Any, **options: Any) -> Any:
         if any(isinstance(value, Tensor) for value in values):
@@ -43,7 +66,8 @@ def _absolute(x: Any) -> Any:
 
 def _is_instance(value: Any, kinds: Any) -> bool:
     """Constants are not wrapped here, so whatever is no run-time value counts as a constexpr."""
-    return isinstance(value, kinds) or (kinds is tl.constexpr and not isinstance(value, Tensor))
+    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
+    return isinstance(value, kinds) or (tl.constexpr in kinds and not isinstance(value, Tensor))
 
 
 BUILTINS: dict[str, Any] = {
@@ -59,10 +83,39 @@ class Outside:
 
     def __init__(self) -> None:
         self.guards: dict[tuple[int, str], Guard] = {}
+        self._entered: dict[int, Any] = {}
 
     def _watch(self, holder: Any, name: str, value: Any) -> Any:
-        self.guards[id(holder), name] = Guard(holder, name, value)
+        self._guard(holder, name, value)
         return adopt(value)
+
+    def _guard(self, holder: Any, name: str, value: Any) -> None:
+        self.guards[id(holder), name] = Guard(holder, name, value)
+        self._guard_inside(value)
+
+    def _guard_inside(self, value: Any) -> None:
+        """Watches what a container holds, and what a plain function reads from outside itself."""
+        if type(value).__name__ in ("constexpr", "ConstexprFunction"):
+            value = value.value if type(value).__name__ == "constexpr" else value.fn
+        if id(value) in self._entered:
+            return
+        self._entered[id(value)] = value
+        if isinstance(value, list | dict | set):
+            self.guards[id(value), "its contents"] = Guard(_Contents(value), "unchanged", True)
+        if isinstance(value, tuple | list | dict):
+            for item in _items_of(value):
+                self._guard_inside(item)
+        elif inspect.isfunction(value) and not _is_library(value.__module__):
+            for name in _names_in(value.__code__) & value.__globals__.keys():
+                self._guard_read(value.__globals__, name, value.__globals__[name], value)
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # it is still empty
+                    self._guard_read(cell, "cell_contents", cell.cell_contents, value)
+
+    def _guard_read(self, holder: Any, name: str, value: Any, reader: Any) -> None:
+        """Follows calls within one module only, as those into a library would lead everywhere."""
+        if not inspect.isfunction(value) or value.__globals__ is reader.__globals__:
+            self._guard(holder, name, value)
 
     def name(self, source: KernelSource, name: str) -> Any:
         code = source.fn.__code__
@@ -95,6 +148,10 @@ class Outside:
         # A property or a method is made anew each time, so its identity says nothing.
         is_stored = hasattr(holder, "__dict__") and getattr(holder, name) is value
         return self._watch(holder, name, value) if is_stored and not _is_ours(holder) else adopt(value)
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in ("tilewright", "triton", "torch", "numpy")
 
 
 def _is_ours(value: Any) -> bool:

@@ -32,6 +32,9 @@ class BlockPointer(NamedTuple):
         steps = _per_axis(offsets, self.block_shape, types.i32, "offsets")
         return self._replace(offsets=tuple(at + step for at, step in zip(self.offsets, steps)))
 
+    def store(self, value: Any, *args: Any, **kwargs: Any) -> None:
+        memory.store(self, value, *args, **kwargs)
+
     def lanes(self, checked_axes: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         """The window's pointer tile, and the mask of its lanes that are in bounds along the checked axes."""
         pointers, mask = self.base, None

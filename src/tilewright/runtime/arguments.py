@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tilewright.backends import get_target
 from tilewright.backends.base import Argument, Grid
 from tilewright.buffers import Buffer, describe, is_array
 from tilewright.errors import LaunchError
@@ -16,6 +18,7 @@ from tilewright.frontend.structures import mapped
 from tilewright.ir import ElementType, PointerType, types
 from tilewright.language import constexpr
 from tilewright.language.blocks import BlockPointer, TensorDescriptor
+from tilewright.runtime.context import choose_target
 
 # Each reaches its own target and is ignored by the others.
 OPTIONS = frozenset(
@@ -114,6 +117,17 @@ def specialize(values: Mapping[str, Any], policy: Policy) -> Specialization:
         if not isinstance(seen, Parameter):
             result.constants[name] = seen
     return result
+
+
+def placeholders(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a warm-up, with an empty tensor for each torch dtype."""
+    torch, given = sys.modules.get("torch"), (*args, *kwargs.values())
+    if torch is None or not any(isinstance(x, torch.dtype) for x in given):
+        return args, kwargs
+    usual = get_target(choose_target("cuda" if torch.cuda.is_available() else "cpu")).device
+    device = next((describe(x).device for x in given if is_array(x)), usual)
+    made = [torch.empty(0, dtype=x, device=device) if isinstance(x, torch.dtype) else x for x in given]
+    return tuple(made[: len(args)]), dict(zip(kwargs, made[len(args) :]))
 
 
 def _unused(name: str, taken: Mapping[str, Any]) -> str:

@@ -19,10 +19,12 @@ def jit(
     do_not_specialize_on_alignment: Collection[str | int] | None = None,
     debug: bool | None = None,
     noinline: bool | None = None,
+    launch_metadata: Any = None,
+    repr: Any = None,
 ) -> Any:
     """Makes a kernel of a Python function, or of a `@triton.jit` one with its autotune and heuristics.
 
-    `debug` and `noinline` are accepted for Triton's sake, and have no effect.
+    `debug` and those after it are accepted for Triton's sake, and have no effect.
     """
     if fn is None:
         return functools.partial(
@@ -40,7 +42,7 @@ def jit(
     if source is None:
         return Kernel(KernelSource(fn), do_not_specialize or (), do_not_specialize_on_alignment or ())
     if hasattr(fn, "configs"):
-        return Autotuner(jit(fn.fn), fn.configs, fn.keys, fn.early_config_prune, fn.reset_to_zero)
+        return Autotuner(jit(fn.fn), fn.configs, fn.keys, fn.early_config_prune, fn.reset_to_zero, fn)
     if hasattr(fn, "values"):
         return Heuristics(jit(fn.fn), fn.values)
     theirs = getattr(fn, "kwargs", None) or vars(fn)  # Triton's interpreter keeps its options in `kwargs`

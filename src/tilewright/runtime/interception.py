@@ -13,6 +13,7 @@ from typing import Any
 
 from tilewright.errors import LaunchError
 from tilewright.frontend import KernelSource
+from tilewright.runtime.arguments import placeholders
 from tilewright.runtime.decorator import jit
 from tilewright.runtime.kernel import CompiledKernel
 
@@ -127,6 +128,8 @@ def _warm_up(kernel: Any, /, *args: Any, grid: Any, **kwargs: Any) -> Any:
 
 
 def _run(kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+    if warmup:
+        args, kwargs = placeholders(args, kwargs)
     if warmup or _observers:
         compiled, record = kernel.prepare(grid, args, kwargs)
         for observe in list(_observers):

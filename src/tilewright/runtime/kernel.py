@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from tilewright.backends import get_target
@@ -28,6 +28,7 @@ from tilewright.runtime.arguments import (
     Policy,
     Specialization,
     constant_key,
+    placeholders,
     resolve_grid,
     specialize,
 )
@@ -137,8 +138,8 @@ class Kernel(Launchable):
         return f"<kernel {self.name} at {self.source.loc}>"
 
     def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> CompiledKernel:
-        """Compiles what this launch would run."""
-        return self.prepare(grid, args, kwargs)[0]
+        """Compiles what this launch would run. A torch dtype may stand for an array of it."""
+        return self.prepare(grid, *placeholders(args, kwargs))[0]
 
     def lower(self, signature: Signature, constexprs: Mapping[str, Any] | None = None) -> Function:
         """The simplified IR, assuming nothing about the run-time arguments but their types."""
@@ -182,6 +183,9 @@ class Kernel(Launchable):
         return replace(lowered, function=run_passes(lowered.function, *passes))
 
     def _declared(self, signature: Signature, constexprs: Mapping[str, Any]) -> Specialization:
+        if not isinstance(signature, Mapping) or not isinstance(constexprs, Mapping):
+            message = "signature and constexprs must be dicts by parameter name, such as {'x': '*fp32'}"
+            raise CompileError(message, self.source.loc)
         if unknown := sorted({*signature, *constexprs} - set(self.arg_names)):
             message = f"{self.name} has no parameter '{unknown[0]}'; it has {', '.join(self.arg_names)}"
             raise CompileError(message, self.source.loc)
@@ -247,6 +251,16 @@ class CompiledKernel(Launchable):
     @property
     def runs_on(self) -> str:
         return self.executable.runs_on
+
+    def __getattr__(self, name: str) -> Any:
+        """Host code sizes persistent grids by these of Triton's attributes. They are nominal, and never 0."""
+        if name == "metadata":
+            options = {"num_warps": 4, "num_stages": 3, "num_ctas": 1} | self.options
+            return SimpleNamespace(name=self.name, shared=1024, **options)
+        nominal = {"n_regs": 32, "n_spills": 0, "n_max_threads": 1024, "_init_handles": lambda: None}
+        if name not in nominal:
+            raise AttributeError(f"a compiled kernel has no '{name}'; its code is in .ir and .source")
+        return nominal[name]
 
     def named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) == len(self.kernel.arg_names):  # as Triton's handles are called: with the constexprs

@@ -13,7 +13,7 @@ from tilewright.backends.base import LaunchRecord
 from tilewright.buffers import Buffer, describe, is_array, is_torch_tensor
 from tilewright.errors import CompileError, LaunchError
 from tilewright.runtime import context
-from tilewright.runtime.arguments import constant_key
+from tilewright.runtime.arguments import constant_key, placeholders
 from tilewright.runtime.kernel import CompiledKernel, Kernel
 
 _TIMING_SECONDS = 0.02  # for each configuration
@@ -70,7 +70,7 @@ class Wrapper:
         return self.fn.prepare(grid, args, self.completed(grid, args, kwargs))
 
     def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> CompiledKernel:
-        return self.prepare(grid, args, kwargs)[0]
+        return self.prepare(grid, *placeholders(args, kwargs))[0]
 
     def _given(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**dict(zip(self.arg_names, args)), **kwargs}
@@ -95,11 +95,13 @@ class Autotuner(Wrapper):
         key: Sequence[str],
         prune: Callable[..., Sequence[Any]] | None,
         reset_to_zero: Sequence[str],
+        original: Any = None,
     ) -> None:
         super().__init__(fn)
         self.configs, self.keys = list(configs) or [Config({})], key
         self.prune, self.reset_to_zero = prune, reset_to_zero
         self.best_config: Any = None
+        self.original = original  # Triton's autotuner, whose users read `best_config` there
         self.cache: dict[Any, Any] = {}
 
     def completed(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -115,6 +117,8 @@ class Autotuner(Wrapper):
             else:
                 config = self.cache[key] = self._fastest(candidates, grid, args, kwargs)
         self.best_config = config
+        if self.original is not None:
+            self.original.best_config = config
         if config.pre_hook:
             config.pre_hook(given | config.all_kwargs())
         return kwargs | config.all_kwargs()
@@ -211,10 +215,12 @@ def autotune(
     restore_value: Sequence[str] | None = None,
     warmup: float | None = None,
     rep: float | None = None,
+    use_cuda_graph: bool = False,
+    cache_results: bool = False,
 ) -> Callable[[Any], Autotuner]:
     """Times each configuration once for each new value of the `key` arguments, and keeps the fastest.
 
-    Whatever the trial runs write is restored, so `restore_value` is implied. `warmup` and `rep` are ignored.
+    Whatever the trial runs write is restored, so `restore_value` is implied. Those after it are ignored.
     """
     prune = (prune_configs_by or {}).get("early_config_prune")
     return lambda fn: Autotuner(fn, configs, key, prune, reset_to_zero or ())
