@@ -75,3 +75,19 @@ def test_a_failed_assertion():
     with pytest.raises(tw.KernelFault, match="'positive' failed") as caught:
         kernel[(1,)](np.array([1, 1, 0, 1]))
     assert caught.value.index == 2
+
+
+def test_a_race_under_a_lock_says_how_to_allow_it(monkeypatch):
+    @tw.jit
+    def count(total, lock):
+        while tl.atomic_cas(lock, 0, 1) == 1:
+            pass
+        tl.store(total, tl.load(total) + 1)
+        tl.atomic_xchg(lock, 0)
+
+    with tw.target("cpu_sim"):
+        with pytest.raises(tw.KernelFault, match="TILEWRIGHT_RACES=off"):
+            count[(3,)](np.zeros(1), np.zeros(1, np.int32))
+        monkeypatch.setenv("TILEWRIGHT_RACES", "off")
+        count[(3,)](total := np.zeros(1), np.zeros(1, np.int32))
+    assert total == 3

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+import tilewright as tw
 from tilewright.ops import add_rms_norm, rms_norm, rope, softmax, write_kv
 from tilewright.tolerances import assert_close
 
@@ -89,3 +91,17 @@ def test_bad_arguments():
         with pytest.raises(error, match=message):
             call()
     assert not k_cache.any()
+
+
+@pytest.mark.parametrize("op", [softmax, lambda x: tw.ops.swiglu(x, x), lambda x: rms_norm(x, x)])
+def test_arrays_that_no_kernel_can_take(op):
+    packed = np.zeros(4, [("value", "f4"), ("flag", "u1")])["value"]
+    for x, message in [
+        (torch.ones(4, device="meta"), "meta"),
+        (torch.ones(4).to_sparse(), "dense"),
+        (packed, "multiples"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            op(x)
+    with pytest.raises(TypeError, match="takes the array itself"):
+        op(tw.Tensor(np.ones(4)))

@@ -240,3 +240,15 @@ def test_loops_and_their_variables_stay_inside():
 
     with pytest.raises(ValueError, match="outside its loop"):
         leaks(Tensor(None, (2, 4, 4), DType.I32)).compile("cpu_sim")
+
+
+def test_operators_on_a_loop_variable():
+    seen = []
+    tw.for_each(
+        3, lambda i: tw.host_task(lambda *n: seen.append(n), args=[1 << i, 8 >> i])
+    ).compile().execute()
+    assert seen == [(1, 8), (2, 4), (4, 2)]
+    for misuse in (lambda i: ~(i == 1), lambda i: 1 / i, lambda i: 2**i):
+        with pytest.raises(tw.Error, match="inside the kernel") as caught:
+            tw.for_each(3, misuse)
+        assert caught.value.file == __file__

@@ -68,9 +68,15 @@ def layout_of(name: str, x: Any) -> Layout:
     if layout := _by_key.get(key := native.layout_key(x)):
         return layout
     if isinstance(x, np.ndarray):
+        if not x.flags.aligned:
+            raise ValueError(f"the address and strides of {name} must be multiples of {x.itemsize} bytes")
         layout = _layout(x.shape, x.strides, x.dtype, None)
     elif (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        if not (x.is_cpu or x.is_cuda) or x.layout is not torch.strided:
+            raise ValueError(f"{name} must be dense and on a CPU or GPU, not {x.layout} on '{x.device}'")
         layout = _layout(x.shape, x.stride(), x.dtype, x.device)
+    elif hasattr(x, "subscripts"):
+        raise TypeError(f"{name} is a tw.Tensor, but an op takes the array itself, even inside a workload")
     else:
         raise TypeError(f"{name} must be a NumPy array or a torch tensor, not a {type(x).__name__}")
     if layout is None:

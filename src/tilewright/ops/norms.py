@@ -138,8 +138,8 @@ def _normalise(arrays: tuple[Any, ...], weight: Any, eps: float) -> None:
     one_device(x=layouts[1], weight=weights)
     if weights.shape != layouts[1].shape[-1:]:
         raise ValueError(f"weight must have the shape {layouts[1].shape[-1:]}, not {weights.shape}")
-    if not float(eps) >= 0:
-        raise ValueError(f"eps must not be negative, but it is {eps}")
+    if eps is None or not float(eps) >= 0:
+        raise ValueError(f"eps must be a number that is not negative, but it is {eps}")
     cover = _cover(*layouts)
     rms_norm_rows[cover.grid](
         arrays, weight, weights.strides[0], float(eps), *cover.arguments, num_warps=cover.warps

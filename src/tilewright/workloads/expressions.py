@@ -75,13 +75,23 @@ class Expr:
     __and__, __rand__ = _operator(operator.and_), _operator(operator.and_, True)
     __or__, __ror__ = _operator(operator.or_), _operator(operator.or_, True)
     __xor__, __rxor__ = _operator(operator.xor), _operator(operator.xor, True)
-    __lshift__, __rshift__ = _operator(operator.lshift), _operator(operator.rshift)
+    __lshift__, __rlshift__ = _operator(operator.lshift), _operator(operator.lshift, True)
+    __rshift__, __rrshift__ = _operator(operator.rshift), _operator(operator.rshift, True)
     __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __hash__: Any = None
 
     def __neg__(self) -> Expr:
         return self * -1
+
+    def _unsupported(self, *others: Any) -> NoReturn:
+        raise WorkloadError(
+            "a loop variable or a symbol takes + - * // % & | ^ and comparisons; "
+            "negate a condition with `== 0`, and do other arithmetic inside the kernel",
+            calling_line(),
+        )
+
+    __invert__ = __abs__ = __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _unsupported
 
     def __bool__(self) -> NoReturn:
         raise WorkloadError(

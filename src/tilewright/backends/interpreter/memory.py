@@ -137,6 +137,8 @@ class Memory:
         if race is None:
             return
         problem = f"races with {race.other_access} in program {self._coordinates(race.other_program)}"
+        if any(OPS[other.name].reads and OPS[other.name].writes for other in self.origins):
+            problem += "; if a lock or a counter made of atomics orders them, set TILEWRIGHT_RACES=off"
         fault = self._fault(op, int(addresses[race.lane]), problem)
         if self.on_race == "error":
             raise fault
