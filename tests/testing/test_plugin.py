@@ -54,6 +54,29 @@ def test_autograd():
     assert torch.cuda.get_device_properties(0).multi_processor_count > 0
     assert triton.runtime.driver.active.get_current_target().backend == "cuda"
 
+def test_copies_are_made_where_a_gpu_would_make_them():
+    def doubled(x):
+        double[(1,)](x, 3, BLOCK=128)
+
+    host = torch.ones(3)
+    for moved in (host.to(DEVICE), torch.as_tensor(host.numpy(), device="cuda"), host.to(host.cuda().device)):
+        doubled(moved)
+    derived = torch.zeros(3, device="cuda") + 1
+    saved = derived.to("cpu")
+    for same in (derived.cuda(), derived.to(derived.device), derived.to(DEVICE)):
+        doubled(same)
+    assert (host.sum(), saved.sum(), derived.sum()) == (3, 3, 24)
+
+    @torch.library.custom_op("project::twos", mutates_args=(), device_types="cuda")
+    def twos(x: torch.Tensor) -> torch.Tensor:
+        doubled(out := torch.ones(3, device="cuda"))
+        return out
+
+    with torch.random.fork_rng(), torch.cuda.nvtx.range("twos"), torch.cuda.stream(torch.cuda.current_stream()):
+        assert twos(derived).sum() == 6 and isinstance(torch.default_generator, torch.Generator)
+    with pytest.raises(triton.CompilationError):
+        double[(1,)](derived, 3, BLOCK=2**21)
+
 def test_out_of_bounds():
     double[(1,)](torch.zeros(100, device="cuda"), 101, BLOCK=128)
 
@@ -80,14 +103,14 @@ def run_pytest(folder, *options):
 
 def test_on_the_cpu_with_a_check(tmp_path):
     output = run_pytest(tmp_path, "--tilewright=cpu", "--tilewright-check=ascend_npu", "-k", "not bounds")
-    assert "3 passed, 2 skipped" in output, output
+    assert "4 passed, 2 skipped" in output, output
     assert "no CUDA streams" in output and "no CUDA graphs" in output
     assert "double(*fp32, BLOCK=131072)\n    overflows" in output and "1 of 2 kernel variants fit" in output
 
 
 def test_the_interpreter_finds_a_fault(tmp_path):
     output = run_pytest(tmp_path, "--tilewright=cpu_sim")
-    assert "1 failed, 3 passed, 2 skipped" in output and "x[100] is out of bounds" in output, output
+    assert "1 failed, 4 passed, 2 skipped" in output and "x[100] is out of bounds" in output, output
 
 
 def test_an_unknown_target(tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
+import functools
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -12,10 +12,12 @@ import pytest
 import torch
 import torch.utils._device
 import triton
+import triton.compiler.errors
 import triton.testing
 from triton.backends.compiler import GPUTarget
 
-_CPU = torch.device("cpu")
+from tilewright.errors import CompileError
+from tilewright.testing.devices import GPU, OnTheCpu, names_a_gpu
 
 # An Ampere card: new enough for bf16, and old enough that libraries take their portable paths.
 _PROPERTIES = SimpleNamespace(
@@ -32,7 +34,7 @@ _PROPERTIES = SimpleNamespace(
     shared_memory_per_multiprocessor=164 << 10,
     L2_cache_size=40 << 20,
 )
-_STREAM = SimpleNamespace(cuda_stream=0, device=_CPU, synchronize=lambda: None, query=lambda: True)
+_STREAM = SimpleNamespace(cuda_stream=0, device=GPU, synchronize=lambda: None, query=lambda: True)
 
 _ANSWERS: dict[str, Any] = {
     **dict.fromkeys(["is_available", "is_bf16_supported"], True),
@@ -54,7 +56,7 @@ _DRIVER = SimpleNamespace(
     get_current_device=lambda: 0,
     set_current_device=lambda device: None,
     get_current_stream=lambda device=None: 0,
-    get_active_torch_device=lambda: _CPU,
+    get_active_torch_device=lambda: GPU,
     get_device_interface=lambda: torch.cuda,
     utils=SimpleNamespace(
         get_device_properties=lambda device: {
@@ -65,39 +67,6 @@ _DRIVER = SimpleNamespace(
         }
     ),
 )
-
-
-def _names_a_gpu(device: Any) -> bool:
-    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
-
-
-class _OnTheCpu(torch.overrides.TorchFunctionMode):
-    """A move between devices still copies, so a test's reference is safe from a kernel that works in place."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.moved: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that were asked for on the GPU
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
-        if func in (torch.Tensor.cpu, torch.Tensor.pin_memory):
-            return args[0].clone()
-        if func is torch.Tensor.cuda:
-            func, args, kwargs = torch.Tensor.to, (args[0], "cuda"), {}
-        if func is torch.Tensor.to and len(args) > 1 and _names_a_gpu(args[1]):
-            args = (args[0], _CPU, *args[2:])
-        elif func is torch._C._nn._parse_to and args and _names_a_gpu(args[0]):
-            return func(_CPU, *args[1:], **kwargs)
-        elif _names_a_gpu(kwargs.get("device")):
-            kwargs["device"] = _CPU
-        else:
-            return func(*args, **kwargs)
-        result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.layout is torch.strided:
-            if func is torch.Tensor.to and result is args[0] and result.untyped_storage() not in self.moved:
-                result = result.clone()
-            self.moved.add(result.untyped_storage())
-        return result
 
 
 def _skipping(what: str) -> type:
@@ -120,17 +89,37 @@ class _AnyDevice(contextlib.nullcontext[None]):
 
 @contextlib.contextmanager
 def pretend_to_have_a_gpu(patch: pytest.MonkeyPatch) -> Iterator[None]:
-    mode, generator = _OnTheCpu(), torch.Generator
+    mode, generator = OnTheCpu(), torch.Generator
     backward, default_device = (
         torch.autograd.function.BackwardCFunction.apply,
         torch.utils._device.DeviceContext.__init__,
     )
 
+    register_kernel = torch.library.CustomOpDef.register_kernel
+
     def backward_in_mode(self: Any, *args: Any) -> Any:
         with mode:  # torch leaves the mode for the length of a call, and `backward()` is one call
             return backward(self, *args)
 
-    class Generator(generator):  # type: ignore[misc, valid-type]
+    def register_in_mode(self: Any, device_types: Any, fn: Any = None, /) -> Any:
+        """A custom op's body runs inside one call too. One that is only for the GPU becomes the CPU's."""
+        if fn is None:
+            return functools.partial(register_in_mode, self, device_types)
+
+        @functools.wraps(fn)
+        def in_mode(*args: Any, **kwargs: Any) -> Any:
+            with mode:
+                return fn(*args, **kwargs)
+
+        is_gpus = device_types in ("cuda", ["cuda"], ("cuda",))
+        register_kernel(self, "cpu" if is_gpus else device_types, in_mode)
+        return fn
+
+    class AnyGenerator(type(generator)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, generator)
+
+    class Generator(generator, metaclass=AnyGenerator):  # type: ignore[misc, valid-type]
         def __new__(cls, device: Any = None) -> Any:
             return generator.__new__(cls)
 
@@ -140,14 +129,24 @@ def pretend_to_have_a_gpu(patch: pytest.MonkeyPatch) -> Iterator[None]:
         patch.setattr(torch.cuda, name, _skipping(f"CUDA {what}"))
     for name in ("do_bench", "do_bench_cudagraph"):
         patch.setattr(triton.testing, name, _skipping("GPU timers"))
-    patch.setattr(torch.cuda, "device", _AnyDevice)
+    for name in ("device", "device_of", "_DeviceGuard", "stream"):
+        patch.setattr(torch.cuda, name, _AnyDevice)
+    for name in ("range_push", "range_pop", "mark"):
+        patch.setattr(torch.cuda.nvtx, name, _answering(0))
+    for module in (triton, triton.compiler, triton.compiler.errors):
+        patch.setattr(module, "CompilationError", CompileError)
+    patch.setattr(triton.compiler.errors, "CompileTimeAssertionFailure", CompileError)
+    patch.setattr(torch.cuda, "get_rng_state", lambda device=None: torch.get_rng_state())
+    patch.setattr(torch.cuda, "set_rng_state", lambda state, device=None: torch.set_rng_state(state))
+    patch.setattr(torch.accelerator, "synchronize", _answering(None))
+    patch.setattr(torch.library.CustomOpDef, "register_kernel", register_in_mode)
     patch.setattr(torch, "Generator", Generator)
     patch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     patch.setattr(torch.autograd.function.BackwardCFunction, "apply", backward_in_mode)
     patch.setattr(
         torch.utils._device.DeviceContext,
         "__init__",
-        lambda self, device: default_device(self, _CPU if _names_a_gpu(device) else device),
+        lambda self, device: default_device(self, GPU if names_a_gpu(device) else device),
     )
     patch.setattr(triton.runtime.driver, "_active", _DRIVER)
     with mode:
