@@ -270,7 +270,7 @@ def test_unchecked_faults_stay_in_bounds(fault, monkeypatch):
         (lambda c: {"q": c.q[..., :16]}, ValueError, "k_cache has the shape"),
         (lambda c: {"v_cache": c.v_cache[:, :, :1]}, ValueError, "v_cache has the shape"),
         (lambda c: {"v_cache": c.v_cache.half()}, TypeError, "v_cache has the dtype float16"),
-        (lambda c: {"k_cache": c.k_cache.to("meta")}, ValueError, "k_cache is on meta"),
+        (lambda c: {"k_cache": c.k_cache.to("meta")}, ValueError, "k_cache .*meta"),
         (lambda c: {"kv_indices": c.kv_indices.short()}, TypeError, "int32 or int64"),
         (lambda c: {"kv_indptr": c.kv_indptr[1:]}, ValueError, "needs 3"),
         (lambda c: {"window": 0}, ValueError, "window must be at least 1"),
@@ -329,3 +329,11 @@ def test_many_small_items_are_left_uncut(device):
     attention = attention_for(case, num_cus=2)
     check(case, attention)
     assert "0 items split" in attention.draw_plan().rpartition("Prefill")[2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["k_cache", "kv_indices"])
+def test_arrays_left_on_the_host_are_refused(name):
+    case = vars(make_case([(1, 9)], "cuda"))
+    with pytest.raises(ValueError, match=f"{name} is on cpu"):
+        tw.ops.paged_attention(**case | {name: case[name].cpu()})

@@ -179,7 +179,11 @@ DATA_FAULTS = [
         ({"work_info": torch.zeros(7, 8, dtype=torch.int32)}, ValueError, "work_info is too short"),
         ({"work_info": torch.zeros(24, 7, dtype=torch.int32)}, ValueError, r"\[n, 8\]"),
         ({"reduce_partial_map": ints(0)}, ValueError, "reduce_partial_map is too short"),
-        ({"reduce_indptr": torch.zeros(7, dtype=torch.int32, device="meta")}, ValueError, "one device"),
+        (
+            {"reduce_indptr": torch.zeros(7, dtype=torch.int32, device="meta")},
+            ValueError,
+            "reduce_indptr .*meta",
+        ),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(change, error, message):

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def, assignment"
 """The kernels of a run: `attend` works through one share of a plan, and `merge_partials` ends split items.
 
 A tile's rows are a request's queries times the query heads of one KV head. Scores are in base 2. A running
@@ -6,6 +5,8 @@ softmax is (acc, peak, mass): the sums of weighted values and of weights, both r
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import tilewright.language as tl
 from tilewright.ops.attention.planning import (
@@ -42,35 +43,34 @@ NEVER = tl.constexpr(float("-inf"))
 
 
 @jit
-def _read(place):
+def _read(place: Any) -> Any:
     return tl.load(place).to(tl.int32)
 
 
 @jit
-def _finite(peak):
+def _finite(peak: Any) -> Any:
     """What to subtract from scores: a row that has seen no key must give 0, not NaN."""
     return tl.where(peak == NEVER, 0.0, peak)
 
 
 @jit
-def _locate(first_token, row, kv_head, tokens, GROUP: tl.constexpr):
+def _locate(first_token: Any, row: Any, kv_head: Any, tokens: Any, GROUP: tl.constexpr) -> Any:
     """Each row's token and query head, and whether q has that token."""
     token = first_token + row // GROUP
     return token, kv_head * GROUP + row % GROUP, (token >= 0) & (token < tokens)
 
 
 @jit
-def _finish(state, token, head, live, results, sinks):
+def _finish(state: Any, token: Any, head: Any, live: Any, results: Any, sinks: Any) -> None:
     acc, peak, mass = state
     out, token_stride, head_stride, dim_stride, lse, heads = results
+    shrink: Any = 1.0
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
         top = tl.maximum(peak, sink)
         shrink = tl.exp2(peak - _finite(top))
         mass = mass * shrink + tl.exp2(sink - _finite(top))
         peak = top
-    else:
-        shrink = 1.0
     rows = out + token * token_stride + head * head_stride
     places = rows[:, None] + tl.arange(0, acc.shape[1])[None, :] * dim_stride
     tl.store(places, acc * tl.where(mass == 0, 0.0, shrink / mass)[:, None], live[:, None])
@@ -79,13 +79,13 @@ def _finish(state, token, head, live, results, sinks):
 
 
 @jit
-def _within(index, low, high):
+def _within(index: Any, low: Any, high: Any) -> Any:
     """low <= index < high, in one comparison."""
     return (index - low).to(tl.uint32) < tl.maximum(high - low, 0).to(tl.uint32)
 
 
 @jit
-def _page_numbers(page_list, listed, block, KEYS: tl.constexpr, PAGE: tl.constexpr):
+def _page_numbers(page_list: Any, listed: Any, block: Any, KEYS: tl.constexpr, PAGE: tl.constexpr) -> Any:
     if KEYS % PAGE == 0:
         index = block * (KEYS // PAGE) + tl.arange(0, KEYS) // PAGE
     else:
@@ -94,7 +94,7 @@ def _page_numbers(page_list, listed, block, KEYS: tl.constexpr, PAGE: tl.constex
 
 
 @jit
-def _places(cache, page, slot, SIZE: tl.constexpr):
+def _places(cache: Any, page: Any, slot: Any, SIZE: tl.constexpr) -> Any:
     head, page_stride, slot_stride, dim_stride = cache
     rows = page * page_stride + slot * slot_stride
     return head + rows[:, None] + tl.arange(0, SIZE)[None, :] * dim_stride
@@ -102,9 +102,10 @@ def _places(cache, page, slot, SIZE: tl.constexpr):
 
 @jit
 def _attend_blocks(
-    q_places, live, keys, values, pages, start, stop, bounds, scale, softcap, RISING: tl.constexpr,
-    V_SIZE: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, PEEL: tl.constexpr,
-):  # fmt: skip
+    q_places: Any, live: Any, keys: Any, values: Any, pages: Any, start: Any, stop: Any, bounds: Any,
+    scale: Any, softcap: Any, RISING: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
+    KEYS: tl.constexpr, PEEL: tl.constexpr,
+) -> Any:  # fmt: skip
     """The running softmax of one tile over the blocks of keys from `start` to `stop`."""
     ROWS: tl.constexpr = live.shape[0]
     page_list, listed, last_page = pages
@@ -147,35 +148,34 @@ def _attend_blocks(
 
 
 @jit
-def _partial_places(partials, slot, row, ROWS: tl.constexpr, V_SIZE: tl.constexpr):
+def _partial_places(partials: Any, slot: Any, row: Any, ROWS: tl.constexpr, V_SIZE: tl.constexpr) -> Any:
     """Where a row's acc starts, and where its peak and its mass lie."""
     own = partials + slot * (ROWS * (V_SIZE + 2))
     return own + row * V_SIZE, own + ROWS * V_SIZE + row, own + ROWS * (V_SIZE + 1) + row
 
 
 @jit
-def _read_cut(table, width, share, programs):
+def _read_cut(table: Any, width: Any, share: Any, programs: Any) -> Any:
     cut = table + tl.minimum(share, programs)
     return _read(cut + CUT_ITEM * width), _read(cut + CUT_BLOCK * width)
 
 
 @jit(do_not_specialize=["programs", "kv_indices", "sinks", "width", "tokens", "last_page"])
 def attend(
-    table, partials, programs, kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap, width,
-    tokens, last_page,
-    q_token_stride, q_head_stride, q_dim_stride,
-    k_page_stride, k_slot_stride, k_head_stride, k_dim_stride,
-    v_page_stride, v_slot_stride, v_head_stride, v_dim_stride,
-    out_token_stride, out_head_stride, out_dim_stride,
-    RISING: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, K_SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PEEL: tl.constexpr,
-):  # fmt: skip
+    table: Any, partials: Any, programs: Any, kv_indices: Any, q: Any, k_cache: Any, v_cache: Any, out: Any,
+    lse: Any, sinks: Any, scale: Any, softcap: Any, width: Any, tokens: Any, last_page: Any,
+    q_token_stride: Any, q_head_stride: Any, q_dim_stride: Any, k_page_stride: Any, k_slot_stride: Any,
+    k_head_stride: Any, k_dim_stride: Any, v_page_stride: Any, v_slot_stride: Any, v_head_stride: Any,
+    v_dim_stride: Any, out_token_stride: Any, out_head_stride: Any, out_dim_stride: Any, RISING: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, PEEL: tl.constexpr,
+) -> None:  # fmt: skip
     """RISING says that `scale` is positive. With PEEL, blocks that every row sees whole skip the mask."""
     share = tl.program_id(0)
     tiles, causal, window = _read(table + TILES), _read(table + CAUSAL), _read(table + WINDOW)
     first_item, first_cut = _read_cut(table, width, share, programs)
     end_item, end_cut = _read_cut(table, width, share + 1, programs)
-    step = 1
+    step = tl.full([], 1, tl.int32)
     if _read(table + UNCUT) != 0:
         first_item, end_item, step = share, tiles * (HEADS // GROUP), tl.num_programs(0)
 
@@ -223,9 +223,9 @@ def attend(
 
 @jit
 def _merge_groups(
-    table, partials, width, tokens, results, sinks, GROUP: tl.constexpr, V_SIZE: tl.constexpr,
-    SIZES: tl.constexpr,
-):  # fmt: skip
+    table: Any, partials: Any, width: Any, tokens: Any, results: Any, sinks: Any, GROUP: tl.constexpr,
+    V_SIZE: tl.constexpr, SIZES: tl.constexpr,
+) -> None:  # fmt: skip
     """SIZES is a tile's rows, then how many rows and how many partials to merge at once."""
     ROWS: tl.constexpr = SIZES[0]
     SLICE: tl.constexpr = min(SIZES[1], ROWS)
@@ -260,11 +260,11 @@ def _merge_groups(
 
 @jit(do_not_specialize=["sinks", "width", "tokens", "owns_out"])
 def merge_partials(
-    decode_table, decode_partials, prefill_table, prefill_partials, out, lse, sinks, width, tokens, owns_out,
-    out_token_stride, out_head_stride, out_dim_stride,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, V_SIZE: tl.constexpr, DECODE: tl.constexpr,
+    decode_table: Any, decode_partials: Any, prefill_table: Any, prefill_partials: Any, out: Any, lse: Any,
+    sinks: Any, width: Any, tokens: Any, owns_out: Any, out_token_stride: Any, out_head_stride: Any,
+    out_dim_stride: Any, HEADS: tl.constexpr, GROUP: tl.constexpr, V_SIZE: tl.constexpr, DECODE: tl.constexpr,
     PREFILL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Also marks the tokens of no request as empty, but leaves them alone in an `out` of the caller's."""
     results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS)
     before = tl.minimum(tl.maximum(_read(decode_table + BATCH_START), 0), tokens)

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def, assignment"
 """The attention plan: one table for decode rows and one for prefill rows, made by one launch.
 
 An item is a tile with one KV head. All items lie end to end, head after head, and each program takes an
@@ -11,6 +10,8 @@ balances them as it starts them. Those that run together then read the same keys
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import tilewright.language as tl
 from tilewright.ops.planner.tiles import (
@@ -40,13 +41,13 @@ TABLE_ROWS = tl.constexpr(TILE_FIELDS + 8)
 
 @jit
 def _cut_shares(
-    table, width, tiles, units, heads, programs, uncut, group, tile_rows, overhead, margin,
-    BLOCK: tl.constexpr,
-):  # fmt: skip
+    table: Any, width: Any, tiles: Any, units: Any, heads: Any, programs: Any, uncut: Any, group: Any,
+    tile_rows: Any, overhead: Any, margin: Any, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """A cut within `margin` blocks of an item's end moves there, so that no partial is too small to pay."""
     total = heads * units
     shares = tl.minimum(tl.maximum(total // (overhead + margin), 1), programs)
-    groups, most_rows = 0, 0
+    groups, most_rows = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, programs + 1, BLOCK):
         cut = first + tl.arange(0, BLOCK)
         real = cut <= programs
@@ -86,10 +87,11 @@ def _cut_shares(
     ]
 )
 def plan_attention(
-    tables, qo_indptr, kv_indptr, context_lens, requests, listed_pages, causal, window, width, capacity,
-    most_decode_rows, decode_programs, prefill_programs, heads, page_size, GROUP: tl.constexpr,
-    DECODE: tl.constexpr, PREFILL: tl.constexpr, SMALL: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    tables: Any, qo_indptr: Any, kv_indptr: Any, context_lens: Any, requests: Any, listed_pages: Any,
+    causal: Any, window: Any, width: Any, capacity: Any, most_decode_rows: Any, decode_programs: Any,
+    prefill_programs: Any, heads: Any, page_size: Any, GROUP: tl.constexpr, DECODE: tl.constexpr,
+    PREFILL: tl.constexpr, SMALL: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Program 0 plans the decode rows, and program 1 the rest.
 
     Each kind has (rows, keys, overhead, margin). Items are small if SMALL of the dearest fit in a share.

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def"
 """Merges attention results that were computed over separate sets of keys."""
 
 from __future__ import annotations
@@ -17,7 +16,7 @@ _ROWS = 8
 
 
 @jit
-def _load_state(state, token, head, live, SIZE: tl.constexpr):
+def _load_state(state: Any, token: Any, head: Any, live: Any, SIZE: tl.constexpr) -> Any:
     """An empty row's values may be anything, so they are not read."""
     out, token_stride, head_stride, dim_stride, lse, lse_token_stride, lse_head_stride = state
     log_mass = tl.load(lse + token * lse_token_stride + head * lse_head_stride, live, float("-inf"))
@@ -30,7 +29,10 @@ def _load_state(state, token, head, live, SIZE: tl.constexpr):
 
 
 @jit(do_not_specialize=["rows", "heads"])
-def merge_two(first, second, out, lse, rows, heads, SIZE: tl.constexpr, ROWS: tl.constexpr):
+def merge_two(
+    first: Any, second: Any, out: Any, lse: Any, rows: Any, heads: Any, SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = row < rows
     values, log_mass = _load_state(first, row // heads, row % heads, live, SIZE)
@@ -83,9 +85,9 @@ def merge_states(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]:
     lse = arrays.empty((tokens, heads), types.fp32, first.device, first.is_torch)
     narrow = len(outs) > 2 and first.dtype is not types.fp32
     running = arrays.empty(first.shape, types.fp32, first.device) if narrow else out  # so it rounds once
-    merged, *rest = map(_state, outs, lses)
-    seconds: Sequence[Any] = rest or [None]
-    for k, state in enumerate(seconds, 1):
+    states: list[Any] = list(map(_state, outs, lses))
+    merged, *rest = states
+    for k, state in enumerate(rest or [None], 1):
         into = running if k < len(rest) else out
         merge_two[(cdiv(tokens * heads, _ROWS),)](
             merged, state, into, lse, tokens * heads, heads, size, _ROWS

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def"
 """The kernels of `get_ps_metadata_v1`: prefix sums over the tiles, then one program for each compute unit.
 
 A piece is what a tile and a share have in common. A tile of several pieces is split, and its pieces are
@@ -6,6 +5,8 @@ partials. Nothing passes from one compute unit to the next: each finds its piece
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import tilewright.language as tl
 from tilewright.ops.planner.tiles import (
@@ -34,14 +35,14 @@ TABLE_ROWS, TOTALS = TILE_FIELDS + 4, 5
 
 
 @jit
-def _count_pieces(starts, real, units, shares):
+def _count_pieces(starts: Any, real: Any, units: Any, shares: Any) -> Any:
     start, end = tl.load(starts, real), tl.load(starts + 1, real)
     pieces = share_owner(end - 1, units, shares) - share_owner(start, units, shares) + 1
     return tl.where(end > start, pieces, 0).to(tl.int32)
 
 
 @jit
-def _number(places, counts, before, real):
+def _number(places: Any, counts: Any, before: Any, real: Any) -> Any:
     """Continues an exclusive prefix sum, and returns its new total."""
     tl.store(places, before + tl.cumsum(counts, 0) - counts, real)
     return before + tl.sum(counts, 0)
@@ -54,9 +55,9 @@ def _number(places, counts, before, real):
     ]
 )
 def number_pieces(
-    table, qo_indptr, kv_indptr, context_lens, width, capacity, requests, shares, tile_tokens, unit_keys,
-    page_size, causal, BLOCK: tl.constexpr,
-):  # fmt: skip
+    table: Any, qo_indptr: Any, kv_indptr: Any, context_lens: Any, width: Any, capacity: Any, requests: Any,
+    shares: Any, tile_tokens: Any, unit_keys: Any, page_size: Any, causal: Any, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     no_limit = 2**31 - 1
     batch = (qo_indptr, kv_indptr, context_lens, requests, no_limit)
     tiles, units, _ = list_tiles(
@@ -89,7 +90,7 @@ def number_pieces(
 
 
 @jit
-def _fill(buffer, start, stop, value):
+def _fill(buffer: Any, start: Any, stop: Any, value: Any) -> None:
     """This program's part of buffer[start:stop] = value."""
     for first in range(start + tl.program_id(0) * 512, stop, tl.num_programs(0) * 512):
         i = first + tl.arange(0, 512)
@@ -112,10 +113,11 @@ def _fill(buffer, start, stop, value):
     ]
 )
 def write_metadata(
-    table, work_indptr, work_info, reduce_indptr, final_map, partial_map, width, info_size, indptr_size,
-    final_size, partial_size, shares, cluster_heads, head_width, tile_tokens, unit_keys, unit_pages,
+    table: Any, work_indptr: Any, work_info: Any, reduce_indptr: Any, final_map: Any, partial_map: Any,
+    width: Any, info_size: Any, indptr_size: Any, final_size: Any, partial_size: Any, shares: Any,
+    cluster_heads: Any, head_width: Any, tile_tokens: Any, unit_keys: Any, unit_pages: Any,
     BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     unit = tl.program_id(0)
     cluster, share = unit // shares, unit % shares
     tiles, units, pieces = (

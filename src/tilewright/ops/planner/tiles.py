@@ -1,10 +1,11 @@
-# mypy: disable-error-code="no-untyped-def"
 """The device code that every plan starts from: list the query tiles, lay their costs end to end, cut shares.
 
 A plan is an int64 table. Its first row holds totals, and each further row one field of every tile.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import tilewright.language as tl
 from tilewright.runtime.decorator import jit
@@ -25,7 +26,7 @@ TILE_FIELDS = 10
 
 
 @jit
-def last_at_most(values, count, x):
+def last_at_most(values: Any, count: Any, x: Any) -> Any:
     """For each lane of x, the last of `count` ascending values that is at most x. The first must be."""
     found = tl.zeros(x.shape, tl.int32)
     span = count
@@ -37,13 +38,13 @@ def last_at_most(values, count, x):
 
 
 @jit
-def share_start(share, total, shares):
+def share_start(share: Any, total: Any, shares: Any) -> Any:
     """Where a share begins, when `total` units are dealt out evenly, the longer shares first."""
     return share * (total // shares) + tl.minimum(share, total % shares)
 
 
 @jit
-def share_owner(position, total, shares):
+def share_owner(position: Any, total: Any, shares: Any) -> Any:
     short = total // shares
     longer = total % shares
     past_longer = position - longer * (short + 1)
@@ -51,7 +52,7 @@ def share_owner(position, total, shares):
 
 
 @jit
-def visible_keys(query, queries, context, causal, window):
+def visible_keys(query: Any, queries: Any, context: Any, causal: Any, window: Any) -> Any:
     """The half-open range of keys that a query sees. The last query lines up with the last key."""
     up_to_itself = context - queries + query + 1
     return tl.maximum(up_to_itself, window) - window, tl.where(causal != 0, up_to_itself, context)
@@ -59,9 +60,9 @@ def visible_keys(query, queries, context, causal, window):
 
 @jit
 def list_tiles(
-    table, width, capacity, batch, page_size, tiling, rows_taken, unit_keys, overhead, causal, window,
-    BLOCK: tl.constexpr,
-):  # fmt: skip
+    table: Any, width: Any, capacity: Any, batch: Any, page_size: Any, tiling: Any, rows_taken: Any,
+    unit_keys: Any, overhead: Any, causal: Any, window: Any, BLOCK: tl.constexpr,
+) -> Any:  # fmt: skip
     """Fills the table's tile rows, and returns the number of tiles, their total cost and the highest cost.
 
     Only requests whose number of rows lies in `rows_taken` get tiles. A tile costs `overhead` plus one
