@@ -218,3 +218,20 @@ def test_what_a_kernel_reads_from_outside_may_change_in_place(monkeypatch):
     assert launched() == {112}
     before = tw.cache_info().compiles
     assert launched() == {112} and tw.cache_info().compiles == before
+
+
+def test_slots_properties_and_array_items_are_watched():
+    class Settings:
+        __slots__ = ("scale",)
+        half = property(lambda self: self.scale / 2)
+
+    settings, table, out = Settings(), np.array([1, 2]), np.zeros(2)
+
+    @tw.jit
+    def kernel(out):
+        tl.store(out, settings.half)
+        tl.store(out + 1, table[1])
+
+    for settings.scale, table[1] in [(2, 2), (2, 2), (2, 2), (6, 2), (6, 2), (6, 5)]:
+        kernel[(1,)](out)
+        assert out.tolist() == [settings.half, table[1]]

@@ -187,7 +187,7 @@ class Expressions(ABC):
             holder = to_tensor(holder)
         if isinstance(index, Tensor) and not isinstance(holder, Tensor):
             raise CompileError(f"a tuple's index must be a compile-time constant, not {index!r}")
-        return adopt(holder[index])
+        return self.outside.item(holder, index)
 
     def _spread(self, nodes: Sequence[ast.expr]) -> list[Any]:
         values: list[Any] = []

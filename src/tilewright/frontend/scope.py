@@ -30,16 +30,18 @@ class Guard(NamedTuple):
         return getattr(self.holder, self.name, Guard) is self.value
 
 
-class _Contents:
-    """A list, dict or set can change and stay the same object, so a guard asks this instead."""
+class _Reading:
+    """What identity cannot watch, such as a list's items or a property, is read again by a guard."""
 
-    def __init__(self, container: Any) -> None:
-        self.container, self.items = container, _items_of(container)
+    def __init__(self, read: Callable[[], Any], keep_alive: Any = None) -> None:
+        self.read, self.first, self.keep_alive = read, read(), keep_alive
 
     @property
     def unchanged(self) -> bool:
-        now = _items_of(self.container)
-        return len(now) == len(self.items) and all(a is b for a, b in zip(now, self.items))
+        try:
+            return bool(self.read() == self.first)
+        except Exception:  # the next compile meets the same error, and gives it a line
+            return False
 
 
 def _items_of(container: Any) -> list[Any]:
@@ -93,6 +95,9 @@ class Outside:
         self.guards[id(holder), name] = Guard(holder, name, value)
         self._guard_inside(value)
 
+    def _reread(self, holder: Any, what: str, read: Callable[[], Any], keep_alive: Any = None) -> None:
+        self.guards[id(holder), what] = Guard(_Reading(read, keep_alive), "unchanged", True)
+
     def _guard_inside(self, value: Any) -> None:
         """Watches what a container holds, and what a plain function reads from outside itself."""
         if type(value).__name__ in ("constexpr", "ConstexprFunction"):
@@ -101,7 +106,7 @@ class Outside:
             return
         self._entered[id(value)] = value
         if isinstance(value, list | dict | set):
-            self.guards[id(value), "its contents"] = Guard(_Contents(value), "unchanged", True)
+            self._reread(value, "[:]", lambda: [*map(id, _items_of(value))], _items_of(value))
         if isinstance(value, tuple | list | dict):
             for item in _items_of(value):
                 self._guard_inside(item)
@@ -147,7 +152,19 @@ class Outside:
         value = getattr(holder, name)
         # A property or a method is made anew each time, so its identity says nothing.
         is_stored = hasattr(holder, "__dict__") and getattr(holder, name) is value
-        return self._watch(holder, name, value) if is_stored and not _is_ours(holder) else adopt(value)
+        if is_stored and not _is_ours(holder):
+            return self._watch(holder, name, value)
+        return self._computed(holder, f".{name}", lambda: getattr(holder, name))
+
+    def item(self, holder: Any, index: Any) -> Any:
+        return self._computed(holder, f"[{index!r}]", lambda: holder[index])
+
+    def _computed(self, holder: Any, what: str, read: Callable[[], Any]) -> Any:
+        value = adopt(read())
+        is_mutable = not _is_ours(holder) and not isinstance(holder, int | float | str | tuple | dict)
+        if is_mutable and isinstance(value, int | float | str | None):
+            self._reread(holder, what, lambda: repr(read()))
+        return value
 
 
 def _is_library(module: str | None) -> bool:
