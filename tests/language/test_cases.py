@@ -178,3 +178,18 @@ def test_a_mask_whose_arithmetic_wraps(device):
     out = torch.zeros(2, dtype=torch.int32, device=device)
     count[(1,)](torch.ones(512, dtype=torch.int32, device=device), out, 5)
     assert out.tolist() == [int(((torch.arange(512) * 16777259 + 5).int() < 1000).sum())] * 2
+
+
+@pytest.mark.parametrize("name", ["cpu_sim", "cpu"])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_block_pointer_reaches_the_end_of_a_huge_tensor(name, dtype):
+    @tw.jit
+    def mark(x, row, width):
+        start = tl.load(row) * width
+        window = tl.make_block_ptr(x, (start + 3,), (1,), (start,), (4,), (0,))
+        tl.store(window, tl.full((4,), 7, tl.int8), boundary_check=(0,))
+
+    x = np.zeros(2**31 + 4, np.int8)  # only the pages that are touched take memory
+    with tw.target(name):
+        mark[(1,)](x, np.array([2**11], dtype), 2**20)
+    assert x[-4:].tolist() == [7, 7, 7, 0]

@@ -10,7 +10,7 @@ from tilewright.ir import types
 from tilewright.language import memory
 from tilewright.language.constants import static_ints
 from tilewright.language.shapes import lane_index
-from tilewright.language.tensor import BlockType, Tensor, cast, to_tensor
+from tilewright.language.tensor import BlockType, Tensor, lift, to_tensor
 
 
 class BlockPointer(NamedTuple):
@@ -29,7 +29,7 @@ class BlockPointer(NamedTuple):
         return self.base.dtype
 
     def advance(self, offsets: Sequence[Any]) -> BlockPointer:
-        steps = _per_axis(offsets, self.block_shape, types.i32, "offsets")
+        steps = _per_axis(offsets, self.block_shape, "offsets")
         return self._replace(offsets=tuple(at + step for at, step in zip(self.offsets, steps)))
 
     def store(self, value: Any, *args: Any, **kwargs: Any) -> None:
@@ -40,7 +40,7 @@ class BlockPointer(NamedTuple):
         pointers, mask = self.base, None
         for axis, (extent, stride, offset) in enumerate(zip(self.shape, self.strides, self.offsets)):
             line = tuple(n if k == axis else 1 for k, n in enumerate(self.block_shape))
-            index = cast(offset + lane_index(line, axis), types.i64)
+            index = offset + lane_index(line, axis)
             pointers = pointers + index * stride
             if axis in checked_axes:
                 inside = (index >= 0) & (index < extent)
@@ -48,11 +48,11 @@ class BlockPointer(NamedTuple):
         return pointers, mask
 
 
-def _per_axis(values: Any, block_shape: tuple[int, ...], dtype: Any, what: str) -> tuple[Tensor, ...]:
+def _per_axis(values: Any, block_shape: tuple[int, ...], what: str) -> tuple[Tensor, ...]:
     scalars = [to_tensor(v) for v in (values if isinstance(values, tuple | list) else [values])]
     if len(scalars) != len(block_shape) or any(x.shape or not x.dtype.is_int() for x in scalars):
         raise CompileError(f"the {what} must be {len(block_shape)} integer scalars")
-    return tuple(cast(x, dtype) for x in scalars)
+    return tuple(lift(x, types.i64) for x in scalars)
 
 
 def make_block_ptr(
@@ -63,9 +63,9 @@ def make_block_ptr(
     block = static_ints([block_shape], "block_shape")
     return BlockPointer(
         base,
-        _per_axis(shape, block, types.i64, "shape"),
-        _per_axis(strides, block, types.i64, "strides"),
-        _per_axis(offsets, block, types.i32, "offsets"),
+        _per_axis(shape, block, "shape"),
+        _per_axis(strides, block, "strides"),
+        _per_axis(offsets, block, "offsets"),
         block,
     )
 
