@@ -156,3 +156,11 @@ def test_the_allocator_never_waits_when_given_host_lengths_and_replays():
         graph.replay()
         seen += slots.tolist()
     assert len(set(seen[:4])) == 4 and seen[4:] == [-1, -1] and allocator.available_pages == 0
+
+
+def test_a_last_slot_that_the_output_cannot_hold():
+    before, after, last_loc, pages = np.array([[1], [2], [2**33], [5]])
+    with pytest.raises(ValueError, match="last_loc holds"):
+        alloc_extend(before, after, last_loc, pages, np.zeros(1, np.int32), 16)
+    with pytest.raises(ValueError, match="last_loc holds"):
+        alloc_decode(after, last_loc, pages, np.zeros(1, np.int32), 16)

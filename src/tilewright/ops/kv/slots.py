@@ -124,6 +124,11 @@ def _check_room(tokens: int, pages: int, free_pages: Any, out: Any, page_size: i
             )
 
 
+def _check_last_slots(last_loc: Any, out: Any) -> None:
+    if last_loc.itemsize > out.itemsize and (slot := to_host(last_loc).max(initial=0)) > types.i32.highest:
+        raise ValueError(f"last_loc holds {slot}, which does not fit in out_indices' dtype")
+
+
 def alloc_extend(
     prefix_lens: Any,
     seq_lens: Any,
@@ -142,6 +147,7 @@ def alloc_extend(
     if holds_host_data(requests.first) or (validate and not is_recording()):
         needs = extend_needs(to_host(prefix_lens), to_host(seq_lens), page_size)
         _check_room(*needs, free_pages, out_indices, page_size)
+        _check_last_slots(last_loc, out_indices)
     launch_extend(requests, free_pages, out_indices, page_size)
     return out_indices
 
@@ -158,5 +164,7 @@ def alloc_decode(
     checked = holds_host_data(requests.first) or (validate and not is_recording())
     pages = decode_needs(to_host(seq_lens), page_size) if checked else 0
     _check_room(len(requests), pages, free_pages, out_indices, page_size)
+    if checked:
+        _check_last_slots(last_loc, out_indices)
     launch_decode(requests, free_pages, out_indices, page_size)
     return out_indices
