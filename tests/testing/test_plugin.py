@@ -74,6 +74,8 @@ def test_copies_are_made_where_a_gpu_would_make_them():
 
     with torch.random.fork_rng(), torch.cuda.nvtx.range("twos"), torch.cuda.stream(torch.cuda.current_stream()):
         assert twos(derived).sum() == 6 and isinstance(torch.default_generator, torch.Generator)
+    assert torch.compile(lambda x: x + 1, fullgraph=True)(derived).sum() == 27
+    assert torch.overrides.get_testing_overrides()
     with pytest.raises(triton.CompilationError):
         double[(1,)](derived, 3, BLOCK=2**21)
 

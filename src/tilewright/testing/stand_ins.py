@@ -141,7 +141,8 @@ def pretend_to_have_a_gpu(patch: pytest.MonkeyPatch) -> Iterator[None]:
     patch.setattr(torch.accelerator, "synchronize", _answering(None))
     patch.setattr(torch.library.CustomOpDef, "register_kernel", register_in_mode)
     patch.setattr(torch, "Generator", Generator)
-    patch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    patch.setattr(torch.Tensor, "is_cuda", property(lambda self: True), raising=False)
+    patch.setenv("TORCHDYNAMO_DISABLE", "1")  # or torch.compile would generate code for the GPU
     patch.setattr(torch.autograd.function.BackwardCFunction, "apply", backward_in_mode)
     patch.setattr(
         torch.utils._device.DeviceContext,
