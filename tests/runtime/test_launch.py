@@ -235,3 +235,14 @@ def test_slots_properties_and_array_items_are_watched():
     for settings.scale, table[1] in [(2, 2), (2, 2), (2, 2), (6, 2), (6, 2), (6, 5)]:
         kernel[(1,)](out)
         assert out.tolist() == [settings.half, table[1]]
+
+
+def test_tuning_leaves_no_trace_behind_a_table_of_pointers():
+    @tw.autotune([tw.Config({"BLOCK": 1}), tw.Config({"BLOCK": 2})], key=[])
+    @tw.jit
+    def count(table: tl.const, BLOCK: tl.constexpr):
+        tl.atomic_add(tl.load(table).to(tl.pointer_type(tl.float64)), 1.0)
+
+    total = np.zeros(1)
+    count[(1,)](np.array([total.ctypes.data]))
+    assert total == 1

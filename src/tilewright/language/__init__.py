@@ -9,7 +9,7 @@ from tilewright.language.blocks import (
     make_tensor_descriptor,
     store_tensor_descriptor,
 )
-from tilewright.language.constants import PropagateNan, constexpr, pointer_type, range, static_range
+from tilewright.language.constants import PropagateNan, const, constexpr, pointer_type, range, static_range
 from tilewright.language.directives import (
     assume,
     debug_barrier,
@@ -138,7 +138,7 @@ __all__ = [  # noqa: RUF022
     "PropagateNan", "abs", "add", "advance", "alloc", "arange", "argmax", "argmin", "associative_scan",
     "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or",
     "atomic_xchg", "atomic_xor", "bfloat16", "broadcast", "broadcast_to", "cast", "cat", "cdiv", "ceil",
-    "clamp", "coladd", "colmax", "colmul", "colsum", "constant", "constexpr", "cos", "cumprod", "cumsum",
+    "clamp", "coladd", "colmax", "colmul", "colsum", "const", "constant", "constexpr", "cos", "cumprod", "cumsum",
     "debug_barrier", "device_assert", "device_print", "div", "div_rn", "dot", "dtype", "erf", "exp", "exp2",
     "expand_dims", "extra", "fdiv", "flip", "float16", "float32", "float64", "float8e4nv", "float8e5",
     "floor", "fma", "full", "gather", "gelu", "histogram", "int1", "int16", "int32", "int64", "int8",

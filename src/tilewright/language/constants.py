@@ -54,6 +54,10 @@ for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift lt l
     _forward(_name)
 
 
+class const:
+    """Marks a pointer parameter as one that is only read. It is a note for the reader, and is not checked."""
+
+
 class PropagateNan(enum.Enum):
     NONE = 0
     ALL = 1

@@ -142,7 +142,8 @@ class Autotuner(Wrapper):
             options = {"fit": False} if len(configs) > 1 else {}
             try:
                 compiled, record = self.fn.prepare(grid, args, options | kwargs | config.all_kwargs())
-                if len(configs) == 1 or compiled.runs_on != "hardware":
+                # What a trial writes through a table of pointers could not be restored.
+                if len(configs) == 1 or compiled.runs_on != "hardware" or None in compiled.written:
                     return config
                 hook = config.pre_hook and functools.partial(config.pre_hook, given | config.all_kwargs())
                 timings[position] = _time_and_restore(compiled, record, hook)
