@@ -36,8 +36,8 @@ def _read(start: Any, at: Any, width: Any) -> Any:
 
 @jit(do_not_specialize=["rows"])
 def _rms_norm_gradients(
-    grad: Any, x: Any, weight: Any, x_grad: Any, partials: Any, eps: tl.float64, rows: Any, width: Any,
-    BLOCK: tl.constexpr,
+    grad: Any, x: Any, weight: Any, x_grad: Any, partials: Any, eps: tl.float64,  # type: ignore[valid-type]
+    rows: Any, width: Any, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program sums the weight's gradient over its own rows, into its row of `partials`."""
     lanes, own = tl.arange(0, BLOCK), partials + tl.program_id(0) * width
@@ -49,7 +49,7 @@ def _rms_norm_gradients(
             weighted = _read(grad + row * width, start + lanes, width) * _read(weight, start + lanes, width)
             squares += tl.sum(inputs * inputs)
             alignment += tl.sum(inputs * weighted.to(inputs.dtype))
-        scale = 1 / tl.sqrt(squares / width + eps.to(squares.dtype))
+        scale = 1 / tl.sqrt(squares / width + tl.cast(eps, squares.dtype))
         for start in range(0, width, BLOCK):
             at = start + lanes
             normed, upstream = _read(x + row * width, at, width) * scale, _read(grad + row * width, at, width)
