@@ -15,7 +15,6 @@ import numpy as np
 
 from tilewright.backends.aie.design import (
     SHIM_ROW,
-    WORD,
     Acquire,
     Call,
     Design,
@@ -110,8 +109,8 @@ class _Array:
                 continue
             transfer, done = queue.popleft(), 0
             size = self.design.arguments[transfer.argument]
-            host = np.frombuffer(
-                (ctypes.c_char * (size * WORD)).from_address(self.addresses[transfer.argument]), np.int32
+            host = np.ctypeslib.as_array(
+                (ctypes.c_int32 * size).from_address(self.addresses[transfer.argument])
             )
             places = transfer.offset + np.tensordot(transfer.strides, np.indices(transfer.sizes), 1).ravel()
             while done < len(places):
