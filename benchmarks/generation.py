@@ -68,5 +68,5 @@ def decode_step_seconds(engine: Engine, prompt: list[int], steps: int) -> float:
 def decode_bytes(engine: Engine) -> int:
     """The weights that a step reads: of a separate embedding table, next to nothing."""
     config = engine.config
-    table = config.vocab_size * config.hidden_size * engine.dtype.itemsize
+    table = engine._model.weights.embeddings.nbytes
     return engine.weight_bytes - (0 if config.tied_embeddings else table)

@@ -108,3 +108,14 @@ def test_missing_things(folder):
         (folder / name).unlink()
         with pytest.raises(ModelError, match=message):
             Engine.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_narrow_matrices_give_the_same_bits_as_widened_ones(tmp_path, stored):
+    model = save_model(tmp_path / "unrounded", attention_bias=True)
+    model.to(stored).save_pretrained(tmp_path / "narrow")
+    model.float().save_pretrained(tmp_path / "wide")
+    narrow, wide = (Engine.from_pretrained(tmp_path / name) for name in ("narrow", "wide"))
+    assert narrow.weight_bytes < 0.6 * wide.weight_bytes
+    for ours, theirs in zip(*(serve(engine, random_prompts(3, 70), 4) for engine in (narrow, wide))):
+        torch.testing.assert_close(ours.logits, theirs.logits, atol=0, rtol=0)

@@ -16,6 +16,7 @@ from tilewright.serving.errors import ModelError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL_FILES = ["*config.json", _INDEX, "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
+_NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 _PIECE = 4 << 20  # elements read through one mapping of a file, whose pages count as memory until it closes
 
 
@@ -68,9 +69,15 @@ class Checkpoint:
         if not all((self.folder / file).exists() for file in files):
             self.folder = _fetch(model, revision, files + _SMALL_FILES)
         self._homes: dict[str, Path] = {}
+        kinds: set[str] = set()
         for file in files:
             with _opened(self.folder / file) as tensors:
-                self._homes.update(dict.fromkeys(tensors.keys(), self.folder / file))
+                self._homes.update(dict.fromkeys(names := tensors.keys(), self.folder / file))
+                stored = map(tensors.get_slice, names)
+                kinds.update(tensor.get_dtype() for tensor in stored if len(tensor.get_shape()) > 1)
+        self.matrix_dtype = (
+            _NARROW.get(kinds.pop()) if len(kinds) == 1 else None
+        )  # if all are of one narrow float
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], into: torch.Tensor) -> None:
         """Copies `part` of the named tensor, whose whole must have this shape."""

@@ -47,7 +47,7 @@ class Engine:
         device, dtype = _device(device), dtype if dtype == "auto" else _dtype(dtype)
         checkpoint = Checkpoint(model, revision)
         dtype = checkpoint.dtype if dtype == "auto" else dtype
-        engine = cls(checkpoint.config, checkpoint.read, device, dtype, **options)
+        engine = cls(checkpoint.config, checkpoint.read, device, dtype, checkpoint.matrix_dtype, **options)
         engine._folder = checkpoint.folder
         engine.stop_tokens = frozenset(t for t in checkpoint.stop_tokens if 0 <= t < engine.config.vocab_size)
         return engine
@@ -59,8 +59,8 @@ class Engine:
 
     @torch.inference_mode(False)  # or the buffers could be written only in that mode
     def __init__(
-        self, config: ModelConfig, read: Reader, device: Any, dtype: Any, *, max_batch: int = 64,
-        max_step_tokens: int | None = None, page_size: int = 16, num_pages: int | None = None,
+        self, config: ModelConfig, read: Reader, device: Any, dtype: Any, stored: Any = None, *,
+        max_batch: int = 64, max_step_tokens: int | None = None, page_size: int = 16, num_pages: int | None = None,
         tensor_parallel: Any = False, progress: bool | None = None,
     ) -> None:  # fmt: skip
         self.config, self.device, self.dtype = config, _device(device), _dtype(dtype)
@@ -76,7 +76,10 @@ class Engine:
             self._ranks = ranks = Ranks(tensor_parallel, self.device)
             own = config.shard(ranks.count)
             display = Display(progress if ranks.index == 0 else False)
-            weights = Weights(config, read, self.dtype, self.device, ranks.index, ranks.count, display.track)
+            # Widening is exact, so a CPU does it as it reads: float32's results, for half the memory traffic.
+            widens = stored and self.device.type == "cpu" and self.dtype == torch.float32
+            dtypes = (self.dtype, stored if widens else self.dtype)
+            weights = Weights(config, read, dtypes, self.device, ranks.index, ranks.count, display.track)
             (pages,) = ranks.agree(
                 [num_pages or default_pages(own, self.dtype, self.device, max_batch, page_size)]
             )

@@ -13,7 +13,7 @@ import tilewright.language as tl
 from tilewright.ops.arrays import is_recording
 
 _STREAMS = 4  # the weight rows that a CPU's `dot` reads at once
-_FEW_ROWS = 32
+_FEW_ROWS = 64
 
 
 @tw.jit
@@ -41,7 +41,8 @@ def _rows_product(
     # Rows that are read at once lie far apart, and each continues an earlier one. The prefetcher then sees
     # a few long streams, which doubles the speed on short rows.
     dealt = start + lanes % _STREAMS * (COLUMNS // _STREAMS) + lanes // _STREAMS
-    y = tl.dot(tl.load(x + rows * K + k), tl.load(weight + tl.minimum(dealt, n - 1)[:, None] * K + k).T)
+    weights = tl.load(weight + tl.minimum(dealt, n - 1)[:, None] * K + k).to(x.dtype.element_ty)
+    y = tl.dot(tl.load(x + rows * K + k), weights.T)
     y = y.reshape(ROWS, COLUMNS // _STREAMS, _STREAMS).trans(0, 2, 1).reshape(ROWS, COLUMNS)
     columns = start + lanes[None, :]
     _finish(y, out + rows * n + columns, bias, columns, columns < n, accumulate)
@@ -99,7 +100,7 @@ def describe_matmuls(device: torch.device, dtype: torch.dtype) -> str:
 
 @dataclass(frozen=True)
 class Linear:
-    weight: torch.Tensor  # [outputs, inputs]
+    weight: torch.Tensor  # [outputs, inputs]; it may be narrower than the activations
     bias: torch.Tensor | None = None
 
     def __call__(self, x: torch.Tensor, out: torch.Tensor, accumulate: bool = False) -> None:
@@ -116,9 +117,10 @@ class Linear:
             tw.host_task(matmul, [x], [out], args=(), name="matmul", exclusive=True, capturable=True)
 
     def _torch_matmul(self, x: torch.Tensor, out: torch.Tensor, accumulate: bool) -> None:
+        weight = self.weight.to(x.dtype)
         if self.bias is None or accumulate:
-            out.addmm_(x, self.weight.T, beta=int(accumulate))
+            out.addmm_(x, weight.T, beta=int(accumulate))
             if self.bias is not None:
                 out += self.bias
         else:
-            torch.addmm(self.bias, x, self.weight.T, out=out)
+            torch.addmm(self.bias, x, weight.T, out=out)

@@ -41,10 +41,11 @@ class Weights:
     """A rank has its own heads and its part of each MLP. The embeddings and the norms are whole."""
 
     def __init__(
-        self, config: ModelConfig, read: Reader, dtype: torch.dtype, device: torch.device, rank: int, ranks: int,
-        track: Callable[[range], Iterable[int]],
+        self, config: ModelConfig, read: Reader, dtypes: tuple[torch.dtype, torch.dtype], device: torch.device,
+        rank: int, ranks: int, track: Callable[[range], Iterable[int]],
     ) -> None:  # fmt: skip
-        self._config, self._read, self._dtype, self._device = config, read, dtype, device
+        """`dtypes` are those of the vectors and of the matrices."""
+        self._config, self._read, self._dtypes, self._device = config, read, dtypes, device
         self._rank, self._ranks = rank, ranks
         self.nbytes, self._spare = 0, np.empty(0, np.uint8)
         self.layers = [self._layer(f"model.layers.{k}") for k in track(range(config.layers))]
@@ -77,16 +78,17 @@ class Weights:
         return units * unit_size, slice(first * unit_size, (first + own) * unit_size)
 
     def _empty(self, *shape: int) -> torch.Tensor:
-        size = math.prod(shape) * self._dtype.itemsize
+        dtype = self._dtypes[len(shape) - 1]
+        size = math.prod(shape) * dtype.itemsize
         self.nbytes += size
         if self._device.type != "cpu":
-            return torch.empty(shape, dtype=self._dtype, device=self._device)
+            return torch.empty(shape, dtype=dtype, device=self._device)
         # NumPy asks for huge pages for a large block, and decode reads those faster.
         if len(self._spare) < size + _ALIGNMENT:
             self._spare = np.empty(max(size + _ALIGNMENT, _BLOCK_BYTES), np.uint8)
         start = -self._spare.ctypes.data % _ALIGNMENT
         own, self._spare = self._spare[start : start + size], self._spare[start + size :]
-        return torch.from_numpy(own).view(self._dtype).view(shape)
+        return torch.from_numpy(own).view(dtype).view(shape)
 
     def _whole(self, name: str, *shape: int) -> torch.Tensor:
         tensor = self._empty(*shape)
