@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,6 +161,9 @@ def check_out_apart(layouts: tuple[Layout, ...], *addresses: int) -> None:
 def number(name: str, value: Any, positive: bool = False) -> float:
     if not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not math.isfinite(value) or (positive and value <= 0):
-        raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite, not {value}")
+    if positive and not value > 0:
+        raise ValueError(f"{name} must be positive, not {value}; None turns it off")
+    # The kernels multiply and divide these two in float32.
+    if value != 0 and not 1e-18 <= abs(value) <= 1e18:
+        raise ValueError(f"{name} must be finite, and from 1e-18 to 1e18 in size, not {value}")
     return float(value)
