@@ -175,6 +175,7 @@ def test_halves_of_one_row_in_place(tmp_path):
             "run again after",
         ),
         (["tl.store(out_ptr + i, tl.sort(tl.load(x_ptr + i)))"], "whole axis"),
+        (["tl.store(out_ptr + i, tl.cumsum(tl.load(x_ptr + i), 0, reverse=True))"], "reverse scan"),
         (
             [
                 "x = tl.load(x_ptr + i)",

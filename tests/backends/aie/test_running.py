@@ -56,6 +56,23 @@ def test_the_specifications_example_with_only_its_target_changed(shared):
     assert len(designs_of(names["program"])[0].cores) == 3  # one for each batch, by affinity
 
 
+@tw.jit_kernel
+def below_the_top(x: In[Tile[131, 257, DType.F32]], y: InOut[Tile[131, 257, DType.F32]]):
+    tl.store(y, x - tl.max(x, 0)[None, :])
+
+
+def test_prime_extents_are_not_split_into_single_lanes():
+    x, y = np.random.default_rng(0).standard_normal((2, 131, 257), np.float32)
+
+    @tw.workload
+    def once():
+        below_the_top[0](tw.Tensor(x), tw.Tensor(y))
+
+    assert len(below_the_top.compile("amd_aie").memory.notes) == 1
+    once().compile(target="amd_aie").execute()
+    assert np.array_equal(y, x - x.max(0))
+
+
 def test_hints_and_policies_shape_the_design():
     workload, _ = kernels.spread(*kernels.softmax(DType.F32, 4, 64), tasks=6)
     policy = tw.DispatchPolicy.affinity(lambda task: 9 * (task.get("k") % 2))

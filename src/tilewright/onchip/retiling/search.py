@@ -104,7 +104,9 @@ def _dividing(sizes: Mapping[AxisClass, int], target: ChipTarget) -> Mapping[Axi
     return {axis: divisor(axis, size) for axis, size in sizes.items()} if target.whole_pieces else sizes
 
 
-def _sizes_within(limit: int, found: AxisClasses, attempt: _Attempt) -> dict[AxisClass, int]:
+def _sizes_within(
+    limit: int, found: AxisClasses, attempt: _Attempt, target: ChipTarget
+) -> dict[AxisClass, int]:
     """Halves axes until no tile has more than `limit` lanes."""
     sizes = {axis: axis.extent for axis in found.classes}
 
@@ -122,7 +124,11 @@ def _sizes_within(limit: int, found: AxisClasses, attempt: _Attempt) -> dict[Axi
             if not open_axes:
                 break
             axis = max(open_axes, key=preference)
-            sizes[axis] = 1 << ((sizes[axis] - 1).bit_length() - 1)
+            sizes |= _dividing({axis: 1 << ((sizes[axis] - 1).bit_length() - 1)}, target)
+    for axis in found.classes if target.whole_pieces else ():
+        whole = sizes | {axis: axis.extent}
+        if all(math.prod(whole[each] for each in tile) <= limit for tile in found.tiles if axis in tile):
+            sizes = whole  # a later axis fell so far that this one need not be split
     return sizes
 
 
@@ -169,7 +175,7 @@ def fit(
     largest = max((v.type.size for op in plain.walk() for v in op.results), default=1)
     for bits in reversed(range(4, min(largest - 1, max(target.memory.values())).bit_length())):
         last = attempt = _Attempt(plain, list(base.loops), set(base.apart))
-        attempt.split_all(lambda found: _dividing(_sizes_within(1 << bits, found, attempt), target))  # noqa: B023
+        attempt.split_all(lambda found: _sizes_within(1 << bits, found, attempt, target))  # noqa: B023
         planned = plan_function(attempt.function, target, multibuffer)
         if planned.report.fits and suits_vendor(attempt.function):
             return _fitted(planned, attempt)
@@ -177,11 +183,22 @@ def fit(
             fallback = fallback or _fitted(planned, attempt)
     if fallback:
         return fallback
-    refusal = next(iter(last.refusals.values()), None)
+    refusal = next(iter(last.refusals.values()), None) or _whole_source(last.function)
     reason = refusal.message if refusal else "it overflows even in the smallest pieces"
     raise with_vendor_estimate(first, target, multibuffer).overflow_error(
         f"It cannot be re-tiled: {reason}.", refusal.loc if refusal else None
     )
+
+
+def _whole_source(function: Function) -> Refusal | None:
+    """The reason, if the largest tile that is left is one that a gather picks from."""
+    largest = max((v.type.size for op in function.walk() for v in op.results), default=1)
+    for op in function.walk():
+        if op.name == "gather" and op.operands[0].type.size == largest:
+            return Refusal(
+                "a gather from a tile, as in a flip or a reverse scan, needs the whole axis", op.loc
+            )
+    return None
 
 
 def _fitted(planned: Planned, attempt: _Attempt) -> Fitted:
