@@ -118,6 +118,7 @@ def test_missing_types_give_a_line_that_works(cli):
     [
         ("check absent.py", "pass a Python file"),
         ("check broken.py", "does not parse"),
+        ("check empty.py", "empty.py has no kernel; pass a file with"),
         ("check kernels.py:scales", "one of scale, fill, shift"),
         (f"check kernels.py:scale {SIGNATURE} --const BLOCK=64,MODE=special", "--const IS_SPECIAL=VALUE"),
         (f"check kernels.py:scale {SIGNATURE}", "--const BLOCK="),
@@ -133,6 +134,7 @@ def test_missing_types_give_a_line_that_works(cli):
 )
 def test_bad_input_says_what_to_pass(cli, tmp_path, line, advice):
     (tmp_path / "broken.py").write_text("def kernel(:\n")
+    (tmp_path / "empty.py").touch()
     code, text = cli(line)
     assert code == 2 and advice in text and text.count("tilewright ") == 1
 

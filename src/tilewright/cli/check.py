@@ -180,4 +180,4 @@ def _explain(finding: Finding, target: ChipTarget) -> Iterator[str]:
     if largest := [f"{name}={size}" for name, size in finding.largest.items() if size]:
         yield f"\nLargest block size that fits: {', or '.join(largest)}."
     if not finding.fits:
-        yield "`tilewright fit`, with the same arguments, prints this kernel re-tiled to fit."
+        yield "`tilewright fit`, with the same arguments, prints this kernel re-tiled, or says why it cannot."

@@ -110,8 +110,10 @@ def requests_from(args: argparse.Namespace) -> Sequence[Request | Built]:
                 f"'{built[0].name}' declares its own types; pass no --sig, --const or --launches"
             )
         return built
-    if name or not file.definitions:
-        file.kernel(name or "KERNEL")
+    if name:
+        file.kernel(name)
+    elif not file.definitions:
+        raise CompileError(f"{path} has no kernel; pass a file with a @triton.jit or @tw.jit function")
     signature = {key: str(parse_type(text)) for key, text in _pairs(args.sig, "--sig", "x_ptr=*fp32").items()}
     constants = {
         key: parse_constant(text) for key, text in _pairs(args.const, "--const", "BLOCK=1024").items()
