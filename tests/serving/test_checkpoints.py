@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 
 from tests.serving.models import SIZES, assert_follows, random_prompts, save_model, serve
@@ -78,6 +79,8 @@ def test_random_weights(tiny):
         ({"hidden_act": "gelu"}, "unsupported activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "unsupported RoPE scaling 'yarn'"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"rope_scaling": "x"}, "rope_scaling must be a dict"),
+        ({"architectures": 5}, "architectures must be a list"),
         ({"hidden_size": None}, "has no hidden_size"),
         ({"num_key_value_heads": 4}, "no multiple"),
         ({"intermediate_size": 64}, r"gate_proj.weight has the shape \(72, 48\)"),
@@ -119,3 +122,11 @@ def test_narrow_matrices_give_the_same_bits_as_widened_ones(tmp_path, stored):
     assert narrow.weight_bytes < 0.6 * wide.weight_bytes
     for ours, theirs in zip(*(serve(engine, random_prompts(3, 70), 4) for engine in (narrow, wide))):
         torch.testing.assert_close(ours.logits, theirs.logits, atol=0, rtol=0)
+
+
+def test_tied_embeddings_under_the_heads_name(tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model", tie_word_embeddings=True)
+    tensors = {name: x for name, x in model.state_dict().items() if "embed_tokens" not in name}
+    safetensors.torch.save_file(tensors, tmp_path / "model" / "model.safetensors")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert_follows(model, serve(Engine.from_pretrained("~/model"), random_prompts(5), 3))

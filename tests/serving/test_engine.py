@@ -98,6 +98,8 @@ def test_stop_tokens_and_streams(engine):
         tokens[: tokens.index(tokens[5]) + 1]
     ]
     assert engine.generate(np.array(PROMPTS[2:3]), 12) == engine.generate(torch.tensor(PROMPTS[2:3]), 12)
+    with pytest.raises(RequestError, match="too long"):
+        engine.submit([1] * 100, np.uint8(200))
     stream = engine.stream(PROMPTS[2], 12)
     assert next(stream) == tokens[0] and engine.available_pages < 40
     stream.close()
@@ -136,6 +138,8 @@ def test_samples_have_the_right_distribution(device, temperature, top_p, expecte
         ([1] * 250, {}, "the model's context of 256"),
         ([1] * 60, {}, "the KV pool of 4 pages"),
         ([1], {"temperature": -1}, "temperature"),
+        ([1], {"temperature": 10**400}, "temperature"),
+        ([1], {"top_k": 5}, "no option top_k"),
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"seed": "x"}, "seed"),
         ([1], {"stop_tokens": [999]}, "stop_tokens holds"),

@@ -55,7 +55,7 @@ class Checkpoint:
     """The config is checked before any weights are downloaded, and every file before any is loaded."""
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
-        model = os.fspath(model)
+        model = os.path.expanduser(model)
         self.folder = _fetch(model, revision, _SMALL_FILES)
         if not (settings := read_json(self.folder / "config.json")):
             raise ModelError(f"{model} has no config.json")
@@ -65,7 +65,9 @@ class Checkpoint:
         self.stop_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
 
         shards = {} if (self.folder / _SINGLE).exists() else read_json(self.folder / _INDEX)
-        files = sorted(set(shards.get("weight_map", {}).values())) or [_SINGLE]
+        if not isinstance(weight_map := shards.get("weight_map", {}), dict):
+            raise ModelError(f"the weight_map in {self.folder / _INDEX} is not a JSON object")
+        files = sorted(set(map(str, weight_map.values()))) or [_SINGLE]
         if not all((self.folder / file).exists() for file in files):
             self.folder = _fetch(model, revision, files + _SMALL_FILES)
         self._homes: dict[str, Path] = {}
@@ -81,6 +83,8 @@ class Checkpoint:
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], into: torch.Tensor) -> None:
         """Copies `part` of the named tensor, whose whole must have this shape."""
+        if name == "model.embed_tokens.weight" and name not in self._homes and self.config.tied_embeddings:
+            name = "lm_head.weight"  # either name of a tied pair may be the one that was saved
         if name not in self._homes:
             raise ModelError(f"the weights in {self.folder} lack {name}")
         rows = max(_PIECE // shape[-1], 1) if len(shape) > 1 else len(into)

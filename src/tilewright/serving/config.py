@@ -47,6 +47,9 @@ class ModelConfig:
             raise ModelError(
                 f"a config must be a dict or a transformers config, not a {type(config).__name__}"
             )
+        for name, kind in (("architectures", list), ("rope_scaling", dict), ("rope_parameters", dict)):
+            if not isinstance(given.get(name) or kind(), kind):
+                raise ModelError(f"the config's {name} must be a {kind.__name__}, not {given[name]!r}")
         family = _family(given)
         hidden, heads = _number(given, "hidden_size"), _number(given, "num_attention_heads")
         kv_heads = _number(given, "num_key_value_heads", heads)
@@ -111,7 +114,7 @@ def _family(config: Mapping[str, Any]) -> str:
     family, names = str(config.get("model_type", "llama")), config.get("architectures") or ()
     if family not in _ARCHITECTURES or (names and _ARCHITECTURES[family] not in names):
         raise ModelError(
-            f"unsupported architecture {', '.join(names) or family} (model_type '{family}'); "
+            f"unsupported architecture {', '.join(map(str, names)) or family} (model_type '{family}'); "
             f"the engine runs {', '.join(_ARCHITECTURES.values())}"
         )
     if config.get("quantization_config"):
@@ -124,7 +127,7 @@ def _family(config: Mapping[str, Any]) -> str:
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 5 writes `rope_parameters`; earlier versions write `rope_theta` and `rope_scaling`."""
     rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = str(rope.get("rope_type", rope.get("type", "default")))
     if kind not in _ROPE_FIELDS:
         raise ModelError(f"unsupported RoPE scaling '{kind}'; the engine has {', '.join(_ROPE_FIELDS)}")
     if rope.get("partial_rotary_factor") not in (None, 1):

@@ -223,8 +223,12 @@ class Engine:
 
     def _sampling(
         self, max_new_tokens: int, temperature: float = 0.0, top_p: float = 1.0, seed: int | None = None,
-        stop_tokens: Iterable[int] | None = None,
+        stop_tokens: Iterable[int] | None = None, **unknown: Any,
     ) -> Sampling:  # fmt: skip
+        if unknown:
+            raise RequestError(
+                f"there is no option {', '.join(unknown)}; sampling takes temperature, top_p, seed and stop_tokens"
+            )
         stops = self.stop_tokens if stop_tokens is None else stop_tokens
         stops = frozenset(token_ids("stop_tokens", stops, self.config.vocab_size))
         return Sampling(max_new_tokens, temperature, top_p, seed, stops)

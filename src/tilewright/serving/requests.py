@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import operator
 import random
@@ -12,6 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.serving.errors import RequestError
+
+_HOTTEST = 1e30
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,14 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, kind, is_right, wanted in (
             ("max_new_tokens", numbers.Integral, lambda n: n >= 0, "an integer, 0 or more"),
-            ("temperature", numbers.Real, lambda t: 0 <= t < math.inf, "a finite number, 0 or more"),
+            ("temperature", numbers.Real, lambda t: 0 <= t <= _HOTTEST, f"from 0 to {_HOTTEST:g}"),
             ("top_p", numbers.Real, lambda p: 0 < p <= 1, "above 0 and at most 1"),
             ("seed", numbers.Integral | None, lambda _: True, "an integer or None"),
         ):
             if not isinstance(value := getattr(self, name), kind) or not is_right(value):
                 raise RequestError(f"{name} must be {wanted}, not {value!r}")
+            if value is not None:  # NumPy's small integers would wrap
+                object.__setattr__(self, name, (float if kind is numbers.Real else int)(getattr(self, name)))
 
 
 def token_ids(name: str, tokens: Any, vocab_size: int) -> list[int]:
