@@ -75,11 +75,11 @@ def retiled_source(function: Function, target: ChipTarget, multibuffer: bool) ->
         paragraphs = [
             f"{function.name}, re-tiled to fit {target.name}: {changes}.",
             "This assumes that different pointer arguments are either disjoint, "
-            "or the same buffer at the same offsets.",
+            "or the same buffer at the same offsets, and that the rows of a stored tile do not overlap.",
         ]
         if fitted.apart:
-            paragraphs[-1] += (
-                f" These must be disjoint: {'; '.join(' and '.join(pair) for pair in fitted.apart)}."
+            paragraphs.append(
+                f"These must be disjoint: {'; '.join(' and '.join(pair) for pair in fitted.apart)}."
             )
     header = (textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") for text in paragraphs)
     return "\n".join([*header, "", print_triton(pad_tiles(without_tf32(fitted.planned.function)))])

@@ -174,6 +174,13 @@ def test_halves_of_one_row_in_place(tmp_path):
             ["x = tl.load(x_ptr + i)", "tl.store(x_ptr + 5, 0.0)", "tl.store(out_ptr + i, x)"],
             "run again after",
         ),
+        (
+            [
+                "at = x_ptr + tl.arange(0, 256)[:, None] * 59 + tl.arange(0, 512)[None, :]",
+                "tl.store(at, tl.load(at) + 1)",
+            ],
+            "other offsets",
+        ),
         (["tl.store(out_ptr + i, tl.sort(tl.load(x_ptr + i)))"], "whole axis"),
         (["tl.store(out_ptr + i, tl.cumsum(tl.load(x_ptr + i), 0, reverse=True))"], "reverse scan"),
         (

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from tilewright.errors import CompileError
-from tilewright.ir import OPS, Block, Function, Op
+from tilewright.ir import OPS, Block, Function, Op, mask_of
 from tilewright.passes.addresses import View, pointer_origins, view_of
 from tilewright.passes.affine import Affine, AffineForms, long_axes
 
@@ -92,6 +93,8 @@ class MemoryOrder:
         x, y = view_of(a.op, self.forms), view_of(b.op, self.forms)
         if a.axis is None or a.axis != b.axis or x.shape != y.shape or x.kind(a.axis) != "affine":
             return False
+        if any(not mask_of(op) and _repeats_along(view, a.axis) for op, view in ((a.op, x), (b.op, y))):
+            return False
         if self._same_argument(a.op, b.op):
             return x.base is y.base and x.offset == y.offset
         return _alike(x.offset, y.offset)
@@ -124,6 +127,15 @@ class MemoryOrder:
         return [
             w for w in self.writers if low < self.position[w] < high or entered.intersection(self.loops[w])
         ]
+
+
+def _repeats_along(view: View, axis: int) -> bool:
+    """Proves that lanes which differ along an axis share an element, as rows longer than their stride do."""
+    for fine, coarse in itertools.permutations(long_axes(view.shape), 2):
+        step, stride = (abs(view.offset.constant_stride(each) or 0) for each in (fine, coarse))
+        if axis in (fine, coarse) and 0 < stride < step * view.shape[fine] and stride % step == 0:
+            return True
+    return False
 
 
 def _alike(x: Affine, y: Affine) -> bool:
