@@ -50,7 +50,7 @@ def tilings_for(device: str, group: int, k_size: int, v_size: int, dtype: Scalar
 
 def _for_cpu(group: int) -> Tilings:
     decode = Tiling(min(group, 16), 64, programs=2, overhead=1, margin=2, peel=True, merge=(1, 2))
-    prefill = Tiling(48, 64, programs=2, overhead=1, margin=4, peel=True, merge=(16, 2))
+    prefill = Tiling(96, 64, programs=2, overhead=1, margin=4, peel=True, merge=(16, 2))
     return Tilings(decode, prefill, most_decode_rows=max(group, 4 * decode.rows), merge_programs=1)
 
 
