@@ -14,8 +14,8 @@ INLINE vfp32 vector_rsqrt(vfp32 x) { return 1.0f / vector_sqrt(x); }
 INLINE vfp32 scaled_exp(vfp32 rounded, vfp32 r) {
     // Pairs of terms side by side: a loop of these is bound by their latency.
     vfp32 square = r * r, high = multiply_add(r, floats(0.0165806133f), floats(0.0837959498f));
-    high = horner(high, square, multiply_add(r, floats(0.333352745f), floats(0.999983013f)));
-    return horner(high, square, horner(r, floats(1.9999994f), floats(2))) * (vfp32)((vu32)rounded << 23);
+    high = multiply_add(high, square, multiply_add(r, floats(0.333352745f), floats(0.999983013f)));
+    return multiply_add(high, square, multiply_add(r, floats(1.9999994f), floats(2))) * (vfp32)((vu32)rounded << 23);
 }
 
 INLINE vfp32 vector_exp(vfp32 x) {
@@ -43,8 +43,8 @@ INLINE vfp32 logarithm(vfp32 x, float of_two, float of_e) {
     vi32 n = (vi32)(bits - 0x3f3504f3) >> 23;
     vfp32 m = (vfp32)(bits - ((vu32)n << 23)), s = (m - 1.0f) / (m + 1.0f), z = s * s;
     vfp32 series = multiply_add(z, floats(2.0f / 9), floats(2.0f / 7));
-    series = horner(horner(series, z, floats(2.0f / 5)), z, floats(2.0f / 3));
-    vfp32 result = horner(horner(series * z, s, s + s), floats(of_e), CONVERT(n - (subnormal & 23), vfp32) * of_two);
+    series = multiply_add(multiply_add(series, z, floats(2.0f / 5)), z, floats(2.0f / 3));
+    vfp32 result = multiply_add(multiply_add(series * z, s, s + s), floats(of_e), CONVERT(n - (subnormal & 23), vfp32) * of_two);
     result = choose(x == 0.0f, floats(-__builtin_inff()), choose(x < __builtin_inff(), result, x));
     return (vfp32)((vi32)result | (x < 0.0f));
 }
@@ -53,7 +53,7 @@ INLINE vfp32 vector_log2(vfp32 x) { return logarithm(x, 1, 1.44269504f); }
 
 INLINE vfp32 vector_tanh(vfp32 x) {
     vfp32 size = vector_abs(x), z = x * x, series = multiply_add(z, floats(-1382.0f / 155925), floats(62.0f / 2835));
-    series = horner(horner(horner(series, z, floats(-17.0f / 315)), z, floats(2.0f / 15)), z, floats(-1.0f / 3));
+    series = multiply_add(multiply_add(multiply_add(series, z, floats(-17.0f / 315)), z, floats(2.0f / 15)), z, floats(-1.0f / 3));
     vfp32 far = 1.0f - 2.0f / (vector_exp(lesser(floats(20), size + size)) + 1.0f);
-    return vector_copysign(choose(size < 0.4f, horner(series * z, size, size), far), x);
+    return vector_copysign(choose(size < 0.4f, multiply_add(series * z, size, size), far), x);
 }

@@ -59,14 +59,16 @@ INLINE vu16 low_halves(vu32 x) {
 }
 #endif
 INLINE vu32 zero_extend(vu16 x) { vu32 r; __asm__("vpmovzxwd %1, %0" : "=v"(r) : "vm"(x)); return r; }
+// GCC spills a product's accumulators around the assembly form, and clang's builtins differ.
 INLINE vfp32 multiply_add(vfp32 a, vfp32 b, vfp32 c) {
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "vm"(b));
+#if defined(__clang__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
     return c;
-}
-// The same, where it is `a` that is not needed again.
-INLINE vfp32 horner(vfp32 a, vfp32 b, vfp32 c) {
-    __asm__("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
-    return a;
+#elif defined(USE_AVX512)
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, (uint16_t)-1, 4);  // every lane, in the current rounding mode
+#else
+    return __builtin_ia32_vfmaddps256(a, b, c);
+#endif
 }
 // Each gives `b` where either is NaN.
 INLINE vfp32 greater(vfp32 a, vfp32 b) { return BINARY(vfp32, "vmaxps", a, b); }
@@ -83,7 +85,6 @@ INLINE vu16 vector_to_fp16(vfp32 x) { return UNARY(vu16, "vcvtps2ph $0,", x); }
 INLINE vu16 low_halves(vu32 x) { return CONVERT(x, vu16); }
 INLINE vu32 zero_extend(vu16 x) { return CONVERT(x, vu32); }
 INLINE vfp32 multiply_add(vfp32 a, vfp32 b, vfp32 c) { return a * b + c; }
-INLINE vfp32 horner(vfp32 a, vfp32 b, vfp32 c) { return a * b + c; }
 INLINE vfp32 greater(vfp32 a, vfp32 b) { return choose(a > b, a, b); }
 INLINE vfp32 lesser(vfp32 a, vfp32 b) { return choose(a < b, a, b); }
 INLINE vfp32 vector_fma(vfp32 a, vfp32 b, vfp32 c) { return LANEWISE(vfp32, W, __builtin_fmaf(a[l], b[l], c[l])); }
