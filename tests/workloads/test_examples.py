@@ -32,7 +32,7 @@ def test_builder_attention(target, device):
 
 
 def test_the_specifications_complete_workflow_runs_as_written(shared, target, device):
-    (specification,) = shared.glob("seeds/002_*.txt")
+    (specification,) = shared.glob("*/002_*.txt")
     code = re.search(r"### 4\.3.*?```python\n(.*?)```", specification.read_text(), re.DOTALL)[1]
     arrays = attention_inputs(device)
     tensors = {name: tw.Tensor(x, x.shape, tw.DType.F32) for name, x in zip("QKVO", arrays)}

@@ -42,7 +42,7 @@ def test_kernels_equal_the_interpreter(kernel, target, dtype, shape, tasks):
 
 
 def test_the_specifications_example_with_only_its_target_changed(shared):
-    (specification,) = shared.glob("seeds/002_*.txt")
+    (specification,) = shared.glob("*/002_*.txt")
     code = re.search(r"### 4\.3.*?```python\n(.*?)```", specification.read_text(), re.DOTALL)[1]
     rng = np.random.default_rng(0)
     q, k, v, out = (

@@ -54,7 +54,7 @@ def attention_workload(batch_size):
 
 
 def test_the_specifications_workflow_runs_as_written(simulator, shared):
-    (specification,) = shared.glob("seeds/002_*.txt")
+    (specification,) = shared.glob("*/002_*.txt")
     code = re.search(r"### 4\.3.*?```python\n(.*?)```", specification.read_text(), re.DOTALL)[1]
     _, arrays, expected = attention_workload(1)
     names = {"batch_size": 1, **{name: Tensor(a, a.shape, DType.F32) for name, a in zip("QKVO", arrays)}}

@@ -1,5 +1,6 @@
 """Each instruction set that this machine runs."""
 
+import platform
 import threading
 
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 
 import tilewright as tw
 import tilewright.language as tl
+from examples.flash_attention import attention_kernel
 from tests.fuzz.differential import difference
 from tests.fuzz.generator import generate
+from tilewright.backends.cpu import CpuExecutable
 from tilewright.backends.cpu.isa import ISAS, supported_isas
 from tilewright.tolerances import assert_close
 
@@ -101,3 +104,10 @@ def test_without_fusion_a_product_is_added_in_one_step():
     x = np.full(256, 2**24, np.float32)  # adding 1 at a time would be lost to rounding
     add_product[(1,)](x, enable_fp_fusion=False)
     assert (x == 2**24 + 16).all()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+def test_avx512_builds_even_where_it_cannot_run():
+    signature = dict.fromkeys(attention_kernel.arg_names[:4], "*bf16") | {"length": "i32", "scale": "fp32"}
+    function = attention_kernel.lower(signature, {"D": 64, "BLOCK_Q": 64, "BLOCK_K": 64})
+    assert CpuExecutable(function, ISAS["avx512"], fuse=True).body

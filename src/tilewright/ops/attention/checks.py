@@ -164,6 +164,6 @@ def number(name: str, value: Any, positive: bool = False) -> float:
     if positive and not value > 0:
         raise ValueError(f"{name} must be positive, not {value}; None turns it off")
     # The kernels multiply and divide these two in float32.
-    if value != 0 and not 1e-18 <= abs(value) <= 1e18:
+    if value != 0 and not (1e-18 <= value <= 1e18 or -1e18 <= value <= -1e-18):
         raise ValueError(f"{name} must be finite, and from 1e-18 to 1e18 in size, not {value}")
     return float(value)
