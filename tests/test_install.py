@@ -21,7 +21,7 @@ def test_the_demo_runs(tmp_path, origin, extra):
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
     run(sys.executable, "-m", "venv", "venv")
-    pip, location = tmp_path / "venv/bin/pip", f"git+{ROOT.as_uri()}"
+    pip, location = tmp_path / "venv/bin/pip", f"git+file://localhost{ROOT}"
     if origin == "wheel":
         run(pip, "wheel", "--quiet", "--no-deps", ROOT)
         location = next(tmp_path.glob("tilewright-*.whl")).as_uri()
