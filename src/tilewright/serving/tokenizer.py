@@ -15,16 +15,25 @@ from tilewright.serving.errors import ModelError, RequestError
 _CONTEXT = 4  # earlier tokens that are decoded with a new one, since its spacing may depend on them
 
 
+def _load(path: Path) -> Any:
+    """A tokenizer that neither truncates nor pads. From version 1.0, the library's must be compiled."""
+    import tokenizers
+
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
+    if hasattr(tokenizer, "compile"):
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        import tokenizers
-
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._tokenizer = _load(folder / "tokenizer.json")
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"cannot read the tokenizer {folder / 'tokenizer.json'}: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self._special = {
             name: token["content"] if isinstance(token, dict) else token
@@ -41,11 +50,11 @@ class Tokenizer:
             text.encode()
         except UnicodeError as error:
             raise RequestError(f"the text is not valid Unicode: {error}") from None
-        return self._tokenizer.encode(text, add_special_tokens=special_tokens).ids
+        return [int(token) for token in self._tokenizer.encode(text, add_special_tokens=special_tokens).ids]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens are left out."""
-        return self._tokenizer.decode(list(tokens))
+        return self._tokenizer.decode(list(tokens), skip_special_tokens=True)
 
     def decode_stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text that `tokens` add to `after`, in pieces. A character is held back until it is whole."""
