@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -53,13 +53,17 @@ def check_slots(arguments: list[torch.Tensor]) -> None:
     assert torch.equal(out, (free[:, None] * 16 + torch.arange(16, device=out.device)).flatten())
 
 
+def growth_row(device: str, timer: Callable[..., dict[str, float]]) -> Row:
+    cases = {f"{batch} requests": extend_arguments(batch, 64 * batch, device) for batch in (2560, 25600)}
+    seconds = timer({name: lambda a=a: ops.alloc_extend(*a, 16) for name, a in cases.items()})
+    for arguments in cases.values():
+        check_slots(arguments)
+    growth = seconds["25600 requests"] / seconds["2560 requests"]
+    return Row("alloc_extend, ten times the requests", "x the time", growth, at_most=11, seconds=seconds)
+
+
 def run() -> Iterator[Row]:
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for rows in (256, 1024):
             yield from swiglu_rows(rows, dtype)
-    cases = {f"{batch} requests": extend_arguments(batch, 64 * batch, "cpu") for batch in (2560, 25600)}
-    seconds = wall_times({name: lambda a=a: ops.alloc_extend(*a, 16) for name, a in cases.items()})
-    for arguments in cases.values():
-        check_slots(arguments)
-    growth = seconds["25600 requests"] / seconds["2560 requests"]
-    yield Row("alloc_extend, ten times the requests", "x the time", growth, at_most=11, seconds=seconds)
+    yield growth_row("cpu", wall_times)

@@ -12,7 +12,7 @@ import torch
 from liger_kernel.ops.swiglu import swiglu_forward
 from liger_kernel.transformers.functional import liger_swiglu
 
-from benchmarks.cpu_ops import check_slots, eager_swiglu, extend_arguments
+from benchmarks.cpu_ops import check_slots, eager_swiglu, extend_arguments, growth_row
 from benchmarks.harness import Row, kernel_times, speedup, wall_times
 from tilewright import ops
 from tilewright.tolerances import assert_close
@@ -81,9 +81,4 @@ def run() -> Iterator[Row]:
     yield from small_swiglu_rows()
     yield from extend_rows(256)
     yield from extend_rows(1)
-    cases = {f"{batch} requests": extend_arguments(batch, 64 * batch, "cuda") for batch in (2560, 25600)}
-    seconds = kernel_times({name: lambda a=a: ops.alloc_extend(*a, 16) for name, a in cases.items()})
-    for arguments in cases.values():
-        check_slots(arguments)
-    growth = seconds["25600 requests"] / seconds["2560 requests"]
-    yield Row("alloc_extend, ten times the requests", "x the time", growth, at_most=11, seconds=seconds)
+    yield growth_row("cuda", kernel_times)
