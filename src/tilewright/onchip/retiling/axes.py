@@ -14,17 +14,6 @@ _LAYOUT = ("broadcast", "reshape", "permute")
 _REDUCTIONS = ("reduce", "reduce_with")
 
 
-def is_lanewise(op: Op) -> bool:
-    return OPS[op.name].elementwise or op.name in (
-        "load",
-        "store",
-        "atomic",
-        "atomic_cas",
-        "assert",
-        "assume",
-    )
-
-
 def operand_axes(op: Op, axis: int) -> list[int | None]:
     """For an axis of an op's result: the axis of each operand that runs with it, or None if it has none."""
     if op.name in _LAYOUT:
