@@ -1,5 +1,7 @@
+import faulthandler
 import functools
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +13,30 @@ os.environ.setdefault(
 )
 
 import tilewright as tw
+
+TEST_SECONDS, SWEEP_SECONDS = 300, 3600
+UNCAPTURED_STDERR = pytest.StashKey[int]()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "time_limit(seconds): replaces the usual limit on a test's time")
+    config.stash[UNCAPTURED_STDERR] = os.dup(sys.__stderr__.fileno())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Prints each thread's stack and ends the process if a test overruns.
+
+    faulthandler's watchdog is a native thread, so it also ends a hang in C, with or without the GIL.
+    """
+    seconds = SWEEP_SECONDS if item.get_closest_marker("sweep") else TEST_SECONDS
+    if marker := item.get_closest_marker("time_limit"):
+        (seconds,) = marker.args
+    faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[UNCAPTURED_STDERR])
+    try:
+        return (yield)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 @functools.cache

@@ -119,6 +119,25 @@ def test_a_window_caps_the_tasks_in_flight(policy):
     assert seen == [2] * 8
 
 
+@pytest.mark.time_limit(60)
+@pytest.mark.parametrize("workers", [2, 3])
+def test_a_window_that_moves_during_a_claim_lets_no_task_run_twice_or_out_of_range(workers):
+    memory = np.zeros((64, 4, 4), np.int32)  # the last rows belong to no task
+    x, ones, runs = Tensor(memory[:60]), np.ones((4, 4), np.int32), 5000
+
+    @workload
+    def loops():
+        for k in range(20):
+            for i in P(3):
+                mix(ones, x[3 * k + i])
+
+    program = loops().dispatch(DispatchPolicy.work_steal(workers)).task_graph(TaskWindow(2)).compile("cpu")
+    for _ in range(runs):
+        memory[:] = 0
+        program.execute()
+        assert (memory[:60] == 2).all() and not memory[60:].any()
+
+
 @pytest.mark.parametrize("loop", [P, P.seq])
 def test_many_tasks_under_a_small_window_need_little_memory(loop):
     x = np.zeros((100_000, 4, 4), np.int32)

@@ -79,9 +79,11 @@ typedef struct {
 
 #define LOAD(x) atomic_load_explicit(&(x), memory_order_acquire)
 #define ADD(x, n) atomic_fetch_add_explicit(&(x), n, memory_order_acq_rel)
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define NONE (-1)
+
+/* Not macros, which would read a counter twice while other threads move it. */
+static word min(word a, word b) { return a < b ? a : b; }
+static word max(word a, word b) { return a > b ? a : b; }
 
 static word now_ns(void) {
     struct timespec t;
@@ -148,7 +150,7 @@ static void run_task(Run *r, word id, word task, word first, word last, char *ar
     const word *extents = slots + b->slot_count - 3;
     const int32_t grid[3] = {extents[0], extents[1], extents[2]};
     const word programs = extents[0] * extents[1] * extents[2];
-    last = last == b->programs ? programs : MIN(last, programs); /* a grid may differ from task to task */
+    last = last == b->programs ? programs : min(last, programs); /* a grid may differ from task to task */
     if (first < last) b->body(slots, grid, first, last, arena);
 }
 
@@ -157,7 +159,7 @@ static void run_units(Run *r, word id, word begin, word end, int thread, word wo
     char *arena = r->graph->arenas + thread * r->graph->arena_bytes;
     for (word task = begin ? begin / programs : 0; task * programs < end && !LOAD(r->failed); task++) {
         const word start = r->spans ? now_ns() : 0, offset = task * programs;
-        run_task(r, id, task, MAX(begin - offset, 0), MIN(end - offset, programs), arena);
+        run_task(r, id, task, max(begin - offset, 0), min(end - offset, programs), arena);
         if (r->spans) {
             const word at = ADD(r->span_count, 1);
             if (at < r->span_capacity) r->spans[at] = (Span){id, task, worker, stream, start, now_ns()};
@@ -226,14 +228,14 @@ static void complete(Run *r, word id, word units, word *kept) {
 static word claim_from_shares(Run *r, word id, int thread, word *begin) {
     const Batch *b = &r->graph->batches[id];
     const word all = b->tasks * b->programs, size = b->serial ? b->programs : all, count = b->share_count;
-    const word round = b->serial ? MIN(LOAD(r->progress[id].done) / size, b->tasks - 1) : 0;
+    const word round = b->serial ? min(LOAD(r->progress[id].done) / size, b->tasks - 1) : 0;
     for (word turn = 0; turn < count; turn++) {
         const word k = (thread + turn) % count, length = size / count + (k < size % count);
         _Atomic word *claimed = &r->shares[b->shares_at + k].claimed;
         for (word taken = LOAD(*claimed), left; (left = (round + 1) * length - taken) > 0;) {
             const word units = left < 2 * b->grain ? left : (left + 1) / 2;
             if (!atomic_compare_exchange_weak(claimed, &taken, taken + units)) continue;
-            *begin = round * size + k * (size / count) + MIN(k, size % count) + length - left;
+            *begin = round * size + k * (size / count) + min(k, size % count) + length - left;
             return units;
         }
     }
@@ -247,15 +249,15 @@ static word claim(Run *r, word id, int thread, word *begin) {
     Progress *p = &r->progress[id];
     for (*begin = LOAD(p->claimed); *begin < b->tasks * b->programs;) {
         word end = b->tasks * b->programs;
-        if (r->graph->window) end = MIN(window_end(r) - b->issued, b->tasks) * b->programs;
+        if (r->graph->window) end = min(window_end(r) - b->issued, b->tasks) * b->programs;
         if (b->serial) {
             const word done = LOAD(p->done);
-            if (b->programs > 1) end = MIN(end, (done / b->programs + 1) * b->programs);
+            if (b->programs > 1) end = min(end, (done / b->programs + 1) * b->programs);
             else if (done != *begin) return 0;
         }
         word units = end - *begin;
         if (units <= 0) return 0;
-        if (!b->serial || b->programs > 1) units = MIN(units, MAX(b->grain, units / (2 * r->threads)));
+        if (!b->serial || b->programs > 1) units = min(units, max(b->grain, units / (2 * r->threads)));
         if (atomic_compare_exchange_weak(&p->claimed, begin, *begin + units)) return units;
     }
     return NONE;
@@ -386,5 +388,5 @@ word run_graph(const Graph *g, word threads, Span *spans, word span_capacity) {
     } else if (!run_on_threads(&r)) {
         return -1;
     }
-    return MIN(r.span_count, span_capacity);
+    return min(r.span_count, span_capacity);
 }
