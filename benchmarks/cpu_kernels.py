@@ -62,7 +62,7 @@ def liger_rows() -> Iterator[Row]:
                 functions = {"tilewright": liger, "torch.compile": torch.compile(spellings[0], dynamic=False)}
                 functions |= {f"eager {k}": spelling for k, spelling in enumerate(spellings)}
                 with tw.intercept_triton():
-                    assert_close(liger(*args), spellings[0](*(x.double() for x in args)), slack=2)
+                    assert_close(liger(*args), spellings[0](*(x.double() for x in args)))
                     seconds = wall_times({k: lambda f=f, args=args: f(*args) for k, f in functions.items()})
                 seconds["torch eager"] = min(seconds[f"eager {k}"] for k in range(len(spellings)))
                 work = f"Liger {name}, {rows}x4096 {str(dtype)[6:]}"

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], i
 
 @pytest.fixture
 def compare(device, dtype):
-    def run(theirs, reference, *shapes, slack=2):
+    def run(theirs, reference, *shapes):
         generator = torch.Generator().manual_seed(0)
         data = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
         ours = [x.clone().requires_grad_() for x in data]
@@ -23,12 +23,12 @@ def compare(device, dtype):
             # Liger works in place, on its inputs and on the gradients that it is given.
             results, wanted = as_tuple(theirs(*(x.clone() for x in ours))), as_tuple(reference(*exact))
             for result, expected in zip(results, wanted, strict=True):
-                assert_close(result, expected, slack)
-            gradients = [(torch.randn(r.shape, generator=generator) + 3).to(device, r.dtype) for r in results]
+                assert_close(result, expected)
+            gradients = [torch.randn(r.shape, generator=generator).to(device, r.dtype) for r in results]
             torch.autograd.backward(wanted, [g.double() for g in gradients])
             torch.autograd.backward(results, gradients)
         for x, expected in zip(ours, exact):
-            assert_close(x.grad, expected.grad, slack)
+            assert_close(x.grad, expected.grad)
 
     return run
 
@@ -72,7 +72,7 @@ def test_layer_norm(compare):
 
 @pytest.mark.parametrize("shape", [(6, 1001), (2, 70000)])
 def test_softmax(compare, shape):
-    compare(liger.liger_softmax, lambda x: torch.softmax(x, -1), shape, slack=8)
+    compare(liger.liger_softmax, lambda x: torch.softmax(x, -1), shape)
 
 
 def test_rope(compare, device, dtype):

@@ -49,7 +49,8 @@ def retiled_agrees(kernel, grid, arguments, folder, slack=1.0, **constexprs):
 @pytest.mark.parametrize("name", REFERENCE_KERNELS)
 def test_reference_kernels_at_eight_times_their_overflow(shared, tmp_path, name):
     kernel, _, constexprs = reference(shared, name, 8)
-    retiled_agrees(kernel, *launch_of(name, constexprs), tmp_path, **constexprs)
+    slack = 4 if name == "row_cumsum" else 1  # the reference adds 2**18 terms one after another
+    retiled_agrees(kernel, *launch_of(name, constexprs), tmp_path, slack, **constexprs)
 
 
 @pytest.mark.skipif(

@@ -123,7 +123,7 @@ def test_scores_far_below_zero(device):
         x.mul_(0.5).round_()[..., 0] = (
             big  # every score is an integer near -65536, which float32 holds exactly
         )
-    check(case, sm_scale=1.0, slack=500)
+    check(case, sm_scale=1.0, slack=1000)  # but scaled by log2(e), a score is rounded by up to 1/256
 
 
 def test_keys_outside_the_window_are_not_used(device):
