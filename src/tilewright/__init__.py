@@ -7,10 +7,10 @@ import sys
 from typing import Any
 
 from tilewright import language as tl
+from tilewright.decorator import jit
 from tilewright.errors import CompileError, Error, KernelFault, LaunchError, MemoryOverflowError
 from tilewright.runtime.compiler import cache_info
 from tilewright.runtime.context import target
-from tilewright.runtime.decorator import jit
 from tilewright.runtime.interception import intercept_triton
 from tilewright.runtime.sizes import cdiv, next_power_of_2
 from tilewright.runtime.tuning import Config, autotune, heuristics

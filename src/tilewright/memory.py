@@ -11,6 +11,7 @@ from tilewright.backends.ascend.vendor import without_tf32
 from tilewright.backends.gpu.printer import print_triton
 from tilewright.builder.function import KernelHandle
 from tilewright.builder.task_kernel import TaskKernel
+from tilewright.decorator import jit
 from tilewright.errors import CompileError
 from tilewright.ir import Function
 from tilewright.onchip.analysis import analyze_function
@@ -18,7 +19,6 @@ from tilewright.onchip.declared import plan_as_declared
 from tilewright.onchip.report import MemoryReport
 from tilewright.onchip.retiling import fit
 from tilewright.passes.padding import pad_tiles
-from tilewright.runtime.decorator import jit
 from tilewright.targets import TARGETS, ChipTarget
 
 

@@ -6,10 +6,10 @@ import functools
 from typing import Any
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.ops.arrays import Layout, check_floats, layout_of
 from tilewright.ops.pointwise import Plan, make_plan
 from tilewright.ops.rows import widened
-from tilewright.runtime.decorator import jit
 
 
 @jit

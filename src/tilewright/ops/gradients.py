@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.ir import types
 from tilewright.ops.activations import swiglu
 from tilewright.ops.arrays import compute_units, empty, layout_of
 from tilewright.ops.pointwise import elementwise
 from tilewright.ops.rows import widened
-from tilewright.runtime.decorator import jit
 from tilewright.runtime.sizes import cdiv, next_power_of_2
 
 _WIDEST = 8192

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.ops.arrays import Layout, check_apart, check_floats, empty, layout_of, one_device
 from tilewright.ops.rows import by_array, merge_axes, row_starts, widened
-from tilewright.runtime.decorator import jit
 from tilewright.runtime.sizes import cdiv, next_power_of_2
 
 _WIDEST = 16384  # a longer row is read again for each pass, a block at a time

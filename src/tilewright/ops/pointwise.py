@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.frontend import KernelSource, device_function_of
 from tilewright.frontend.lowering import run_function
 from tilewright.frontend.scope import Outside
@@ -21,7 +22,6 @@ from tilewright.language.promotion import common_type
 from tilewright.language.tensor import Tensor
 from tilewright.ops.arrays import Layout, Shape, check_apart, empty, layout_of, one_device, scalar_type
 from tilewright.ops.rows import by_array, merge_axes, row_starts
-from tilewright.runtime.decorator import jit
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.sizes import cdiv, next_power_of_2
 

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.ops.arrays import (
     Layout,
     check_apart,
@@ -17,7 +18,6 @@ from tilewright.ops.arrays import (
     to_host,
 )
 from tilewright.ops.rows import widened
-from tilewright.runtime.decorator import jit
 from tilewright.runtime.sizes import cdiv
 
 _HEADS = 8  # for one program

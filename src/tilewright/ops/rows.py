@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.ops.arrays import Shape
-from tilewright.runtime.decorator import jit
 
 Axis = tuple[int, Shape]  # an extent, and each array's stride along it
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from tilewright.errors import LaunchError
 from tilewright.frontend import KernelSource
+from tilewright.runtime.adoption import kernel_of
 from tilewright.runtime.arguments import placeholders
-from tilewright.runtime.decorator import jit
 from tilewright.runtime.kernel import CompiledKernel
 
 Observer = Callable[[CompiledKernel, tuple[int, int, int]], None]
@@ -105,7 +105,7 @@ def _patch(kind: type, name: str, replacement: Callable[..., Any]) -> None:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         ours = self.__dict__.get("_tilewright")
         if ours is None:
-            ours = self.__dict__.setdefault("_tilewright", jit(self))
+            ours = self.__dict__.setdefault("_tilewright", kernel_of(self))
         if ours.source.fn.__module__ == "tilewright_generated":  # what our GPU back end hands to Triton
             return original(self, *args, **kwargs)
         return replacement(ours, *args, **kwargs)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.ops.attention.planning import (
     BATCH_END,
     BATCH_START,
@@ -36,7 +37,6 @@ from tilewright.ops.planner.tiles import (
     QUERIES,
     visible_keys,
 )
-from tilewright.runtime.decorator import jit
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NEVER = tl.constexpr(float("-inf"))

@@ -14,6 +14,7 @@ from __future__ import annotations
 from typing import Any
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.ops.planner.tiles import (
     FIRST_ROW,
     FIRST_TOKEN,
@@ -25,7 +26,6 @@ from tilewright.ops.planner.tiles import (
     share_owner,
     share_start,
 )
-from tilewright.runtime.decorator import jit
 
 # In the table's first row.
 TOTALS = 8

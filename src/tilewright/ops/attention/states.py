@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.ir import types
 from tilewright.ops import arrays
 from tilewright.ops.attention.checks import FLOATS
-from tilewright.runtime.decorator import jit
 from tilewright.runtime.sizes import cdiv
 
 _ROWS = 8

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 import tilewright.language as tl
-from tilewright.runtime.decorator import jit
+from tilewright.decorator import jit
 
 
 @jit

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.ops.arrays import (
     Layout,
     check_apart,
@@ -15,7 +16,6 @@ from tilewright.ops.arrays import (
     one_device,
     to_host,
 )
-from tilewright.runtime.decorator import jit
 from tilewright.runtime.sizes import cdiv
 
 _HEADS = 8  # for one program

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import tilewright.language as tl
+from tilewright.decorator import jit
 from tilewright.ops.planner.tiles import (
     CONTEXT,
     END_PAGE,
@@ -25,7 +26,6 @@ from tilewright.ops.planner.tiles import (
     share_owner,
     share_start,
 )
-from tilewright.runtime.decorator import jit
 
 # Totals, in the table's first row.
 TILES, UNITS, PIECES, GROUPS, PARTIALS = map(tl.constexpr, range(5))

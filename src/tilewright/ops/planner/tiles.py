@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import tilewright.language as tl
-from tilewright.runtime.decorator import jit
+from tilewright.decorator import jit
 
 NO_LIMIT = 2**31 - 1
 
