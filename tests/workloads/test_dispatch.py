@@ -21,7 +21,7 @@ def test_a_back_end_emits_its_dispatch_from_placed_tasks(monkeypatch):
         rows = [(t.id, t.worker, t.record.arguments[0].address - x.ctypes.data) for t in placed]
         return {f"{dispatch.name}.txt": repr(sorted(rows))}
 
-    monkeypatch.setattr(get_backend("cpu_sim"), "dispatch_files", dispatch_files, raising=False)
+    monkeypatch.setattr(get_backend("cpu_sim"), "dispatch_files", dispatch_files)
     x = np.zeros((4, 4, 4), np.int32)
     program = tasks(Tensor(x)).dispatch(DispatchPolicy.round_robin(3)).compile("cpu_sim")
     assert program.files()["tasks.txt"] == repr([(k, k % 3, k // 2 * 64) for k in range(8)])
@@ -33,7 +33,7 @@ def test_modelled_cycles_follow_the_schedule(monkeypatch):
     program = tasks(x).compile("cpu_sim")
     assert program.stats.total_cycles is None
     for group, cycles in zip(program.dispatch.groups, (10, 100)):
-        monkeypatch.setattr(group.executable, "cycles", cycles, raising=False)
+        monkeypatch.setattr(group.executable, "cycles", cycles)
 
     def cycles(workers, window=None):
         scheduled = tasks(x).dispatch(DispatchPolicy.affinity(lambda t: t.get("i"), workers))

@@ -5,12 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright.buffers import Buffer
 from tilewright.errors import Error, LaunchError
 from tilewright.ir import Function
 from tilewright.targets import Target
+
+if TYPE_CHECKING:
+    from tilewright.backends.dispatch import Dispatch, TaskGroup
 
 Grid = tuple[int, int, int]
 Argument = Buffer | int | float | bool
@@ -36,6 +39,7 @@ class Executable(ABC):
     source: str  # the generated code
     runs_on: str  # "hardware", "simulator" (the emitted code) or "interpreter" (the IR)
     memory: Any = None  # a MemoryReport, on targets with on-chip memory to plan
+    cycles: int | None = None  # of one program, on targets that model them
 
     @abstractmethod
     def launch(self, grid: Grid, arguments: Sequence[Argument]) -> None:
@@ -77,6 +81,18 @@ class Backend(ABC):
     def compute_units(self, device: str) -> int:
         """How many programs run at once on this device: its threads or multiprocessors."""
         return 1
+
+    def set_up(self) -> str:
+        """Fetches what `tilewright setup` is for, and says what it did."""
+        return f"{self.target.name} has nothing to fetch."
+
+    def dispatch_files(self, dispatch: Dispatch) -> dict[str, str]:
+        """The code that deals a workload's tasks to cores, by file name."""
+        return {}
+
+    def run_together(self, group: TaskGroup) -> bool:
+        """Runs a group of launches as one; or returns False, and they are made one at a time."""
+        return False
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,4 @@
-"""A workload as a back end sees it: groups of launches, each with its worker, and the order among them.
-
-A back end needs none of this to run workloads. To emit its own dispatch of tasks to cores, it defines
-`dispatch_files(self, dispatch: Dispatch) -> dict[str, str]`. An executable whose `cycles` attribute holds
-the modelled cycles of one program gives a workload's statistics their `total_cycles`. To run a
-group's tasks at once, it defines `run_together(self, tasks: Sequence[PlacedTask], serial: bool)`.
-"""
+"""A workload as a back end sees it: groups of launches, each with its worker, and the order among them."""
 
 from __future__ import annotations
 

@@ -15,8 +15,7 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     backend = get_backend(args.target)
-    set_up = getattr(backend, "set_up", None)
-    print(set_up() if set_up else f"{args.target} has nothing to fetch.")
+    print(backend.set_up())
     availability = backend.availability()
     print(f"{args.target} runs on: {availability.runs_on}.")
     if availability.missing:

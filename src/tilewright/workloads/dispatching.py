@@ -48,9 +48,7 @@ def dispatch_of(plan: Plan, name: str) -> Dispatch:
 
 def modelled_cycles(dispatch: Dispatch) -> int | None:
     """When the last task ends, if each worker keeps its order; None unless every kernel has a model."""
-    costs = [
-        getattr(group.executable, "cycles", None) if group.executable else 0 for group in dispatch.groups
-    ]
+    costs = [group.executable.cycles if group.executable else 0 for group in dispatch.groups]
     if None in costs or not any(costs):
         return None
     free = [0] * dispatch.workers

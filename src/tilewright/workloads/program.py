@@ -181,8 +181,7 @@ class Program:
             own = executable.files()
             clashes = any(files.get(name, text) != text for name, text in own.items())
             files.update({f"variant{k}/{name}" if clashes else name: text for name, text in own.items()})
-        emit = getattr(plan.backend, "dispatch_files", None)
-        return files | (emit(self.dispatch) if emit else {})
+        return files | plan.backend.dispatch_files(self.dispatch)
 
     def _write_files(self, folder: Path) -> None:
         for name, text in self.files().items():

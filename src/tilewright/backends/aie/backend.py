@@ -17,7 +17,7 @@ from tilewright.backends.aie.simulator import simulate
 from tilewright.backends.aie.syntax import format_design, parse_design
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, LaunchRecord, Options
 from tilewright.backends.c.scalars import header_text, with_headers
-from tilewright.backends.dispatch import Dispatch, PlacedTask
+from tilewright.backends.dispatch import Dispatch, PlacedTask, TaskGroup
 from tilewright.buffers import Buffer
 from tilewright.errors import LaunchError
 from tilewright.ir import Function, Names
@@ -138,11 +138,10 @@ class AieBackend(Backend):
     def compute_units(self, device: str) -> int:
         return COLUMNS[self.target.arch] * CORES_PER_COLUMN
 
-    def run_together(self, tasks: Sequence[PlacedTask], serial: bool) -> None:
-        launches = _launches(tasks)
-        executable = launches[0][1].executable
-        assert isinstance(executable, AieExecutable)
-        executable.run(launches, serial)
+    def run_together(self, group: TaskGroup) -> bool:
+        assert isinstance(group.executable, AieExecutable)
+        group.executable.run(_launches(group.tasks()), group.serial)
+        return True
 
     def dispatch_files(self, dispatch: Dispatch) -> dict[str, str]:
         """A folder for each call's design. They run one after another, in the order of their numbers."""

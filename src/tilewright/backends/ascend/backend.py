@@ -64,8 +64,8 @@ class AscendExecutable(Executable):
     def timeline(self) -> Timeline:
         return Timeline(self.function.name, self.program.body)
 
-    @property
-    def cycles(self) -> int:
+    @functools.cached_property
+    def cycles(self) -> int:  # type: ignore[override]
         """Of one program, modelled."""
         return self.timeline.cycles
 

@@ -11,7 +11,8 @@ def executor_for(plan: Plan) -> Executor:
         from tilewright.workloads.executors.gpu import GpuExecutor
 
         return GpuExecutor(plan)
-    from tilewright.workloads.executors.native import NativeExecutor, is_native
+    from tilewright.backends.cpu import CpuBackend
+    from tilewright.workloads.executors.native import NativeExecutor
     from tilewright.workloads.executors.serial import SerialExecutor
 
-    return NativeExecutor(plan) if is_native(plan.backend) else SerialExecutor(plan)
+    return NativeExecutor(plan) if isinstance(plan.backend, CpuBackend) else SerialExecutor(plan)

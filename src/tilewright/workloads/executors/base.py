@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tilewright.errors import Error
 from tilewright.workloads.dispatching import dispatch_of, modelled_cycles
@@ -45,10 +47,18 @@ def call_host(batch: Batch, position: int) -> None:
         call.function(*(x.array_at(scope) if isinstance(x, Tensor) else scope(x) for x in call.args))
     except Exception as error:
         problem = TaskError(f"{type(error).__name__}: {error}")
-        raise failure(batch, position, problem) from error
+        raise _named(batch, position, problem) from error
 
 
-def failure(batch: Batch, position: int, error: Error) -> Error:
+@contextmanager
+def naming_failures(batch: Batch, position: int) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise _named(batch, position, error) from None
+
+
+def _named(batch: Batch, position: int, error: Error) -> Error:
     """The same kind of error, naming the task."""
     site, named = batch.site, copy.copy(error)
     where = f", made at {site.call.loc}," if error.loc else ""

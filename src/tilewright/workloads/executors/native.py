@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.backends.base import Backend
+from tilewright.backends.cpu import CpuExecutable
 from tilewright.errors import CompileError
 from tilewright.toolchain import load_library
 from tilewright.workloads.executors.base import Executor, call_host
@@ -28,12 +28,6 @@ _HOST = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 _SHARE_NS = 1500  # less work than this is not worth handing to another thread
 _FORK_NS, _HANDOFF_NS = 2000, 150  # what threads add to a run, and to each batch
 _SPANS_PER_WORKER = 128  # of one batch, beyond one for each task: shares shrink geometrically
-
-
-def is_native(backend: Backend) -> bool:
-    from tilewright.backends.cpu import CpuBackend
-
-    return isinstance(backend, CpuBackend)
 
 
 @functools.cache
@@ -53,7 +47,7 @@ class NativeExecutor(Executor):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        executables: list[Any] = [bound.executable for bound in plan.bound.values() if bound.executable]
+        executables = [b.executable for b in plan.bound.values() if isinstance(b.executable, CpuExecutable)]
         arena_bytes = -(-max((e.arena_bytes for e in executables), default=0) // 64) * 64
         self._arenas = np.empty(plan.placement.workers * arena_bytes + 64, np.uint8)
         arenas = -(-self._arenas.ctypes.data // 64) * 64, arena_bytes
@@ -152,7 +146,8 @@ class _Stage:
     def _describe(self, batch: Batch, issued: int) -> list[int]:
         """A Batch's fields, up to its edges."""
         bound, rank = batch.bound, len(batch.shape)
-        executable: Any = bound.executable
+        executable = bound.executable
+        assert isinstance(executable, CpuExecutable | None)
         floats = [p.dtype.is_floating() for p in bound.function.params] if bound.function else []
         values = [*(x.address if isinstance(x, Region) else x for x in bound.arguments), *bound.grid]
         slots, columns = [], []

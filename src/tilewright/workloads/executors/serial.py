@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable, Iterator
 
-from tilewright.errors import Error
-from tilewright.workloads.dispatching import placed_tasks
-from tilewright.workloads.executors.base import Executor, call_host, failure
+from tilewright.backends.dispatch import PlacedTask, TaskGroup
+from tilewright.workloads.dispatching import dispatch_of
+from tilewright.workloads.executors.base import Executor, call_host, naming_failures
+from tilewright.workloads.plan import Batch
 from tilewright.workloads.timeline import Span
 
 
 class SerialExecutor(Executor):
     def run(self, spans: list[Span] | None) -> None:
-        began, issued = time.perf_counter(), 0
-        run_together = getattr(self.plan.backend, "run_together", None)
-        for batch in self.plan.batches:
-            numbered = enumerate(placed_tasks(self.plan, batch, issued))
-            together = run_together if batch.count and batch.bound.executable else None
-            for group in [list(numbered)] if together else ([pair] for pair in numbered):
-                start, (position, first) = time.perf_counter(), group[0]
-                if first.record is None:
-                    call_host(batch, position)
-                else:
-                    try:
-                        together(
-                            [task for _, task in group], batch.serial
-                        ) if together else first.record.run()
-                    except Error as error:
-                        raise failure(batch, position, error) from None
+        began, start = time.perf_counter(), 0.0
+        for batch, group in zip(self.plan.batches, dispatch_of(self.plan, "").groups):
+            for tasks in self._run_group(batch, group):
                 if spans is not None:
-                    times = (start - began) * 1e6, (time.perf_counter() - began) * 1e6
-                    spans += [Span(batch, k, task.worker, task.stream, *times) for k, task in group]
-            issued += batch.count
+                    end = (time.perf_counter() - began) * 1e6
+                    spans += [Span(batch, k, task.worker, task.stream, start, end) for k, task in tasks]
+                    start = end
+
+    def _run_group(self, batch: Batch, group: TaskGroup) -> Iterator[Iterable[tuple[int, PlacedTask]]]:
+        """After each launch or call, yields the tasks that it ran, with their positions."""
+        with naming_failures(batch, 0):
+            ran_together = group.executable is not None and self.plan.backend.run_together(group)
+        if ran_together:
+            yield enumerate(group.tasks())
+            return
+        for position, task in enumerate(group.tasks()):
+            if task.record is None:
+                call_host(batch, position)
+            else:
+                with naming_failures(batch, position):
+                    task.record.run()
+            yield [(position, task)]

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.backends.base import LaunchRecord
-from tilewright.errors import Error
-from tilewright.workloads.executors.base import call_host, failure
+from tilewright.workloads.executors.base import call_host, naming_failures
 from tilewright.workloads.executors.fusion import FusedBatch
 from tilewright.workloads.plan import Batch, Plan
 from tilewright.workloads.series import value_at
@@ -34,10 +33,8 @@ class Step:
     def issue(self) -> None:
         if self.record is None:
             return call_host(self.batch, self.position) if self.tasks else None
-        try:
+        with naming_failures(self.batch, self.position):
             self.record.run()
-        except Error as error:
-            raise failure(self.batch, self.position, error) from None
 
 
 def steps_of(plan: Plan, upload: Callable[[Any], Any]) -> list[Step]:
