@@ -1,5 +1,8 @@
 """What was released keeps working, and an editor can see it. `api_pin.py` says how to add to the list."""
 
+import enum
+import inspect
+
 import pytest
 
 from tests import api_pin
@@ -12,6 +15,27 @@ def test_nothing_that_was_released_has_changed():
 def test_every_export_is_pinned():
     missing = set(map(api_pin.name_in, api_pin.exports())) - set(map(api_pin.name_in, api_pin.pinned()))
     assert not missing, "run `python -m tests.api_pin`"
+
+
+def has_docstring(value):
+    # A dataclass's signature and an enum's inherited text say nothing.
+    text = value.__doc__ or ""
+    return (
+        bool(text) and not text.startswith(f"{getattr(value, '__name__', '')}(") and text != enum.Enum.__doc__
+    )
+
+
+def test_every_public_name_has_a_docstring():
+    values = {name: api_pin.resolve(name) for name in map(api_pin.name_in, api_pin.pinned())}
+    described = (
+        name for name, v in values.items() if callable(v) or isinstance(v, property) or inspect.ismodule(v)
+    )
+    missing = {
+        name for name in described if not name.endswith("__init__") and not has_docstring(values[name])
+    }
+    windows = {"load", "store", "advance", "make_block_ptr", "make_tensor_descriptor"}
+    windows |= {"load_tensor_descriptor", "store_tensor_descriptor"}
+    assert missing - {f"tilewright.language.{name}" for name in windows} == set()
 
 
 PIN = "f(a, b=(1, 2), keyword c='x, y', keyword d=None)"

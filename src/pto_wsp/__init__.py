@@ -1,13 +1,19 @@
 """Kernels and workloads under PTO-WSP's import path. These are tilewright's own objects."""
 
-from tilewright import builder, jit_kernel, tl, workloads
-from tilewright.builder import *  # noqa: F403
+# ruff: noqa: F403, F405
+from tilewright import jit_kernel, tl
+from tilewright import tl as pto
+from tilewright.builder import *
 from tilewright.memory import TileBufferAnalyzer
-from tilewright.workloads import *  # noqa: F403
+from tilewright.workloads import *
 
 kernel = jit_kernel
-pto = tl
 
-__all__ = ["TileBufferAnalyzer", "jit_kernel", "kernel", "pto", "tl"]
-__all__ += builder.__all__
-__all__ += workloads.__all__
+__all__ = [
+    "CompiledModule", "ConflictError", "Constexpr", "DType", "Dense", "DenseDyn", "DispatchPolicy", "In",
+    "InOut", "KernelHandle", "KernelSignature", "Location", "NPUFunction", "NPUFunctionBuilder",
+    "NPUModule", "Out", "P", "Program", "Ragged", "Scalar", "ScheduleHints", "Sparse", "Symbol", "Task",
+    "TaskError", "TaskWindow", "Tensor", "Tile", "TileBufferAnalyzer", "WindowMode", "Workload",
+    "WorkloadError", "combine", "cond", "for_each", "host_task", "jit_kernel", "kernel", "parallel_for",
+    "pto", "select", "sequential", "task", "tl", "workload",
+]  # fmt: skip

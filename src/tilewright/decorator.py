@@ -4,13 +4,27 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from tilewright.frontend import device_function_of
 from tilewright.runtime.adoption import kernel_of
+from tilewright.runtime.kernel import Kernel
 
 
+class _Options(TypedDict, total=False):
+    do_not_specialize: Collection[str | int] | None
+    do_not_specialize_on_alignment: Collection[str | int] | None
+    debug: bool | None
+    noinline: bool | None
+    launch_metadata: Any
+    repr: Any
+
+
+@overload
+def jit(fn: object, **options: Unpack[_Options]) -> Kernel: ...
+@overload
+def jit(**options: Unpack[_Options]) -> Callable[[object], Kernel]: ...
 def jit(
     fn: Any = None,
     *,
@@ -36,6 +50,16 @@ def jit(
 
         return TileKernel.of(fn)
     return kernel_of(fn, do_not_specialize or (), do_not_specialize_on_alignment or ())
+
+
+if TYPE_CHECKING:  # a type cannot depend on annotations, so each name gets that of the style it is known for
+    from tilewright.builder.tile_style import TileKernel
+
+    def jit_kernel(fn: object) -> TileKernel:
+        """Another name for `jit`, usual on functions whose parameters are tiles."""
+
+else:
+    jit_kernel = jit
 
 
 def _takes_tiles(fn: Any) -> bool:

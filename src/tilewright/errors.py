@@ -46,14 +46,17 @@ class Error(Exception):
 
     @property
     def file(self) -> str | None:
+        """The path of the kernel's source file."""
         return self.loc.file if self.loc else None
 
     @property
     def line(self) -> int | None:
+        """The number of the line at fault, from 1."""
         return self.loc.line if self.loc else None
 
     @property
     def text(self) -> str | None:
+        """The source text of that line."""
         return self.loc.text if self.loc else None
 
 

@@ -94,4 +94,5 @@ class TileBufferAnalyzer:
         self.func, self.target = func, chip_target(target)
 
     def analyze(self, multibuffer: bool = False) -> MemoryReport:
+        """Where each tile lives and whether all fit. `multibuffer` doubles what a loop loads or stores."""
         return plan_as_declared(_lowered(self.func, None, None), self.target, multibuffer)

@@ -52,14 +52,20 @@ class Direction:
 
 
 class In(Direction):
+    """`In[Tile[...]]`: a parameter that the kernel only reads."""
+
     reads = True
 
 
 class Out(Direction):
+    """`Out[Tile[...]]`: a parameter that the kernel only writes."""
+
     writes = True
 
 
 class InOut(Direction):
+    """`InOut[Tile[...]]`: a parameter that the kernel reads and writes."""
+
     reads = writes = True
 
 

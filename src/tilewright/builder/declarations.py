@@ -18,6 +18,8 @@ class BuildError(CompileError, ValueError):
 
 
 class DType(enum.Enum):
+    """The element type of a tile, a scalar or a memref."""
+
     F16 = "fp16"
     BF16 = "bf16"
     F32 = "fp32"
@@ -47,6 +49,8 @@ class DType(enum.Enum):
 
 
 class Location(enum.Enum):
+    """Where data lives: in global memory, or in one of the chip's own buffers."""
+
     Global = "Global"
     L2 = "L2"  # a cache: a hint on a memref, and no place for a tile
     UB = "UB"
@@ -123,6 +127,8 @@ class ScheduleHints:
 
 @dataclass(frozen=True)
 class KernelSignature:
+    """The names of a kernel's scalars, and of the memrefs that it reads and writes."""
+
     params: list[str] = field(hash=False)
     inputs: list[str] = field(hash=False)
     outputs: list[str] = field(hash=False)

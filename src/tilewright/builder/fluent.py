@@ -149,12 +149,15 @@ class NPUFunctionBuilder:
     # Elementwise.
 
     def add(self, dst: str, a: str, b: Second) -> Self:
+        """dst = a + b"""
         return self._record("add", dst, a, b)
 
     def sub(self, dst: str, a: str, b: Second) -> Self:
+        """dst = a - b"""
         return self._record("sub", dst, a, b)
 
     def mul(self, dst: str, a: str, b: Second) -> Self:
+        """dst = a * b"""
         return self._record("mul", dst, a, b)
 
     def div(self, dst: str, a: str, b: Second) -> Self:
@@ -162,21 +165,27 @@ class NPUFunctionBuilder:
         return self._record("div", dst, a, b)
 
     def maximum(self, dst: str, a: str, b: Second) -> Self:
+        """dst = max(a, b)"""
         return self._record("maximum", dst, a, b)
 
     def minimum(self, dst: str, a: str, b: Second) -> Self:
+        """dst = min(a, b)"""
         return self._record("minimum", dst, a, b)
 
     def exp(self, dst: str, src: str) -> Self:
+        """dst = e ** src"""
         return self._record("exp", dst, src)
 
     def log(self, dst: str, src: str) -> Self:
+        """dst = ln(src)"""
         return self._record("log", dst, src)
 
     def sqrt(self, dst: str, src: str) -> Self:
+        """dst = sqrt(src)"""
         return self._record("sqrt", dst, src)
 
     def rsqrt(self, dst: str, src: str) -> Self:
+        """dst = 1 / sqrt(src)"""
         return self._record("rsqrt", dst, src)
 
     def cast(self, dst: str, src: str) -> Self:
@@ -194,9 +203,11 @@ class NPUFunctionBuilder:
         return self._record("rowsum", dst, src)
 
     def rowmax(self, dst: str, src: str) -> Self:
+        """dst[i, 0] = max(src[i, :])"""
         return self._record("rowmax", dst, src)
 
     def rowmean(self, dst: str, src: str) -> Self:
+        """dst[i, 0] = mean(src[i, :])"""
         return self._record("rowmean", dst, src)
 
     def rowexpandadd(self, dst: str, a: str, b: str) -> Self:
@@ -204,12 +215,15 @@ class NPUFunctionBuilder:
         return self._record("rowexpandadd", dst, a, b)
 
     def rowexpandsub(self, dst: str, a: str, b: str) -> Self:
+        """dst[i, j] = a[i, j] - b[i, 0]"""
         return self._record("rowexpandsub", dst, a, b)
 
     def rowexpandmul(self, dst: str, a: str, b: str) -> Self:
+        """dst[i, j] = a[i, j] * b[i, 0]"""
         return self._record("rowexpandmul", dst, a, b)
 
     def rowexpanddiv(self, dst: str, a: str, b: str) -> Self:
+        """dst[i, j] = a[i, j] / b[i, 0]"""
         return self._record("rowexpanddiv", dst, a, b)
 
     def colexpandadd(self, dst: str, a: str, b: str) -> Self:
@@ -217,11 +231,13 @@ class NPUFunctionBuilder:
         return self._record("colexpandadd", dst, a, b)
 
     def colexpandmul(self, dst: str, a: str, b: str) -> Self:
+        """dst[i, j] = a[i, j] * b[0, j]"""
         return self._record("colexpandmul", dst, a, b)
 
     # Matrices.
 
     def transpose(self, dst: str, src: str) -> Self:
+        """dst[j, i] = src[i, j]"""
         return self._record("transpose", dst, src)
 
     def matmul(self, dst: str, a: str, b: str, acc: str | None = None, *, use_cube: bool = True) -> Self:
@@ -235,6 +251,7 @@ class NPUFunctionBuilder:
         return self._record("for_loop", iv=_name(iv), lb=lb, ub=ub, step=step, hints=attrs)
 
     def end_for(self) -> Self:
+        """Ends the innermost loop."""
         return self._record("end_for")
 
     def if_then(self, cond: str, **attrs: Any) -> Self:
@@ -242,9 +259,11 @@ class NPUFunctionBuilder:
         return self._record("if_then", cond=cond, hints=attrs)
 
     def else_branch(self) -> Self:
+        """Begins the other arm of the innermost branch."""
         return self._record("else_branch")
 
     def end_if(self) -> Self:
+        """Ends the innermost branch."""
         return self._record("end_if")
 
     # Macros.

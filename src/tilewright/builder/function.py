@@ -48,6 +48,7 @@ class NPUFunction(TaskKernel):
 
     @property
     def signature(self) -> KernelSignature:
+        """The names that a task must bind."""
         return KernelSignature(
             params=[s.name for s in self.scalars],
             inputs=[m.name for m in self.memrefs if m.is_input],
@@ -150,10 +151,12 @@ class NPUModule:
         return self.kernel(func.name)
 
     def kernel(self, name: str) -> KernelHandle:
+        """A handle on the module's kernel of this name."""
         func = _look_up(self.name, self.functions, name)
         return KernelHandle(func.kernel_id, name, func.signature, self)
 
     def compile(self, target: str, **options: Any) -> CompiledModule:
+        """Compiles each of the module's kernels for a target."""
         kernels = {name: func.compile(target, **options) for name, func in self.functions.items()}
         return CompiledModule(self.name, target, kernels)
 

@@ -119,6 +119,7 @@ class TaskKernel(ABC):
         return self._cache[key]
 
     def compile(self, target: str, **options: Any) -> CompiledTaskKernel:
+        """This kernel, bound to a target and its options."""
         check_options(options)
         return CompiledTaskKernel(self, target, options)
 

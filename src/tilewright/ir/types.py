@@ -55,6 +55,7 @@ class _DTypeQueries:
 
     @property
     def scalar(self) -> Any:
+        """The type of one lane, which is this one."""
         return self
 
     def __repr__(self) -> str:

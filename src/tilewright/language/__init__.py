@@ -1,5 +1,8 @@
 """The kernel language: Triton's names, with Triton's meaning."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
 from tilewright.ir import types as _types
 from tilewright.language import extra, math
 from tilewright.language.blocks import (
@@ -9,7 +12,7 @@ from tilewright.language.blocks import (
     make_tensor_descriptor,
     store_tensor_descriptor,
 )
-from tilewright.language.constants import PropagateNan, const, constexpr, pointer_type, range, static_range
+from tilewright.language.constants import PropagateNan, const, pointer_type, range, static_range
 from tilewright.language.directives import (
     assume,
     debug_barrier,
@@ -125,7 +128,14 @@ from tilewright.language.shapes import (
     zeros,
     zeros_like,
 )
+from tilewright.language.tensor import Tensor as tensor
 from tilewright.language.tensor import cast
+
+if _TYPE_CHECKING:
+    constexpr: _Any
+    """Marks a parameter or local as known at compile time. It is whatever Python value it was given."""
+else:
+    from tilewright.language.constants import constexpr
 
 int1, int8, int16, int32, int64 = _types.i1, _types.i8, _types.i16, _types.i32, _types.i64
 uint8, uint16, uint32, uint64 = _types.u8, _types.u16, _types.u32, _types.u64
@@ -148,7 +158,7 @@ __all__ = [  # noqa: RUF022
     "rand4x", "randint", "randint4x", "randn", "randn4x", "range", "ravel", "reduce", "reduce_or", "relu",
     "reshape", "rowadd", "rowdiv", "rowmax", "rowmean", "rowmul", "rowsub", "rowsum", "rsqrt", "sigmoid",
     "silu", "sin", "softmax", "sort", "split", "sqrt", "sqrt_rn", "static_assert", "static_print",
-    "static_range", "store", "store_tensor_descriptor", "sub", "sum", "swizzle2d", "tanh", "topk", "trans",
+    "static_range", "store", "store_tensor_descriptor", "sub", "sum", "swizzle2d", "tanh", "tensor", "topk", "trans",
     "uint16", "uint32", "uint64", "uint8", "uint_to_uniform_float", "umulhi", "view", "where", "xor_sum",
     "zeros", "zeros_like",
 ]

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from tilewright.errors import CompileError
 from tilewright.ir import PointerType, ScalarType
 
-if TYPE_CHECKING:  # inside a kernel, a constexpr is whatever Python value it was given
+if TYPE_CHECKING:  # what is so annotated is a pointer like any other
     _Anything = Any
 else:
     _Anything = object
 
 
-class constexpr(_Anything):
+class constexpr:
     """Marks a parameter or local as known at compile time. `constexpr(x)` wraps a global constant."""
 
     def __init__(self, value: Any) -> None:
@@ -54,16 +54,19 @@ for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift lt l
     _forward(_name)
 
 
-class const:
+class const(_Anything):
     """Marks a pointer parameter as one that is only read. It is a note for the reader, and is not checked."""
 
 
 class PropagateNan(enum.Enum):
+    """What `maximum`, `minimum` and `clamp` make of a NaN operand: NONE ignores it, and ALL returns it."""
+
     NONE = 0
     ALL = 1
 
 
 def pointer_type(element_ty: ScalarType, address_space: int = 1, const: bool = False) -> PointerType:
+    """The dtype of an address of `element_ty`. Cast an integer to it to follow a table of pointers."""
     if not isinstance(element_ty, ScalarType):
         raise CompileError(f"a pointer must point to a number type, not {element_ty!r}")
     return PointerType(element_ty)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from tilewright.errors import CompileError
@@ -92,19 +91,54 @@ def store(
     _write("store", pointer, value, mask, **hints)
 
 
-def _atomic(kind: str) -> Callable[..., Tensor]:
-    def apply(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Tensor:
-        return _write("atomic", pointer, val, mask, kind=kind, **_hints(sem=sem, scope=scope))[0]
-
-    apply.__name__ = apply.__qualname__ = f"atomic_{kind}"
-    return method(apply)
+def _atomic(kind: str, pointer: Any, val: Any, mask: Any, sem: Any, scope: Any) -> Tensor:
+    return _write("atomic", pointer, val, mask, kind=kind, **_hints(sem=sem, scope=scope))[0]
 
 
-atomic_add, atomic_max, atomic_min, atomic_xchg = map(_atomic, ("add", "max", "min", "xchg"))
-atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
+@method
+def atomic_add(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Tensor:
+    """Adds `val` to memory in one indivisible step for each lane, and returns what was there."""
+    return _atomic("add", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_max(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Tensor:
+    """Raises memory to at least `val` in one indivisible step for each lane, and returns what was there."""
+    return _atomic("max", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_min(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Tensor:
+    """Lowers memory to at most `val` in one indivisible step for each lane, and returns what was there."""
+    return _atomic("min", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_xchg(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Tensor:
+    """Puts `val` in memory in one indivisible step for each lane, and returns what was there."""
+    return _atomic("xchg", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_and(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Tensor:
+    """Clears the bits in memory that `val` lacks in one indivisible step for each lane, and returns what was there."""
+    return _atomic("and", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_or(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Tensor:
+    """Sets the bits of `val` in memory in one indivisible step for each lane, and returns what was there."""
+    return _atomic("or", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_xor(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Tensor:
+    """Flips the bits of `val` in memory in one indivisible step for each lane, and returns what was there."""
+    return _atomic("xor", pointer, val, mask, sem, scope)
 
 
 @method
 def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: Any = None, scope: Any = None) -> Tensor:
+    """Writes `val` where memory has the bits of `cmp`, in one indivisible step, and returns what was there."""
     operands = pointer_operand(pointer), _stored(cmp, pointer), _stored(val, pointer)
     return emit("atomic_cas", *operands, **_hints(sem=sem, scope=scope))

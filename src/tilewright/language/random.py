@@ -20,6 +20,7 @@ def _words(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def randint4x(seed: Any, offset: Any, n_rounds: int = 10) -> tuple[Tensor, ...]:
+    """Four tiles of random uint32 for the price of one. They depend only on `seed` and each lane's `offset`."""
     key = _words(cast(seed, types.u64))
     a, b = _words(to_tensor(offset))
     c = d = constant(0, types.u32, a.shape)
@@ -31,19 +32,23 @@ def randint4x(seed: Any, offset: Any, n_rounds: int = 10) -> tuple[Tensor, ...]:
 
 
 def randint(seed: Any, offset: Any, n_rounds: int = 10) -> Tensor:
+    """A random uint32 for each lane, which depends only on `seed` and the lane's `offset`."""
     return randint4x(seed, offset, n_rounds)[0]
 
 
 def uint_to_uniform_float(x: Tensor) -> Tensor:
+    """Turns random bits into a float32 in [0, 1)."""
     signed = cast(x, types.i32, bitcast=True)
     return where(signed < 0, ~signed, signed) * _TO_UNIT
 
 
 def rand4x(seed: Any, offsets: Any, n_rounds: int = 10) -> tuple[Tensor, ...]:
+    """Four tiles like `rand`'s for the price of one."""
     return tuple(map(uint_to_uniform_float, randint4x(seed, offsets, n_rounds)))
 
 
 def rand(seed: Any, offset: Any, n_rounds: int = 10) -> Tensor:
+    """A float32 from [0, 1) for each lane, which depends only on `seed` and the lane's `offset`."""
     return rand4x(seed, offset, n_rounds)[0]
 
 
@@ -53,9 +58,11 @@ def _box_muller(u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def randn4x(seed: Any, offset: Any, n_rounds: int = 10) -> tuple[Tensor, ...]:
+    """Four tiles like `randn`'s for the price of one."""
     a, b, c, d = rand4x(seed, offset, n_rounds)
     return *_box_muller(a, b), *_box_muller(c, d)
 
 
 def randn(seed: Any, offset: Any, n_rounds: int = 10) -> Tensor:
+    """A standard normal float32 for each lane, which depends only on `seed` and the lane's `offset`."""
     return randn4x(seed, offset, n_rounds)[0]

@@ -39,16 +39,19 @@ def _summable(input: Any, dtype: Any) -> Tensor:
 
 @method
 def sum(input: Any, axis: int | None = None, keep_dims: bool = False, dtype: Any = None) -> Tensor:
+    """Adds up an axis, or the whole tile, in any order. Narrow integers widen to 32 bits unless given `dtype`."""
     return _reduce("add", _summable(input, dtype), axis, keep_dims)
 
 
 @method
 def xor_sum(input: Tensor, axis: int | None = None, keep_dims: bool = False) -> Tensor:
+    """The exclusive or of the integers along an axis, or in the whole tile."""
     return _reduce("xor", input, axis, keep_dims)
 
 
 @method
 def reduce_or(input: Tensor, axis: int | None, keep_dims: bool = False) -> Tensor:
+    """The bitwise or of the integers along an axis, or in the whole tile."""
     return _reduce("or", input, axis, keep_dims)
 
 
@@ -73,6 +76,7 @@ def max(
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
 ) -> Any:
+    """The largest lane along an axis, or of the tile, ignoring NaN; with `return_indices`, also where it is."""
     return _extreme("max", input, axis, return_indices, keep_dims)
 
 
@@ -84,16 +88,19 @@ def min(
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
 ) -> Any:
+    """The smallest lane along an axis, or of the tile, ignoring NaN; with `return_indices`, also where it is."""
     return _extreme("min", input, axis, return_indices, keep_dims)
 
 
 @method
 def argmax(input: Tensor, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> Tensor:
+    """The int32 position of the largest lane along an axis. The first one wins a tie."""
     return _extreme("max", input, axis, True, keep_dims)[1]
 
 
 @method
 def argmin(input: Tensor, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> Tensor:
+    """The int32 position of the smallest lane along an axis. The first one wins a tie."""
     return _extreme("min", input, axis, True, keep_dims)[1]
 
 
@@ -101,6 +108,7 @@ def argmin(input: Tensor, axis: int | None, tie_break_left: bool = True, keep_di
 def softmax(
     x: Tensor, dim: int | None = None, keep_dims: bool = False, ieee_rounding: bool = False
 ) -> Tensor:
+    """exp(x), scaled so that it sums to 1 along `dim`, which is the first axis by default."""
     powers = exp(x - max(x, dim or 0, keep_dims=keep_dims))
     return powers / sum(powers, dim or 0, keep_dims=keep_dims)
 
@@ -113,11 +121,13 @@ def _scan(kind: str, x: Tensor, axis: int, reverse: bool) -> Tensor:
 
 @method
 def cumsum(input: Tensor, axis: int = 0, reverse: bool = False, dtype: Any = None) -> Tensor:
+    """Running totals along an axis, each including its own lane. `reverse` starts at the far end."""
     return _scan("add", _summable(lift_bfloat16(input), dtype), axis, reverse)
 
 
 @method
 def cumprod(input: Tensor, axis: int = 0, reverse: bool = False) -> Tensor:
+    """Running products along an axis, each including its own lane. `reverse` starts at the far end."""
     return _scan("mul", lift_bfloat16(input), axis, reverse)
 
 
@@ -133,6 +143,7 @@ def _combined(name: str, xs: Sequence[Tensor], axis: int, combine_fn: Callable[.
 
 @method
 def reduce(input: Any, axis: int | None, combine_fn: Callable[..., Any], keep_dims: bool = False) -> Any:
+    """Folds an axis of a tile, or of a tuple of tiles, with the associative jit function `combine_fn`."""
     if isinstance(input, Tensor):
         return reduce((input,), axis, combine_fn, keep_dims)[0]
     xs = [ravel(x) for x in input] if axis is None else input
@@ -142,6 +153,7 @@ def reduce(input: Any, axis: int | None, combine_fn: Callable[..., Any], keep_di
 
 @method
 def associative_scan(input: Any, axis: int, combine_fn: Callable[..., Any], reverse: bool = False) -> Any:
+    """Like `reduce`, but each lane keeps the fold of the lanes up to itself."""
     if isinstance(input, Tensor):
         return associative_scan((input,), axis, combine_fn, reverse)[0]
     if reverse:
@@ -153,12 +165,14 @@ def associative_scan(input: Any, axis: int, combine_fn: Callable[..., Any], reve
 
 @method
 def sort(x: Tensor, dim: int | None = None, descending: bool = False) -> Tensor:
+    """Orders each row along the last axis, smallest first unless `descending`."""
     if dim is not None and static_axis(dim, len(x.shape)) != len(x.shape) - 1:
         raise CompileError("only the last axis can be sorted")
     return emit("sort", x, descending=bool(descending))
 
 
 def topk(x: Tensor, k: int, dim: int | None = None) -> Tensor:
+    """The `k` largest lanes of each row along the last axis, largest first."""
     if not 0 < static_int(k, "k") <= x.shape[-1]:
         raise CompileError(f"cannot take the top {k} of {x.shape[-1]} lanes")
     return gather(sort(x, dim, descending=True), lane_index((*x.shape[:-1], k), len(x.shape) - 1), -1)
@@ -166,6 +180,7 @@ def topk(x: Tensor, k: int, dim: int | None = None) -> Tensor:
 
 @method
 def histogram(input: Tensor, num_bins: int, mask: Tensor | None = None) -> Tensor:
+    """Counts how often each of 0 to num_bins - 1 occurs among the lanes that `mask` selects."""
     if not input.dtype.is_int():
         raise CompileError(f"histogram needs integers, not {input.dtype}")
     x = cast(input, types.i32)

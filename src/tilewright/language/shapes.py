@@ -23,14 +23,17 @@ from tilewright.language.tensor import (
 
 
 def program_id(axis: int) -> Tensor:
+    """This program's int32 position along axis 0, 1 or 2 of the grid."""
     return emit("program_id", axis=static_int(axis, "the axis"))
 
 
 def num_programs(axis: int) -> Tensor:
+    """The grid's int32 extent along axis 0, 1 or 2."""
     return emit("num_programs", axis=static_int(axis, "the axis"))
 
 
 def arange(start: int, end: int) -> Tensor:
+    """The int32 tile start, start + 1, ..., end - 1. Both bounds are compile-time constants."""
     start, end = (static_int(bound, "a bound of arange") for bound in (start, end))
     if not types.i32.lowest <= start < end <= types.i32.highest:
         raise CompileError(f"arange({start}, {end}) must be a non-empty range of 32-bit integers")
@@ -38,6 +41,7 @@ def arange(start: int, end: int) -> Tensor:
 
 
 def full(shape: Any, value: Any, dtype: Any) -> Tensor:
+    """A tile with one number, constant or not, in every lane."""
     extents = static_ints([shape], "the shape")
     if isinstance(value, int | float):
         return constant(value, check_dtype(dtype), extents)
@@ -47,45 +51,54 @@ def full(shape: Any, value: Any, dtype: Any) -> Tensor:
 
 
 def zeros(shape: Any, dtype: Any) -> Tensor:
+    """A tile with 0 in every lane."""
     return full(shape, 0, dtype)
 
 
 def zeros_like(input: Tensor) -> Tensor:
+    """Zeros in the shape and dtype of `input`."""
     return zeros(input.shape, input.dtype)
 
 
 def broadcast(input: Any, other: Any) -> tuple[Tensor, ...]:
+    """Both operands, repeated to their common shape by NumPy's rule."""
     return tuple(broadcast_all(to_tensor(input), to_tensor(other)))
 
 
 @method
 def broadcast_to(input: Any, *shape: Any) -> Tensor:
+    """Repeats `input` along new leading axes and axes of extent 1."""
     return stretch(to_tensor(input), static_ints(shape, "the shape"))
 
 
 @method
 def reshape(input: Any, *extents: Any, shape: Any = None, can_reorder: bool = False) -> Tensor:
+    """The same lanes in another shape. Their row-major order is kept, even with `can_reorder`."""
     wanted = static_ints(extents if shape is None else [shape], "the shape")
     return Tensor(builder().reshape(to_tensor(input).value, wanted))
 
 
 @method
 def view(input: Tensor, *shape: Any) -> Tensor:
+    """Another name for `reshape`."""
     return reshape(input, *shape)
 
 
 @method
 def ravel(x: Tensor, can_reorder: bool = False) -> Tensor:
+    """The lanes along one axis, in row-major order."""
     return reshape(x, x.numel)
 
 
 @method
 def item(input: Tensor) -> Tensor:
+    """The scalar in a tile of one lane."""
     return reshape(input, ())
 
 
 @method
 def expand_dims(input: Any, axis: Any) -> Tensor:
+    """Adds an axis of extent 1 at each given position of the result."""
     x, axes = to_tensor(input), static_ints([axis], "the axes")
     shape = list(x.shape)
     for position in sorted({static_axis(a, len(x.shape) + len(axes)) for a in axes}):
@@ -95,11 +108,13 @@ def expand_dims(input: Any, axis: Any) -> Tensor:
 
 @method
 def permute(input: Tensor, *order: Any, dims: Any = None) -> Tensor:
+    """Reorders the axes: axis k of the result is the input's axis order[k]."""
     return emit("permute", input, order=static_ints(order if dims is None else [dims], "the order"))
 
 
 @method
 def trans(input: Tensor, *dims: Any) -> Tensor:
+    """Swaps the last two axes or, given `dims`, does as `permute` does."""
     rank = len(input.shape)
     if not dims and rank < 2:
         raise CompileError(f"cannot transpose {input!r}")
@@ -107,20 +122,24 @@ def trans(input: Tensor, *dims: Any) -> Tensor:
 
 
 def join(a: Any, b: Any) -> Tensor:
+    """Pairs two tiles' lanes along a new last axis of extent 2."""
     return emit("join", *promote(a, b))
 
 
 @method
 def split(a: Tensor) -> tuple[Tensor, ...]:
+    """Undoes `join`: the two tiles along a last axis of extent 2."""
     return tuple(map(Tensor, builder().append("split", [a.value]).results))
 
 
 def interleave(a: Tensor, b: Tensor) -> Tensor:
+    """Takes lanes from `a` and `b` in turn along the last axis, which doubles."""
     pairs = join(a, b)
     return pairs if len(pairs.shape) == 1 else reshape(pairs, *pairs.shape[:-2], 2 * pairs.shape[-2])
 
 
 def cat(input: Tensor, other: Tensor, can_reorder: bool = False) -> Tensor:
+    """The lanes of `input`, and then those of `other`."""
     if len(input.shape) != 1:
         raise CompileError(f"cat needs one-dimensional tiles, not {input!r}")
     return ravel(trans(join(input, other)))
@@ -128,6 +147,7 @@ def cat(input: Tensor, other: Tensor, can_reorder: bool = False) -> Tensor:
 
 @method
 def gather(src: Tensor, index: Tensor, axis: int) -> Tensor:
+    """Picks lanes of `src` by their positions along `axis`. The result has the shape of `index`."""
     return emit("gather", src, index, axis=static_axis(axis, len(src.shape)))
 
 
@@ -137,5 +157,6 @@ def lane_index(shape: tuple[int, ...], axis: int) -> Tensor:
 
 @method
 def flip(x: Tensor, dim: int | None = None) -> Tensor:
+    """Reverses the lanes along `dim`, which is the last axis by default."""
     axis = static_axis(-1 if dim is None else dim, len(x.shape))
     return gather(x, x.shape[axis] - 1 - lane_index(x.shape, axis), axis)

@@ -1,14 +1,21 @@
 """A run-time value inside a kernel, and its operators."""
 
+# mypy: disable-error-code="assignment, override"
+
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tilewright.errors import CompileError
 from tilewright.ir import ElementType, PointerType, ScalarType, Value, types
 from tilewright.language.context import builder
 from tilewright.language.promotion import common_shape, common_type, literal_type, with_literal
+
+if TYPE_CHECKING:
+    from tilewright.language.methods import Methods
+else:
+    Methods = object
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,7 +38,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Ten
     return lambda self, other: binary(name, other, self) if reflected else binary(name, self, other)
 
 
-class Tensor:
+class Tensor(Methods):
     """A scalar or a tile. Most functions of the language are its methods too."""
 
     __slots__ = ("value",)
@@ -59,10 +66,12 @@ class Tensor:
     def T(self) -> Tensor:
         return self.trans()
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _METHODS:
-            raise AttributeError(f"a tile has no attribute '{name}'")
-        return _METHODS[name].__get__(self)
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _METHODS:
+                raise AttributeError(f"a tile has no attribute '{name}'")
+            return _METHODS[name].__get__(self)
 
     def __getitem__(self, index: Any) -> Tensor:
         shape = list(self.shape)
@@ -107,7 +116,7 @@ class Tensor:
     __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
     __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
     __hash__ = object.__hash__
 
 
@@ -156,6 +165,7 @@ def check_dtype(dtype: Any) -> Any:
 
 @method
 def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> Tensor:
+    """Converts to `dtype`, or with `bitcast` keeps the bits. A narrowed float rounds to even, or "rtz" to zero."""
     x, dtype = to_tensor(input), check_dtype(dtype)
     if x.dtype == dtype:
         return x

@@ -88,6 +88,8 @@ def buffer_lines(buffers: list[BufferReport]) -> list[str]:
 
 @dataclass(frozen=True)
 class MemoryReport:
+    """What a kernel needs of each on-chip memory, buffer by buffer."""
+
     kernel: str
     target: str
     peak_bytes: Mapping[str, int]  # the end of the highest buffer in each space
@@ -103,18 +105,22 @@ class MemoryReport:
 
     @property
     def fits(self) -> bool:
+        """Whether every memory holds its peak."""
         return not self.overflowing
 
     @property
     def vendor_bytes(self) -> int | None:
+        """The estimated need of the vendor compiler's first attempt."""
         return self.vendor.bytes if self.vendor else None
 
     @property
     def vendor_fits(self) -> bool | None:
+        """Whether the vendor's compiler is expected to accept the kernel."""
         return self.vendor.fits if self.vendor else None
 
     @property
     def vendor_turned_off(self) -> list[str]:
+        """The features that the vendor's compiler is expected to give up to make it fit."""
         return list(self.vendor.turned_off) if self.vendor else []
 
     @property
@@ -123,6 +129,7 @@ class MemoryReport:
         return [note for note in self.notes if note.message.startswith("scalar loop")]
 
     def live_at_peak(self, space: str) -> list[BufferReport]:
+        """The buffers that are live when this memory, such as "UB", is fullest, largest first."""
         return live_at_peak([buffer for buffer in self.buffers if buffer.space == space])
 
     def describe_space(self, space: str) -> str:

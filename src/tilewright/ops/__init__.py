@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # Each module is imported when one of its names is first used.
 _MODULES: dict[str, tuple[str, ...]] = {
@@ -23,14 +23,33 @@ _MODULES: dict[str, tuple[str, ...]] = {
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
-__all__ = sorted(_HOMES)
+__all__ = [
+    "OutOfPages", "PagedAttention", "PagedKVAllocator", "Status", "StatusError", "SwiGLUDescriptor",
+    "TensorDescriptor", "add_rms_norm", "alloc_decode", "alloc_extend", "elementwise",
+    "get_ps_metadata_info_v1", "get_ps_metadata_v1", "merge_states", "paged_attention", "rms_norm", "rope",
+    "sharded_attention", "silu_and_mul", "softmax", "swiglu", "write_kv",
+]  # fmt: skip
 
+if TYPE_CHECKING:  # what `__getattr__` gives, spelled out for editors
+    from tilewright.ops.activations import silu_and_mul, swiglu
+    from tilewright.ops.attention.paged import PagedAttention, paged_attention
+    from tilewright.ops.attention.sharded import sharded_attention
+    from tilewright.ops.attention.states import merge_states
+    from tilewright.ops.descriptors import Status, StatusError, SwiGLUDescriptor, TensorDescriptor
+    from tilewright.ops.kv.allocator import PagedKVAllocator
+    from tilewright.ops.kv.slots import OutOfPages, alloc_decode, alloc_extend
+    from tilewright.ops.kv.writing import write_kv
+    from tilewright.ops.norms import add_rms_norm, rms_norm, softmax
+    from tilewright.ops.planner.metadata import get_ps_metadata_info_v1, get_ps_metadata_v1
+    from tilewright.ops.pointwise import elementwise
+    from tilewright.ops.rotary import rope
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tilewright.ops' has no attribute '{name}'")
-    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return globals()[name]
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tilewright.ops' has no attribute '{name}'")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
 
 
 def __dir__() -> list[str]:

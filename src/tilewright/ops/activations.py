@@ -7,7 +7,7 @@ from typing import Any
 
 import tilewright.language as tl
 from tilewright.decorator import jit
-from tilewright.ops.arrays import Layout, check_floats, layout_of
+from tilewright.ops.arrays import ArrayT, Layout, check_floats, layout_of
 from tilewright.ops.pointwise import Plan, make_plan
 from tilewright.ops.rows import widened
 
@@ -25,13 +25,13 @@ def _plan(up: Layout, gate: Layout, out: Layout | None) -> Plan:
     return make_plan(gated, {"up": up, "gate": gate}, out, dtype)
 
 
-def swiglu(up: Any, gate: Any, out: Any = None) -> Any:
+def swiglu(up: ArrayT, gate: Any, out: Any = None) -> ArrayT:
     """gate * sigmoid(gate) * up. The inputs broadcast, and `out` may be either of them."""
     plan = _plan(layout_of("up", up), layout_of("gate", gate), None if out is None else layout_of("out", out))
     return plan.run((up, gate), out, ("up", "gate"))
 
 
-def silu_and_mul(x: Any, out: Any = None) -> Any:
+def silu_and_mul(x: ArrayT, out: Any = None) -> ArrayT:
     """SwiGLU of the halves of the last axis: the gate comes first, and then up."""
     shape = layout_of("x", x).shape
     if not shape or shape[-1] % 2:

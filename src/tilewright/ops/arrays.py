@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from tilewright.ir import ScalarType, types
 from tilewright.runtime import context, native
 
 Shape = tuple[int, ...]
+ArrayT = TypeVar("ArrayT", bound=Any)  # an op gives NumPy's arrays for NumPy's, and torch's for torch's
 
 _KNOWN_LAYOUTS = 4096
 _OVERLAP_EFFORT = 100_000  # steps of NumPy's exact search, after which views count as overlapping

@@ -21,6 +21,8 @@ _NAMES = ("out", "up", "gate")
 
 
 class Status(enum.IntEnum):
+    """Why a descriptor refused its tensors."""
+
     SUCCESS = 0
     INTERNAL_ERROR = 1
     NOT_IMPLEMENTED = 2
@@ -37,6 +39,8 @@ class Status(enum.IntEnum):
 
 
 class StatusError(Error, ValueError):
+    """A descriptor's refusal, with its code in `status`."""
+
     def __init__(self, message: str, status: Status = Status.INTERNAL_ERROR) -> None:
         super().__init__(message)
         self.status = status
@@ -70,6 +74,7 @@ class TensorDescriptor:
 
     @classmethod
     def of(cls, x: Any) -> TensorDescriptor:
+        """Describes a NumPy array or a torch tensor."""
         _require(x is not None, Status.NULL_POINTER, "a tensor is None")
         if isinstance(x, np.ndarray):
             return cls(x.shape, [stride // x.itemsize for stride in x.strides], x.dtype)

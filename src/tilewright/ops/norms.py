@@ -9,7 +9,7 @@ from typing import Any
 
 import tilewright.language as tl
 from tilewright.decorator import jit
-from tilewright.ops.arrays import Layout, check_apart, check_floats, empty, layout_of, one_device
+from tilewright.ops.arrays import ArrayT, Layout, check_apart, check_floats, empty, layout_of, one_device
 from tilewright.ops.rows import by_array, merge_axes, row_starts, widened
 from tilewright.runtime.sizes import cdiv, next_power_of_2
 
@@ -146,7 +146,7 @@ def _normalise(arrays: tuple[Any, ...], weight: Any, eps: float) -> None:
     )
 
 
-def rms_norm(x: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
+def rms_norm(x: ArrayT, weight: Any, eps: float = 1e-6, out: Any = None) -> ArrayT:
     """x / sqrt(mean(x**2) + eps) * weight along the last axis, rounded once. `out` may be `x`."""
     result = _output(x, out)
     if out is not None:
@@ -155,7 +155,7 @@ def rms_norm(x: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
     return result
 
 
-def add_rms_norm(x: Any, residual: Any, weight: Any, eps: float = 1e-6) -> tuple[Any, Any]:
+def add_rms_norm(x: ArrayT, residual: Any, weight: Any, eps: float = 1e-6) -> tuple[ArrayT, ArrayT]:
     """(rms_norm(x + residual), x + residual), as two new arrays."""
     _check_like(layout_of("x", x), residual=layout_of("residual", residual))
     out, total = _output(x, None), _output(x, None)
@@ -163,7 +163,7 @@ def add_rms_norm(x: Any, residual: Any, weight: Any, eps: float = 1e-6) -> tuple
     return out, total
 
 
-def softmax(x: Any, out: Any = None) -> Any:
+def softmax(x: ArrayT, out: Any = None) -> ArrayT:
     """Along the last axis. `out` may be `x`."""
     out = _output(x, out)
     cover = _cover(layout_of("out", out), layout_of("x", x))

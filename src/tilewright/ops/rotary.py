@@ -8,6 +8,7 @@ from typing import Any
 import tilewright.language as tl
 from tilewright.decorator import jit
 from tilewright.ops.arrays import (
+    ArrayT,
     Layout,
     check_apart,
     check_floats,
@@ -76,7 +77,9 @@ def _plan(
     return grid, step, cos.shape[0], q_heads, k_heads, strides, cos.shape[1], interleaved
 
 
-def rope(q: Any, k: Any, positions: Any, cos: Any, sin: Any, interleaved: bool = False) -> tuple[Any, Any]:
+def rope(
+    q: ArrayT, k: ArrayT, positions: Any, cos: Any, sin: Any, interleaved: bool = False
+) -> tuple[ArrayT, ArrayT]:
     """Rotates q and k, [tokens, heads, d], in place, and returns them.
 
     `cos` and `sin` are [positions, r / 2], for the first r <= d features. Feature i pairs with

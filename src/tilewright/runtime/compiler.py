@@ -18,6 +18,7 @@ class CacheInfo(NamedTuple):
 
 
 def cache_info() -> CacheInfo:
+    """Counts this process's compiles, so that a test can show that a launch caused none."""
     return CacheInfo(_compiles)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,7 +26,7 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def target(name: str) -> Any:
+def target(name: str) -> AbstractContextManager[None]:
     """A context manager in which this thread's launches run on the named target."""
     return _setting(chosen_target, sys.intern(get_target(name).name))
 

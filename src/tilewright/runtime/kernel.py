@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from types import MethodType, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright.backends import get_target
 from tilewright.backends.base import Executable, LaunchRecord, NativeEntry
@@ -35,6 +35,9 @@ from tilewright.runtime.arguments import (
 from tilewright.runtime.compiler import compile_function
 from tilewright.runtime.forking import pause_openmp
 
+if TYPE_CHECKING:
+    from tilewright.onchip.report import MemoryReport
+
 Signature = Mapping[str, Any]  # a type, or its name such as "*fp32", for each run-time parameter
 
 _kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
@@ -53,7 +56,7 @@ class Launchable:
     ) -> tuple[CompiledKernel, Specialization]:
         raise NotImplementedError
 
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+    def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         return MethodType(self._launcher, () if grid is None else grid)
 
     def _launcher(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -148,6 +151,7 @@ class Kernel(Launchable):
     def compile(
         self, target: str, signature: Signature, constexprs: Mapping[str, Any] | None = None, **options: Any
     ) -> CompiledKernel:
+        """Compiles for a target with no arguments at hand. `signature` gives types, such as {"x": "*fp32"}."""
         if unknown := sorted(options.keys() - OPTIONS):
             raise CompileError(f"unknown option '{unknown[0]}'; the options are {', '.join(sorted(OPTIONS))}")
         return self.variant(self._declared(signature, constexprs or {}), target, options, declared=True)
@@ -238,18 +242,22 @@ class CompiledKernel(Launchable):
 
     @property
     def ir(self) -> str:
+        """The tile IR as text, after the target's passes."""
         return format_function(self.executable.function)
 
     @property
     def source(self) -> str:
+        """The code that was generated for the target."""
         return self.executable.source
 
     @property
-    def memory(self) -> Any:
+    def memory(self) -> MemoryReport:
+        """The plan of on-chip memory, on a target that has one."""
         return self.executable.memory
 
     @property
     def runs_on(self) -> str:
+        """What a launch runs on here: "hardware", "simulator", "interpreter" or "source only"."""
         return self.executable.runs_on
 
     def __getattr__(self, name: str) -> Any:

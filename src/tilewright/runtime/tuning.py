@@ -61,7 +61,10 @@ class Wrapper:
     def completed(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         raise NotImplementedError
 
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.kernel(*args, **kwargs)
+
+    def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         return lambda *args, **kwargs: self.fn[grid](*args, **self.completed(grid, args, kwargs))
 
     def prepare(

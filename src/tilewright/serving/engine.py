@@ -7,9 +7,9 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -29,10 +29,16 @@ from tilewright.serving.steps import Stepper
 from tilewright.serving.tokenizer import Tokenizer
 from tilewright.serving.weights import Reader, Weights, random_reader
 
+F = TypeVar("F", bound=Callable[..., Any])
 Prompt = str | Sequence[int]
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+def _outside_inference_mode(function: F) -> F:
+    """Buffers made in that mode could be written only in it."""
+    return torch.inference_mode(False)(function)
 
 
 class Engine:
@@ -57,7 +63,7 @@ class Engine:
         """Random weights and no stop tokens, for benchmarks. `config` is a dict or a transformers config."""
         return cls(ModelConfig.read(config), random_reader(_device(device)), device, dtype, **options)
 
-    @torch.inference_mode(False)  # or the buffers could be written only in that mode
+    @_outside_inference_mode
     def __init__(
         self, config: ModelConfig, read: Reader, device: Any, dtype: Any, stored: Any = None, *,
         max_batch: int = 64, max_step_tokens: int | None = None, page_size: int = 16, num_pages: int | None = None,
@@ -112,6 +118,7 @@ class Engine:
 
     @property
     def available_pages(self) -> int:
+        """How many pages of the KV cache no request holds."""
         with self._lock:
             return int(self._stepper.allocator.available_pages)
 

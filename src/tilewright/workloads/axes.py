@@ -55,6 +55,7 @@ class Dense(Axis):
 
     @property
     def size(self) -> int:
+        """The number of iterations."""
         return self._size
 
 
@@ -68,10 +69,12 @@ class DenseDyn(Axis):
 
     @property
     def size(self) -> int:
+        """The number of iterations. Setting it changes the next run."""
         return self.source.value
 
     @size.setter
     def size(self, size: int) -> None:
+        """The number of iterations. Setting it changes the next run."""
         self.source.set(size)
 
     @property
@@ -106,6 +109,7 @@ class RowAxis(Axis):
         return entry if isinstance(index, Expr) else CURRENT(entry)
 
     def length(self, row: Any) -> Any:
+        """How many entries this row has."""
         return self._entry("lengths", row)
 
     def offset(self, row: Any) -> Any:
@@ -136,16 +140,20 @@ def _ragged_rows(lengths: Any) -> _Rows:
 
 
 class Ragged(RowAxis):
+    """Rows of the given lengths, such as a batch's sequences."""
+
     def __init__(self, outer_size: int, lengths: Sequence[int]) -> None:
         self.source = Source(_ragged_rows(lengths), _ragged_rows)
         self._require_rows(outer_size)
 
     @property
     def lengths(self) -> list[int]:
+        """Each row's length. Setting them changes the next run."""
         return self.source.value.lengths.tolist()
 
     @lengths.setter
     def lengths(self, lengths: Sequence[int]) -> None:
+        """Each row's length. Setting them changes the next run."""
         self.source.set(lengths)
 
     def __getitem__(self, row: Any) -> Row:

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ParamSpec, overload
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from tilewright.workloads.schedule import DispatchPolicy, Key, Schedule, TaskWin
 from tilewright.workloads.sites import Task, find_sites
 from tilewright.workloads.tensors import Tensor
 from tilewright.workloads.tracing import capture, current_trace
+
+Arguments = ParamSpec("Arguments")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class Workload:
         return replace(self, schedule=replace(self.schedule, **changes))
 
     def dispatch(self, policy: DispatchPolicy) -> Workload:
+        """The same workload, with its tasks given to workers by this policy."""
         if not isinstance(policy, DispatchPolicy):
             problem = f"dispatch takes a policy, such as DispatchPolicy.work_steal(), not {policy!r}"
             raise WorkloadError(problem, calling_line())
@@ -74,6 +77,14 @@ class Workload:
         return self.node
 
 
+@overload
+def workload(
+    fn: Callable[Arguments, Any], *, type_check: bool = True, fail_on_type_error: bool = True
+) -> Callable[Arguments, Workload]: ...
+@overload
+def workload(
+    *, type_check: bool = True, fail_on_type_error: bool = True
+) -> Callable[[Callable[Arguments, Any]], Callable[Arguments, Workload]]: ...
 def workload(
     fn: Callable[..., Any] | None = None, *, type_check: bool = True, fail_on_type_error: bool = True
 ) -> Any:
@@ -157,6 +168,7 @@ def sequential(*workloads: Workload) -> Workload:
 
 
 def cond(condition: Any, then: Workload, otherwise: Workload) -> Workload:
+    """The tasks of `then` where the condition is not 0, and those of `otherwise` where it is."""
     arms = _parts([then, otherwise])
 
     def body() -> None:

@@ -97,6 +97,8 @@ def _written_names(loc: SourceLine, count: int) -> list[tuple[str | None, list[s
 
 
 class _Loops:
+    """`for i in P(n)` in a workload's body is a loop whose iterations may run at once."""
+
     def __call__(self, *axes: Any, names: Sequence[str] | None = None, independent: bool = False) -> _Nest:
         """Iterations that may run at once. `independent` vouches for those that cannot be proved so."""
         return _Nest(axes, names, False, independent)

@@ -48,6 +48,8 @@ class Stats:
 
 
 class Program:
+    """A compiled workload. Execute it many times, and rebind its tensors and sizes in between."""
+
     def __init__(
         self,
         root: Node,
@@ -111,9 +113,11 @@ class Program:
         return self
 
     def set_axis_sizes(self, sizes: Mapping[Any, int]) -> None:
+        """Resizes DenseDyn axes, as `bind` does."""
         self.bind(sizes)
 
     def set_symbol(self, name: str, value: Any) -> None:
+        """Gives a Symbol a new value, as `bind` does."""
         self.bind({name: value})
 
     set_symbol_u64 = set_symbol_f32 = set_symbol_ptr = set_symbol
@@ -154,6 +158,7 @@ class Program:
 
     @property
     def stats(self) -> Stats:
+        """Counts and times, of the last run if there was one."""
         executor = self._last or self._prepared()
         plan, device_time = executor.plan, executor.device_time_ms()
         return Stats(

@@ -78,6 +78,8 @@ def _workers(count: Any) -> int:
 
 
 class WindowMode(enum.Enum):
+    """What happens when the window is full: STALL waits for a task to end."""
+
     STALL = "stall"
 
 

@@ -34,6 +34,7 @@ class Task:
     bindings: Mapping[str, Any]  # the loop variables, under each of their names
 
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
+        """The value that the loop variable of this name has in this task."""
         if name not in self.bindings and default is _REQUIRED:
             known = ", ".join(self.bindings) or "none"
             raise WorkloadError(f"no loop around '{self.kernel}' is called {name!r} (the names are: {known})")

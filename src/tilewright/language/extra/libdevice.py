@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import math as _math
+from collections.abc import Callable
 from typing import Any
 
 from tilewright.ir import types
 from tilewright.language import math
-from tilewright.language.math import unary, where, wide_float
+from tilewright.language.math import where, wide_float
 from tilewright.language.tensor import Tensor, binary, cast, emit, promote, to_tensor
+
+
+def unary(name: str, **hints: bool) -> Callable[[Any], Tensor]:
+    return lambda x: math.unary(name, x, **hints)
+
 
 exp, exp2, expm1 = (unary(name, precise=True) for name in ("exp", "exp2", "expm1"))
 log, log2, log10, log1p = (unary(name, precise=True) for name in ("log", "log2", "log10", "log1p"))

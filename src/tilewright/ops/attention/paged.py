@@ -88,6 +88,7 @@ class PagedAttention:
 
     @property
     def workspace_bytes(self) -> int:
+        """The memory held for plans and partial results."""
         return self._tables.nbytes + sum(phase.partials.nbytes for phase in self._phases)
 
     def plan(

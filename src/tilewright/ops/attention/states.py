@@ -9,6 +9,7 @@ import tilewright.language as tl
 from tilewright.decorator import jit
 from tilewright.ir import types
 from tilewright.ops import arrays
+from tilewright.ops.arrays import ArrayT
 from tilewright.ops.attention.checks import FLOATS
 from tilewright.runtime.sizes import cdiv
 
@@ -53,7 +54,7 @@ def _state(out: Any, lse: Any) -> tuple[Any, ...]:
     return out, *arrays.layout_of("out", out).strides, lse, *arrays.layout_of("lse", lse).strides
 
 
-def merge_states(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]:
+def merge_states(outs: Sequence[ArrayT], lses: Sequence[Any]) -> tuple[ArrayT, Any]:
     """The output and LSE over all the keys, from those over each part. An infinite LSE marks an empty row.
 
     Each output is [tokens, heads, d], and each LSE a float32 natural log, [tokens, heads].

@@ -100,6 +100,7 @@ class PagedKVAllocator:
         self._release("slots", slots, self.page_size)
 
     def free_pages(self, ids: Any) -> None:
+        """Gives back pages by their ids."""
         self._release("ids", ids, 1)
 
     def _release(self, name: str, numbers: Any, per_page: int) -> None:

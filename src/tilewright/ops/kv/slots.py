@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir import types
 from tilewright.ops.arrays import (
+    ArrayT,
     check_apart,
     check_indices,
     empty,
@@ -134,10 +135,10 @@ def alloc_extend(
     seq_lens: Any,
     last_loc: Any,
     free_pages: Any,
-    out_indices: Any,
+    out_indices: ArrayT,
     page_size: int,
     validate: bool = False,
-) -> Any:
+) -> ArrayT:
     """Fills and returns `out_indices`: for each request, the rest of its open page and then new pages."""
     requests, page_size = (
         Requests(prefix_lens=prefix_lens, seq_lens=seq_lens, last_loc=last_loc),
@@ -153,8 +154,8 @@ def alloc_extend(
 
 
 def alloc_decode(
-    seq_lens: Any, last_loc: Any, free_pages: Any, out_indices: Any, page_size: int, validate: bool = False
-) -> Any:
+    seq_lens: Any, last_loc: Any, free_pages: Any, out_indices: ArrayT, page_size: int, validate: bool = False
+) -> ArrayT:
     """Gives each request one slot. `seq_lens` counts the new token; a length of 0 is padding and gets slot 0."""
     requests, page_size = (
         Requests(seq_lens=seq_lens, last_loc=last_loc),
