@@ -205,6 +205,8 @@ ROWS = ROWS.store("t", "Y", row="r").build()
         (lambda x, i: fill(x.data[i]), "wrap it in Tensor"),
         (lambda x, i: fill(torch.zeros(3, 4, 4)[i]), "wrap it in Tensor"),
         (lambda x, i: fill(x[i // 0]), "divides by zero"),
+        (lambda x, i: fill(x[i], 1 << (i - 1)), "shifts by a negative count"),
+        (lambda x, i: fill(x[i], i * 2**62), "must fit in i64"),
         (lambda x, i: fill(x[0, 0, 0, i]), "4 indices"),
         (lambda x, i: i < 2 and fill(x[i]), "P.when"),
         (lambda x, i: P.otherwise(), "straight after"),

@@ -224,10 +224,10 @@ class RowEntry(Expr):
     """The variable of a loop over all rows. It also unpacks into the row, and the variable within the row."""
 
     def __init__(self, flat: Expr, row: Expr, within: Expr) -> None:
-        self.flat, self.pair = flat, (row, within)
+        self.operands, self.pair = (flat,), (row, within)
 
-    def evaluate(self, scope: Scope) -> Any:
-        return scope(self.flat)
+    def evaluate(self, scope: Scope, *operands: Any) -> Any:
+        return operands[0]
 
     def __iter__(self) -> Iterator[Expr]:
         return iter(self.pair)

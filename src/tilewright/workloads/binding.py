@@ -25,10 +25,12 @@ from tilewright.workloads.series import (
     Series,
     array_of,
     bounds,
+    check_listed,
     is_affine,
     select,
     spacing,
     value_at,
+    varying_shape,
 )
 from tilewright.workloads.sites import Site
 from tilewright.workloads.tensors import Tensor
@@ -82,6 +84,14 @@ class Bound:
 def bind(site: Site, target: str, options: Options) -> Bound:
     call = site.call
     values = {name: _evaluated(site, x) for name, x in call.bindings.items()}
+    for name, x in values.items():
+        if (
+            isinstance(x, Series)
+            and not types.i64.lowest <= (ends := bounds(x))[0] <= ends[1] <= types.i64.highest
+        ):
+            raise BindingError(
+                f"'{name}' varies, so it must fit in i64, but it runs from {ends[0]} to {ends[1]}"
+            )
     for x in (*call.params, *getattr(call, "args", ())):
         _evaluated(site, x)
     if isinstance(call, TileCall):
@@ -141,7 +151,8 @@ def _check_ranges(
         isinstance(scalars[n], Series) for n in kernel.branching_scalars
     )
     corners = corners and all(len(r.shape) <= 2 or r.has_one_shape for r in regions.values())
-    shape = np.broadcast_shapes(*(array_of(x, corners).shape for x in varying))
+    shape = np.broadcast_shapes(*(varying_shape(x, corners) for x in varying))
+    check_listed(shape)
 
     def listed(x: Any) -> Any:
         return np.broadcast_to(array_of(x, corners), shape).reshape(-1) if isinstance(x, Series) else x

@@ -13,8 +13,10 @@ from tilewright.workloads.errors import ConflictError
 from tilewright.workloads.nodes import Loop
 from tilewright.workloads.overlap import (
     EVERYWHERE,
+    Budget,
     Footprint,
     Term,
+    TooManyPairs,
     overlap,
     overlapping_pairs,
     solution,
@@ -25,7 +27,7 @@ from tilewright.workloads.series import Shape, base_of, flatten, is_affine, step
 from tilewright.workloads.sites import Nest, Site
 from tilewright.workloads.touches import surely_collide
 
-_MOST_LISTED = 1 << 21  # tasks whose views are compared one by one
+_MOST_COMPARED = 1 << 21  # tasks whose views are compared one by one
 _MOST_EXAMINED = 16  # overlaps that are examined for a proof
 
 
@@ -45,8 +47,11 @@ def runs_in_parallel(nest: Nest, bound: Mapping[Site, Bound]) -> bool:
     assert isinstance(loop, Loop)
     uses = [(_Use(s, a), f) for s in nest.sites if s.count for a in bound[s].accesses if (f := a.footprint())]
     pairs = [(k, k) for k, (use, _) in enumerate(uses) if use.access.writes]
-    pairs += overlapping_pairs([f for _, f in uses], [use.access.writes for use, _ in uses])
     doubtful = False
+    try:
+        pairs += list(overlapping_pairs([f for _, f in uses], [use.access.writes for use, _ in uses]))
+    except TooManyPairs:
+        doubtful = True
     for j, k in pairs:
         if EVERYWHERE in (uses[j][1], uses[k][1]):
             doubtful = True
@@ -56,7 +61,7 @@ def runs_in_parallel(nest: Nest, bound: Mapping[Site, Bound]) -> bool:
                 doubtful = True
                 if surely_collide(bound[a.site], a.access, a.at, bound[b.site], b.access, b.at):
                     raise _conflict(a, b, loop)
-        except _Undecided:
+        except (_Undecided, TooManyPairs):
             doubtful = True
     return loop.independent or not doubtful
 
@@ -116,7 +121,7 @@ def _solve(a: _Use, b: _Use, depth: int) -> tuple[_Use, _Use] | None:
 
 
 def _compare_each(a: _Use, b: _Use, depth: int) -> Iterator[tuple[_Use, _Use]]:
-    if a.site.count + b.site.count > _MOST_LISTED:
+    if a.site.count + b.site.count > _MOST_COMPARED:
         raise _Undecided
     uses = (a,) if a.access is b.access else (a, b)
     groups: dict[Any, dict[tuple[int, Footprint, int], int]] = {}  # by the iteration of the loops around
@@ -125,10 +130,11 @@ def _compare_each(a: _Use, b: _Use, depth: int) -> Iterator[tuple[_Use, _Use]]:
         for task, footprint, *outer, own in zip(tasks.tolist(), _footprints(use, tasks), *counters):
             if footprint:
                 groups.setdefault(tuple(outer), {}).setdefault((own, footprint, side), task)
+    budget = Budget(a.site.count + b.site.count)
     for group in groups.values():
         keys = list(group)
         written = [uses[side].access.writes for _, _, side in keys]
-        for j, k in overlapping_pairs([footprint for _, footprint, _ in keys], written):
+        for j, k in overlapping_pairs([footprint for _, footprint, _ in keys], written, budget):
             if keys[j][0] != keys[k][0]:
                 if overlap(keys[j][1], keys[k][1]) is None:
                     raise _Undecided

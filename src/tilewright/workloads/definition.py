@@ -14,11 +14,12 @@ from tilewright.builder.callsite import calling_line
 from tilewright.workloads.axes import Axis, RowEntry
 from tilewright.workloads.errors import WorkloadError
 from tilewright.workloads.expressions import CURRENT
+from tilewright.workloads.limits import MOST_UNROLLED, check_count, refusing_deep_nests
 from tilewright.workloads.loops import P
 from tilewright.workloads.nodes import Group, Node
 from tilewright.workloads.program import Program
 from tilewright.workloads.schedule import DispatchPolicy, Key, Schedule, TaskWindow, checked_count
-from tilewright.workloads.sites import Task, find_sites
+from tilewright.workloads.sites import Task, find_sites, located
 from tilewright.workloads.tensors import Tensor
 from tilewright.workloads.tracing import capture, current_trace
 
@@ -61,7 +62,9 @@ class Workload:
 
     def enumerate(self) -> list[Task]:
         """The tasks in program order."""
-        sites = find_sites(self.node, CURRENT.read).sites
+        with refusing_deep_nests(loc := calling_line()), located(loc):
+            sites = [site for site in find_sites(self.node, CURRENT.read).sites if site.count]
+            check_count(sum(site.count for site in sites), MOST_UNROLLED, "enumerate() lists each task")
         return sorted(
             (s.task(index) for s in sites for index in np.ndindex(s.shape)), key=lambda task: task.id
         )

@@ -3,13 +3,33 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
-from tilewright.workloads.overlap import Footprint, overlapping_pairs
+from tilewright.workloads.overlap import Budget, Footprint, TooManyPairs, overlapping_pairs
+
+Uses = Sequence[Sequence[tuple[Footprint, bool]]]  # for each step, its footprints and whether it writes them
+
+_STRETCH = 64  # steps
 
 
-def infer_edges(uses: Sequence[Sequence[tuple[Footprint, bool]]]) -> Iterator[set[int]]:
-    """For each step, given its (footprint, whether it writes it) pairs: the earlier steps to wait for."""
+def infer_edges(uses: Uses) -> list[set[int]]:
+    """For each step, the earlier steps to wait for.
+
+    Where most steps meet most others, only those of one stretch are compared, and each stretch follows the last.
+    """
+    with contextlib.suppress(TooManyPairs):
+        return list(_exact_edges(uses, Budget(sum(map(len, uses)))))
+    edges = []
+    for start in range(0, len(uses), _STRETCH):
+        _, *rest = _exact_edges(uses[start : start + _STRETCH], Budget(math.inf))
+        edges.append(set(range(max(start - _STRETCH, 0), start)))
+        edges += [{start + k for k in found} | ({start} if start else set()) for found in rest]
+    return edges
+
+
+def _exact_edges(uses: Uses, budget: Budget) -> Iterator[set[int]]:
     numbers: dict[Footprint, int] = {}
     steps = [[(numbers.setdefault(f, len(numbers)), writes) for f, writes in step] for step in uses]
     written = [False] * len(numbers)
@@ -17,7 +37,7 @@ def infer_edges(uses: Sequence[Sequence[tuple[Footprint, bool]]]) -> Iterator[se
         for k, writes in step:
             written[k] |= writes
     meets = [[k] for k in range(len(numbers))]
-    for j, k in overlapping_pairs(list(numbers), written):
+    for j, k in overlapping_pairs(list(numbers), written, budget):
         meets[j].append(k)
         meets[k].append(j)
 
@@ -37,6 +57,7 @@ def infer_edges(uses: Sequence[Sequence[tuple[Footprint, bool]]]) -> Iterator[se
                 writer[k], readers[k] = now, []
             else:
                 readers[k].append(now)
+        budget.spend(len(edges) + sum(len(meets[k]) for k, _ in step))
         yield edges
 
 

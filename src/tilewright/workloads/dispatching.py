@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 
 from tilewright.backends.dispatch import Dispatch, PlacedTask, TaskGroup
+from tilewright.workloads.limits import MOST_UNROLLED, check_count
 from tilewright.workloads.plan import Batch, Plan
 from tilewright.workloads.series import select, value_at
 
@@ -16,6 +17,9 @@ def placed_tasks(plan: Plan, batch: Batch, issued: int) -> Iterator[PlacedTask]:
     """`issued` counts the tasks of earlier batches. Where no key names a worker, they take turns."""
     if not batch.count:
         return
+    check_count(
+        batch.count, MOST_UNROLLED, f"'{plan.target}' takes a call's tasks one by one", batch.site.call.loc
+    )
     placement, ids = plan.placement, select(batch.site.ids, batch.selection)
     for turn, index in enumerate(batch.indices(), issued):
         stream = placement.stream(value_at(batch.stream_key, index))

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.builder.callsite import calling_line
 from tilewright.workloads.errors import WorkloadError
-from tilewright.workloads.series import Series, Shape, array_of
+from tilewright.workloads.series import Series, Shape, array_of, bounds, tabulated
 
 _clock = itertools.count(1)
 
@@ -42,7 +42,14 @@ class Scope:
         self.read, self.shape, self.counters = read, shape, counters
 
     def __call__(self, x: Any) -> Any:
-        return x.evaluate(self) if isinstance(x, Expr) else x
+        if not isinstance(x, Expr):
+            return x
+        if not x.operands:
+            return x.evaluate(self)
+        values: dict[int, Any] = {}
+        for part in _parts(x):
+            values[id(part)] = part.evaluate(self, *(values.get(id(y), y) for y in part.operands))
+        return values[id(x)]
 
 
 CURRENT = Scope(operator.attrgetter("value"))  # outside any loop and program
@@ -62,9 +69,10 @@ class Expr:
     """A number that is known only when the workload runs."""
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators here
+    operands: tuple[Any, ...] = ()
 
-    def evaluate(self, scope: Scope) -> Any:
-        """A number, or a Series of integers."""
+    def evaluate(self, scope: Scope, *operands: Any) -> Any:
+        """A number, or a Series of integers, from the values of the operands."""
         raise NotImplementedError
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
@@ -113,13 +121,17 @@ class Expr:
 
 class Apply(Expr):
     def __init__(self, function: Callable[[Any, Any], Any], left: Any, right: Any) -> None:
-        self.function, self.left, self.right = function, left, right
+        self.function, self.operands = function, (left, right)
 
-    def evaluate(self, scope: Scope) -> Any:
-        left, right = scope(self.left), scope(self.right)
+    def evaluate(self, scope: Scope, *operands: Any) -> Any:
+        left, right = operands
         divides = self.function in (operator.floordiv, operator.mod)
         if divides and not np.all(array_of(right)) and 0 not in scope.shape:
             raise WorkloadError("an index expression divides by zero")
+        if self.function in (operator.lshift, operator.rshift) and bounds(right)[0] < 0:
+            if 0 not in scope.shape:
+                raise WorkloadError("an index expression shifts by a negative count")
+            right = 0
         if not (isinstance(left, Series) or isinstance(right, Series)):
             result = 0 if divides and not right else self.function(left, right)
             return int(result) if isinstance(result, numbers.Integral | np.bool_) else result
@@ -127,8 +139,7 @@ class Apply(Expr):
             raise WorkloadError("arithmetic on a loop variable takes only integers")
         if self.function in (operator.add, operator.sub, operator.mul):
             return self.function(left, right)
-        with np.errstate(all="ignore"):
-            return Series.of(scope.shape, self.function(array_of(left), array_of(right)))
+        return tabulated(self.function, left, right)
 
 
 class Counter(Expr):
@@ -136,7 +147,7 @@ class Counter(Expr):
 
     __hash__ = object.__hash__
 
-    def evaluate(self, scope: Scope) -> Any:
+    def evaluate(self, scope: Scope, *operands: Any) -> Any:
         if self not in scope.counters:
             raise WorkloadError("a loop variable is used outside its loop")
         return scope.counters[self]
@@ -148,7 +159,7 @@ class Known(Expr):
     def __init__(self, value: Any) -> None:
         self.value = value
 
-    def evaluate(self, scope: Scope) -> Any:
+    def evaluate(self, scope: Scope, *operands: Any) -> Any:
         return self.value
 
 
@@ -158,7 +169,7 @@ class Read(Expr):
     def __init__(self, source: Source, part: Callable[[Any], Any] = lambda value: value) -> None:
         self.source, self.part = source, part
 
-    def evaluate(self, scope: Scope) -> Any:
+    def evaluate(self, scope: Scope, *operands: Any) -> Any:
         return self.part(scope.read(self.source))
 
 
@@ -166,16 +177,16 @@ class Lookup(Expr):
     """An entry of an array of integers."""
 
     def __init__(self, array: Read, index: Any, what: str) -> None:
-        self.array, self.index, self.what = array, index, what
+        self.operands, self.what = (array, index), what
 
-    def evaluate(self, scope: Scope) -> Any:
-        array, index = scope(self.array), array_of(scope(self.index))
+    def evaluate(self, scope: Scope, *operands: Any) -> Any:
+        array, index = map(array_of, operands)
         if 0 in scope.shape:
             return Series.of(scope.shape, np.zeros(scope.shape))
         for extreme in (np.min(index), np.max(index)):
             if not 0 <= extreme < len(array):
                 raise WorkloadError(f"out of range: {self.what} {extreme} of {len(array)}")
-        return Series.of(scope.shape, array[index]) if np.ndim(index) else int(array[index])
+        return Series.of(scope.shape, array[index.astype(np.int64)]) if np.ndim(index) else int(array[index])
 
 
 def _number(value: Any) -> int | float:
@@ -194,7 +205,7 @@ class Symbol(Read):
         self.name = name
         self.source.name = name
 
-    def evaluate(self, scope: Scope) -> Any:
+    def evaluate(self, scope: Scope, *operands: Any) -> Any:
         value = scope.read(self.source)
         if value is None:
             raise UnboundSymbol(
@@ -207,12 +218,21 @@ class UnboundSymbol(WorkloadError):
     pass
 
 
-def sources_in(x: Any) -> Iterator[Source]:
-    if isinstance(x, Source):
-        yield x
-    elif isinstance(x, Expr):
-        for part in vars(x).values():
-            yield from sources_in(part)
+def _parts(x: Expr) -> Iterator[Expr]:
+    """Each part once, after its operands. A Python loop can make an expression deep, and share its parts."""
+    seen, path = {id(x)}, [(x, iter(x.operands))]
+    while path:
+        for operand in path[-1][1]:
+            if isinstance(operand, Expr) and id(operand) not in seen:
+                seen.add(id(operand))
+                path.append((operand, iter(operand.operands)))
+                break
+        else:
+            yield path.pop()[0]
+
+
+def sources_in(x: Any) -> list[Source]:
+    return [part.source for part in _parts(x) if isinstance(part, Read)] if isinstance(x, Expr) else []
 
 
 def integer(x: Any, what: str) -> Any:

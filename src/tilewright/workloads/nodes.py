@@ -75,7 +75,11 @@ class Guard(Block):
 Node = Call | Block
 
 
-def walk(node: Node) -> Iterator[Node]:
-    yield node
-    for child in node.body if isinstance(node, Block) else ():
-        yield from walk(child)
+def walk(root: Node) -> Iterator[Node]:
+    """Each node once, though a part may be used in several places."""
+    seen, pending = set(), [root]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += reversed(node.body) if isinstance(node, Block) else ()

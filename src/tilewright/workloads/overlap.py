@@ -95,8 +95,27 @@ def _meet(a: Dims, b: Dims, distance: int) -> bool | None:
     return solvable([*((s, 0, n) for s, n in a), *((-s, 0, n) for s, n in b)], distance)
 
 
-def overlapping_pairs(footprints: Sequence[Footprint], written: Sequence[bool]) -> Iterator[tuple[int, int]]:
+class TooManyPairs(Exception):
+    """n footprints may make n² pairs. The caller takes a coarser way."""
+
+
+class Budget:
+    """Keeps the time and the memory that pairs take in proportion to the number of footprints."""
+
+    def __init__(self, footprints: float) -> None:
+        self._left = 32 * footprints + (1 << 18)
+
+    def spend(self, pairs: float) -> None:
+        self._left -= pairs
+        if self._left < 0:
+            raise TooManyPairs
+
+
+def overlapping_pairs(
+    footprints: Sequence[Footprint], written: Sequence[bool], budget: Budget | None = None
+) -> Iterator[tuple[int, int]]:
     """The pairs of positions whose footprints may meet, and of which at least one is written."""
+    budget = budget or Budget(len(footprints))
     for cluster in _clusters(footprints):
         readers: list[tuple[int, int]] = []  # heaps, by where each interval ends
         writers: list[tuple[int, int]] = []
@@ -104,7 +123,9 @@ def overlapping_pairs(footprints: Sequence[Footprint], written: Sequence[bool]) 
             for active in (writers, readers) if written[k] else (writers,):
                 while active and active[0][0] <= start:
                     heapq.heappop(active)
-                yield from ((j, k) for _, j in active if overlap(footprints[j], footprints[k]) is not False)
+                met = [(j, k) for _, j in active if overlap(footprints[j], footprints[k]) is not False]
+                budget.spend(len(met) + len(active) / 16)  # a pair that is ruled out costs little
+                yield from met
             heapq.heappush(writers if written[k] else readers, (end, k))
 
 

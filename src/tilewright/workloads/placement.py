@@ -9,8 +9,9 @@ import numpy as np
 
 from tilewright.workloads.errors import WorkloadError
 from tilewright.workloads.expressions import Expr, Known
+from tilewright.workloads.limits import MOST_UNROLLED, check_count
 from tilewright.workloads.schedule import Key, Schedule, scattered
-from tilewright.workloads.series import Number, Series
+from tilewright.workloads.series import Number, Series, bits
 from tilewright.workloads.sites import Site, located
 
 
@@ -45,7 +46,10 @@ class Placement:
     def _evaluate(self, key: Key, site: Site) -> Number:
         if site.shape and (found := _evaluate_once(key, site)) is not None:
             return found
+        if not site.count:
+            return 0
         with located(key.loc):
+            check_count(site.count, MOST_UNROLLED, "this key function must be called for each task")
             keys = [self._number(key.function(site.task(index))) for index in np.ndindex(site.shape)]
         return Series.of(site.shape, np.reshape(keys, site.shape)) if site.shape else keys[0]
 
@@ -65,4 +69,4 @@ def _evaluate_once(key: Key, site: Site) -> Number | None:
         found = site.scope(found) if isinstance(found, Expr) else found
     except Exception:  # it needs real values; if it is wrong, it fails again on those
         return None
-    return found if isinstance(found, Series) or (isinstance(found, int) and abs(found) < 2**62) else None
+    return found if isinstance(found, Series | int) and bits(found) <= 62 else None

@@ -15,11 +15,13 @@ import numpy as np
 
 from tilewright.backends import get_backend
 from tilewright.backends.base import Options
+from tilewright.errors import SourceLine
 from tilewright.workloads.binding import Bound, bind
 from tilewright.workloads.conflicts import runs_in_parallel
 from tilewright.workloads.dependencies import infer_edges, pruned
 from tilewright.workloads.expressions import Source
-from tilewright.workloads.nodes import HostCall, Loop, Node
+from tilewright.workloads.limits import MOST_UNROLLED, check_count
+from tilewright.workloads.nodes import Group, HostCall, Loop, Node
 from tilewright.workloads.placement import Placement
 from tilewright.workloads.schedule import Schedule
 from tilewright.workloads.series import Number, Selection, Shape, flatten, select, selected_shape
@@ -91,6 +93,8 @@ class Plan:
         loops = [nest for nest in tree.nests() if isinstance(nest.node, Loop) and not _is_ordered(nest)]
         self._parallel = {nest for nest in loops if runs_in_parallel(nest, self.bound)}
 
+        self._check_batch_count(tree)
+
         self.batches: list[Batch] = []
         everything = {
             s: (None,) * len(s.shape) if s.regular else np.arange(s.count) for s in tree.sites if s.count
@@ -102,6 +106,25 @@ class Plan:
             batch.after = after
         self.task_count = sum(batch.count for batch in self.batches)
 
+    def _check_batch_count(self, tree: Nest) -> None:
+        """Counts, without making them, the batches that `_cut` would."""
+        total = 0
+
+        def visit(part: Nest | Site, unrolled: tuple[Nest, ...], distributed: bool) -> None:
+            nonlocal total
+            if isinstance(part, Site):
+                total += _distinct_iterations(part, [nest.depth for nest in unrolled])
+                if total > MOST_UNROLLED:
+                    check_count(total, MOST_UNROLLED, *_why_unrolled(part, unrolled))
+                return
+            if isinstance(part.node, Loop) and part not in self._parallel:
+                if distributed or not _is_one_call(part, [site for site in part.sites if site.count]):
+                    unrolled = (*unrolled, part)
+            for inner in part.parts:
+                visit(inner, unrolled, distributed or part in self._parallel)
+
+        visit(tree, (), False)
+
     def _cut(
         self, part: Nest | Site, chosen: Mapping[Site, Selection], after: tuple[int, ...], distributed: bool
     ) -> tuple[int, ...]:
@@ -112,7 +135,7 @@ class Plan:
         rounds = [chosen]
         if isinstance(part.node, Loop) and part not in self._parallel:
             sites = [site for site in part.sites if site in chosen]
-            if len(sites) == 1 and len(sites[0].loops) == part.depth + 1 and not distributed:
+            if _is_one_call(part, sites) and not distributed:
                 return self._add(sites[0], chosen[sites[0]], after, True)
             rounds = _iterations(sites, chosen, part.depth)
         ends: dict[int, None] = {}
@@ -161,7 +184,31 @@ class Plan:
 
 
 def _is_ordered(nest: Nest) -> bool:
-    return getattr(nest.node, "ordered", False)
+    return isinstance(nest.node, Group | Loop) and nest.node.ordered
+
+
+def _is_one_call(loop: Nest, sites: list[Site]) -> bool:
+    return len(sites) == 1 and len(sites[0].loops) == loop.depth + 1
+
+
+def _distinct_iterations(site: Site, depths: list[int]) -> int:
+    """In how many iterations of the loops at these depths a call has a task."""
+    if not site.count or site.regular or not depths:
+        return site.count and math.prod(site.shape[depth] for depth in depths)
+    numbers = np.zeros(site.count, np.int64)
+    for depth in depths:
+        counters = flatten(site.counter(depth), site.shape)
+        numbers = np.unique(numbers * (counters.max() + 1) + counters, return_inverse=True)[1]
+    return int(numbers.max()) + 1
+
+
+def _why_unrolled(site: Site, unrolled: tuple[Nest, ...]) -> tuple[str, SourceLine]:
+    what = "an ordered loop that has several calls, or is in a parallel one, is unrolled into a batch for each call"
+    for nest in unrolled:
+        if not _is_ordered(nest):
+            what = f"this parallel loop's iterations may conflict, so it runs in order; {what}"
+            return what, site.loops[nest.depth].loc
+    return what, site.loops[unrolled[0].depth].loc if unrolled else site.call.loc
 
 
 def _iterations(
@@ -175,7 +222,7 @@ def _iterations(
             for k in range(site.shape[depth]):
                 rounds.setdefault(k, {})[site] = (*selection[:depth], k, *selection[depth + 1 :])
             continue
-        counters = flatten(site.counter(depth), site.shape)[selection]
+        counters = flatten(select(site.counter(depth), selection), selection.shape)
         order = np.argsort(counters, kind="stable")
         values, starts = np.unique(counters[order], return_index=True)
         for k, tasks in zip(values.tolist(), np.split(selection[order], starts[1:])):

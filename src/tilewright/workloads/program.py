@@ -21,9 +21,11 @@ from tilewright.errors import Error, LaunchError
 from tilewright.workloads.dispatching import dispatch_of
 from tilewright.workloads.executors import Executor, executor_for
 from tilewright.workloads.expressions import Source, UnboundSymbol
+from tilewright.workloads.limits import MOST_UNROLLED, check_count, refusing_deep_nests
 from tilewright.workloads.nodes import Node
 from tilewright.workloads.plan import Plan
 from tilewright.workloads.schedule import Schedule
+from tilewright.workloads.sites import located
 from tilewright.workloads.sources import Sources
 from tilewright.workloads.timeline import Span, chrome_trace
 from tilewright.workloads.tracing import current_trace
@@ -82,7 +84,10 @@ class Program:
 
     def _plan(self, values: Mapping[Source, Any]) -> Plan:
         device = next(iter(self._sources.devices()), get_target(self.target).device)
-        return Plan(self._root, dict(values).__getitem__, self._schedule, self.target, device, self._options)
+        with refusing_deep_nests(loc := calling_line()), located(loc):
+            return Plan(
+                self._root, dict(values).__getitem__, self._schedule, self.target, device, self._options
+            )
 
     def _prepared(self) -> Executor:
         if self._sources.refresh() or self._executor is None:
@@ -134,6 +139,8 @@ class Program:
         spans: list[Span] | None = None if trace is None else []
         with self._lock:
             executor = self._last = self._prepared()
+            if spans is not None and executor.launches > MOST_UNROLLED:
+                check_count(executor.launches, MOST_UNROLLED, "a trace has each launch", calling_line())
             token, began = _running.set((*_running.get(), self)), time.perf_counter()
             try:
                 executor.run(spans)

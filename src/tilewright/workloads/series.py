@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from tilewright.workloads.errors import WorkloadError
+from tilewright.workloads.limits import MOST_LISTED, check_count
 
 Shape = tuple[int, ...]
 Selection = (
     Any  # a tuple that fixes some axes (an int) and keeps the rest (None), or an array of flat indices
 )
 
+_WORD_BITS, _MOST_BITS = 63, 1024
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Series:
-    """At an index of `shape`: base + steps · index + table[index]. The table broadcasts."""
+    """At an index of `shape`: base + steps · index + table[index]. The table broadcasts.
+
+    It holds int64, or Python's integers where those are too narrow: nothing wraps.
+    """
 
     shape: Shape
     base: int
@@ -30,18 +40,24 @@ class Series:
 
     @staticmethod
     def of(shape: Shape, table: Any) -> Series:
-        return Series(shape, 0, (0,) * len(shape), np.asarray(table, np.int64))
+        with contextlib.suppress(OverflowError):
+            table = np.asarray(table, np.int64)
+        return Series(shape, 0, (0,) * len(shape), table)
 
     def __add__(self, other: Number) -> Number:
         if not isinstance(other, Series):
             return Series(self.shape, self.base + other, self.steps, self.table)
         steps = tuple(a + b for a, b in zip(self.steps, other.steps))
         tables = [table for table in (self.table, other.table) if table is not None]
+        if len(tables) == 2:
+            check_listed(np.broadcast_shapes(*(table.shape for table in tables)))
+            if max(bits(self), bits(other)) >= _WORD_BITS:
+                return tabulated(operator.add, self, other)
         return _made(self.shape, self.base + other.base, steps, sum(tables) if tables else None)
 
     def __mul__(self, other: Number) -> Number:
-        if isinstance(other, Series):
-            return Series.of(self.shape, array_of(self) * array_of(other))
+        if isinstance(other, Series) or (self.table is not None and bits(self) + bits(other) > _WORD_BITS):
+            return tabulated(operator.mul, self, other)
         table = None if self.table is None or not other else self.table * other
         return _made(self.shape, self.base * other, tuple(step * other for step in self.steps), table)
 
@@ -70,17 +86,59 @@ def array_of(x: Any, corners: bool = False) -> Any:
     """The values, with extent 1 on each axis that they don't vary along. `corners` keeps each axis's ends."""
     if not isinstance(x, Series):
         return x
-    total = np.full((1,) * len(x.shape), x.base, np.int64) + (0 if x.table is None else x.table)
+    check_listed(varying_shape(x, corners))
+    dtype = np.int64 if bits(x) <= _WORD_BITS else object
+    total = np.full((1,) * len(x.shape), x.base, dtype) + (0 if x.table is None else x.table)
     for axis, (extent, step) in enumerate(zip(x.shape, x.steps)):
         if step:
-            total = total + step * _along(
-                axis, len(x.shape), [0, extent - 1] if corners else np.arange(extent)
-            )
+            positions = np.array([0, extent - 1] if corners else np.arange(extent), dtype)
+            total = total + step * _along(axis, len(x.shape), positions)
     return total
+
+
+def tabulated(function: Callable[[Any, Any], Any], left: Number, right: Number) -> Series:
+    """What Python's operator gives for each task. One side at least is a Series."""
+    series = [side for side in (left, right) if isinstance(side, Series)]
+    check_listed(np.broadcast_shapes(*map(varying_shape, series)))
+    width = max(bits(left), bits(right)) + 1
+    if function is operator.mul:
+        width = bits(left) + bits(right)
+    elif function is operator.lshift:
+        width = max(width, bits(left) + bounds(right)[1])
+    if width > _MOST_BITS:
+        raise WorkloadError(f"arithmetic on a loop variable needs {width} bits; the limit is {_MOST_BITS}")
+    dtype = np.int64 if width <= _WORD_BITS else object
+    with np.errstate(all="ignore"):
+        return Series.of(series[0].shape, function(*(np.asarray(array_of(x), dtype) for x in (left, right))))
+
+
+def bits(x: Number) -> int:
+    """Enough, besides the sign, for each value and for each partial sum of one."""
+    if not isinstance(x, Series):
+        return int(x).bit_length()
+    largest = 0 if x.table is None else max(int(x.table.max(initial=0)), -int(x.table.min(initial=0)))
+    return (
+        abs(x.base) + largest + sum(abs(s) * max(n - 1, 1) for s, n in zip(x.steps, x.shape))
+    ).bit_length()
+
+
+def varying_shape(x: Series, corners: bool = False) -> Shape:
+    """The shape of `array_of(x, corners)`."""
+    spans = (1,) * len(x.shape) if x.table is None else x.table.shape
+    return tuple((2 if corners else n) if step else span for n, step, span in zip(x.shape, x.steps, spans))
+
+
+def check_listed(shape: Shape) -> None:
+    what = (
+        "tasks are listed where a loop is ragged or sparse, or where a loop variable is in a condition "
+        "or under any operator but +, - and * by a constant"
+    )
+    check_count(math.prod(shape), MOST_LISTED, what)
 
 
 def flatten(x: Number, shape: Shape) -> Any:
     """One value per task, in order."""
+    check_listed(shape)
     return np.broadcast_to(array_of(x), shape).reshape(-1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,12 +15,11 @@ from tilewright.builder.reach import expand
 from tilewright.errors import Error, SourceLine
 from tilewright.workloads.errors import WorkloadError
 from tilewright.workloads.expressions import Scope, Source, whole
+from tilewright.workloads.limits import MOST_LISTED, MOST_TASKS, MOST_UNROLLED, check_count
 from tilewright.workloads.nodes import Call, Group, Guard, Loop, Node
-from tilewright.workloads.series import Number, Series, Shape, bounds, flatten, value_at
+from tilewright.workloads.series import Number, Series, Shape, bounds, check_listed, flatten, value_at
 from tilewright.workloads.tensors import Tensor
 
-_MOST_TASKS = 2**48
-_MOST_LISTED = 2**28
 _REQUIRED: Any = object()
 
 
@@ -118,6 +118,11 @@ def located(loc: SourceLine) -> Iterator[None]:
 
 
 def find_sites(root: Node, read: Callable[[Source], Any]) -> Nest:
+    @functools.cache
+    def size(node: Node) -> int:
+        return 1 if isinstance(node, Call) else max(sum(map(size, node.body)), 1)
+
+    check_count(size(root), MOST_UNROLLED, "each call is laid out anew wherever its part is used")
     nest = Nest(Group(), 0, [_visit(root, (), Scope(read), True)])
     _number(nest, 0)
     return nest
@@ -134,9 +139,12 @@ def _visit(node: Node, loops: tuple[Loop, ...], scope: Scope, regular: bool) -> 
     elif isinstance(node, Guard):
         with located(node.loc):
             condition = scope(node.condition)
-        if isinstance(condition, Series) or bool(condition) != node.holds:
-            kept = np.flatnonzero((flatten(condition, scope.shape) != 0) == node.holds)
-            scope, regular = _listed(scope, kept, {}), False
+            if isinstance(condition, Series):
+                kept = np.flatnonzero((flatten(condition, scope.shape) != 0) == node.holds)
+                scope, regular = _listed(scope, kept, {}), False
+            elif bool(condition) != node.holds:
+                nothing = Series.of((0,), [])
+                scope, regular = Scope(scope.read, (0,), dict.fromkeys(scope.counters, nothing)), False
     assert isinstance(node, Group | Loop | Guard)
     return Nest(node, depth, [_visit(child, loops, scope, regular) for child in node.body])
 
@@ -148,18 +156,16 @@ def _enter_loop(loop: Loop, scope: Scope, regular: bool) -> tuple[Scope, bool]:
         raise WorkloadError(f"a loop's extent must be at least 0, but it comes to {least}")
     if regular and not isinstance(extent, Series):
         shape = (*scope.shape, max(extent, 0))
-        if math.prod(shape) > _MOST_TASKS:
-            raise WorkloadError(f"these loops make {math.prod(shape)} tasks; the limit is {_MOST_TASKS}")
+        check_count(math.prod(shape), MOST_TASKS, "each iteration of a loop nest is a task")
+        if 0 in shape and math.prod(filter(None, shape)) > MOST_LISTED:  # so that no axis is listed in vain
+            shape = tuple(min(n, 1) for n in shape)
         counters = {
             counter: Series.counter(shape, k) for k, counter in enumerate([*scope.counters, loop.counter])
         }
         return Scope(scope.read, shape, counters), True
     counts = flatten(extent, scope.shape)
-    if most > _MOST_LISTED or counts.sum() > _MOST_LISTED:
-        raise WorkloadError(
-            f"the tasks of an irregular loop are listed, and this one has over {_MOST_LISTED}"
-        )
-    parents, positions = expand(counts)
+    check_listed((most if most > MOST_LISTED and len(counts) else int(counts.sum()),))
+    parents, positions = expand(counts.astype(np.int64, copy=False))
     return _listed(scope, parents, {loop.counter: positions}), False
 
 
@@ -177,19 +183,23 @@ def _number(part: Nest | Site, first: int) -> int:
             first = _number(inner, first)
         return first
     sites = sites_in(part)
-    if all(site.regular for site in sites):
+    if all(site.regular or not site.count for site in sites):
         _number_regular(part, first, ())
     else:
+        with located(next(site.call.loc for site in sites if not site.regular)):
+            check_listed((sum(site.count for site in sites),))
         _number_listed(part, first)
     return first + sum(site.count for site in sites)
 
 
 def _number_regular(part: Nest | Site, first: int, steps: tuple[int, ...]) -> None:
     if isinstance(part, Site):
-        part.ids = Series(part.shape, first, steps) if steps else first
+        part.ids = Series(part.shape, first, steps) if steps and part.regular else first
         return
     depth = part.depth + isinstance(part.node, Loop)
-    sizes = [sum(math.prod(site.shape[depth:]) for site in sites_in(inner)) for inner in part.parts]
+    sizes = [
+        sum(math.prod(site.shape[depth:]) for site in sites_in(inner) if site.regular) for inner in part.parts
+    ]
     for inner, size in zip(part.parts, sizes):
         _number_regular(inner, first, (*steps, sum(sizes))[:depth])
         first += size

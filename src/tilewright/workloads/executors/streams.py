@@ -9,10 +9,12 @@ from typing import Any
 from tilewright.backends.base import LaunchRecord
 from tilewright.workloads.executors.base import call_host, naming_failures
 from tilewright.workloads.executors.fusion import FusedBatch
+from tilewright.workloads.limits import MOST_UNROLLED, check_count
 from tilewright.workloads.plan import Batch, Plan
 from tilewright.workloads.series import value_at
 
 _DEFAULT_STREAMS = 4
+_ONE_BY_ONE = "on a GPU, each window, each host task and each task of an ordered loop is a launch"
 
 
 @dataclass(eq=False)
@@ -61,11 +63,13 @@ def steps_of(plan: Plan, upload: Callable[[Any], Any]) -> list[Step]:
 
 def _launches(plan: Plan, batch: Batch, upload: Callable[[Any], Any]) -> Iterator[Step]:
     if batch.bound.executable is None or batch.serial or not batch.shape:
+        check_count(batch.count, MOST_UNROLLED, _ONE_BY_ONE, batch.site.call.loc)
         for position, index in enumerate(batch.indices()):
             yield Step(batch, position, 1, batch.bound.record(index) if batch.bound.executable else None)
         return
     fused = FusedBatch(batch, plan.target, upload)
     most = min(plan.window or fused.most_tasks, fused.most_tasks)
+    check_count(-(-batch.count // most), MOST_UNROLLED, _ONE_BY_ONE, batch.site.call.loc)
     for first in range(0, batch.count, most):
         tasks = min(most, batch.count - first)
         yield Step(batch, first, tasks, fused.record(first, tasks))
