@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +66,10 @@ class CompileError(Error):
     """A kernel is ill-formed, or asks for something that its target cannot do."""
 
 
+class BuildError(CompileError, ValueError):
+    """A builder call, an annotation or an option is wrong."""
+
+
 class MemoryOverflowError(CompileError):
     """A kernel does not fit on-chip memory; `report` says what is live at the peak."""
 
@@ -74,6 +80,10 @@ class MemoryOverflowError(CompileError):
 
 class LaunchError(Error):
     """The arguments or the grid are wrong, or a device or toolchain is missing."""
+
+
+class BindingError(LaunchError, ValueError):
+    """The arguments don't match the kernel."""
 
 
 class KernelFault(Error):
@@ -89,3 +99,13 @@ class KernelFault(Error):
         super().__init__(message, loc)
         self.program_id = program_id
         self.index = index
+
+
+@contextmanager
+def located(loc: SourceLine) -> Iterator[None]:
+    """Gives this line to an error that has none."""
+    try:
+        yield
+    except Error as error:
+        error.loc = error.loc or loc
+        raise

@@ -105,6 +105,17 @@ def test_what_needs_no_list_compiles_at_any_size(form, little_memory):
     assert compiled(COMPILED[form]()).stats.task_count == (0 if "empty" in form else HUGE)
 
 
+def test_a_builder_loop_is_checked_at_its_ends_unless_it_branches(little_memory):
+    def stores():
+        builder = tw.NPUFunctionBuilder("k").tile("t", 4, 4, tw.DType.I32).memref("Y", tw.DType.I32)
+        return builder.for_loop("i", 0, HUGE)
+
+    assert stores().store("t", "Y", row="i").end_for().build().signature.outputs == ["Y"]
+    with pytest.raises(ValueError, match=LISTED) as caught:
+        stores().if_then("i < 3").store("t", "Y", row="i").end_if().end_for().build()
+    assert "for_loop" in caught.value.text
+
+
 def test_the_batches_are_counted_exactly(monkeypatch):
     @workload
     def tasks(x):

@@ -6,9 +6,10 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.builder.callsite import calling_line
-from tilewright.builder.declarations import BuildError, DType
+from tilewright.callsite import calling_line
+from tilewright.errors import BuildError
 from tilewright.ir import ScalarType
+from tilewright.workloads.dtypes import DType
 
 
 def _element(dtype: Any) -> ScalarType:

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from tilewright.builder.declarations import BuildError, DType, MemrefDecl, ScalarDecl, Statement, TileDecl
+from tilewright.builder.declarations import MemrefDecl, ScalarDecl, Statement, TileDecl
 from tilewright.builder.macros import Expansion
 from tilewright.builder.offsets import Condition, Offset, parse_condition, parse_offset
+from tilewright.errors import BuildError
+from tilewright.workloads.dtypes import DType
 
 Declaration = TileDecl | ScalarDecl | MemrefDecl
 

@@ -7,23 +7,14 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, Self
 
-from tilewright.builder.callsite import calling_line, warn_at
 from tilewright.builder.checking import Checker, Declaration
-from tilewright.builder.declarations import (
-    BuildError,
-    DType,
-    Location,
-    MemrefDecl,
-    ScalarDecl,
-    ScheduleHints,
-    Statement,
-    TileDecl,
-    walk,
-)
+from tilewright.builder.declarations import MemrefDecl, ScalarDecl, ScheduleHints, Statement, TileDecl, walk
 from tilewright.builder.function import NPUFunction, NPUModule
 from tilewright.builder.waits import check_waits
-from tilewright.errors import SourceLine
+from tilewright.callsite import calling_line, warn_at
+from tilewright.errors import BuildError, SourceLine
 from tilewright.ir.types import MAX_TILE_ELEMENTS
+from tilewright.workloads.dtypes import DType, Location
 
 Position = int | str  # an integer, or an affine string such as "i*32"
 Second = str | int | float  # a tile of the same shape, a scalar, a loop variable or a number

@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilewright.errors import SourceLine
 from tilewright.ir import Block, Function, OpBuilder, PointerType, TileType, Value, types
-
-if TYPE_CHECKING:
-    from tilewright.builder.task_kernel import TaskKernel
-
-
-@dataclass(frozen=True)
-class Variant:
-    """What a compiled kernel assumes about its arguments. Sizes and row strides are not part of it."""
-
-    strided: frozenset[str] = frozenset()  # operands whose columns are not adjacent
-    aligned: frozenset[str] = frozenset()  # as in Function
-    wide: bool = False
+from tilewright.workloads.view_kernel import Variant, ViewKernel
 
 
 class Frame:
     """The parameters of one variant's IR, and the pointer tiles that reach its operands."""
 
-    def __init__(self, kernel: TaskKernel, variant: Variant) -> None:
+    def __init__(self, kernel: ViewKernel, variant: Variant) -> None:
         self.kernel, self.variant = kernel, variant
         self.builder = OpBuilder(Block())
         steering = (kernel.scalar_types[name] for name in kernel.steering_scalars)

@@ -8,10 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.builder import reach
-from tilewright.builder.callsite import calling_line
 from tilewright.builder.checking import tile_and_memref
 from tilewright.builder.declarations import (
-    BuildError,
     KernelSignature,
     MemrefDecl,
     ScalarDecl,
@@ -22,15 +20,11 @@ from tilewright.builder.declarations import (
 )
 from tilewright.builder.frame import Frame
 from tilewright.builder.lowering import Lowering
-from tilewright.builder.task_kernel import (
-    Access,
-    BindingError,
-    CompiledTaskKernel,
-    Operand,
-    TaskKernel,
-)
-from tilewright.errors import SourceLine
+from tilewright.builder.task_kernel import CompiledTaskKernel, TaskKernel
+from tilewright.callsite import calling_line
+from tilewright.errors import BindingError, BuildError, SourceLine
 from tilewright.ir import Function, ScalarType
+from tilewright.workloads.view_kernel import Operand, Transfers
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +79,7 @@ class NPUFunction(TaskKernel):
     def steering_scalars(self) -> frozenset[str]:
         return self.branching_scalars | reach.names_in(self.ops, "row", "col").intersection(self.scalar_types)
 
-    def accesses(self, scalars: Mapping[str, Any], tasks: int) -> Iterable[Access]:
+    def accesses(self, scalars: Mapping[str, Any], tasks: int) -> Iterable[Transfers]:
         return reach.accesses(self.ops, self._tiles, scalars, tasks)
 
     def bind_names(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[TaskKernel, dict[str, Any]]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.builder.declarations import BuildError, DType, Statement, TileDecl
+from tilewright.builder.declarations import Statement, TileDecl
+from tilewright.errors import BuildError
+from tilewright.workloads.dtypes import DType
 
 Declare = Callable[[str, int, int, DType], str]  # (a name to start from, rows, cols, dtype) -> a fresh name
 

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.builder.declarations import BuildError
-from tilewright.errors import SourceLine
+from tilewright.errors import BuildError, SourceLine
 from tilewright.ir.ops import COMPARISONS
 
 _COMPARISON_NAMES = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}

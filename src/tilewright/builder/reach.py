@@ -9,7 +9,9 @@ import numpy as np
 
 from tilewright.builder.checking import tile_and_memref
 from tilewright.builder.declarations import Statement, TileDecl, walk
-from tilewright.builder.task_kernel import Access
+from tilewright.workloads.limits import MOST_LISTED, check_count
+from tilewright.workloads.series import expand
+from tilewright.workloads.view_kernel import Transfers
 
 Points = dict[Any, Any]  # an array per name, with one entry per execution of a statement
 _TASK = None  # the entry that says which task an execution belongs to
@@ -26,7 +28,7 @@ def control_names(statements: tuple[Statement, ...]) -> set[str]:
 
 def accesses(
     statements: tuple[Statement, ...], tiles: Mapping[str, TileDecl], scalars: Mapping[str, Any], tasks: int
-) -> Iterator[Access]:
+) -> Iterator[Transfers]:
     """`scalars` holds a number, or an array with an entry for each of the tasks."""
     points = {name: np.broadcast_to(value, tasks) for name, value in scalars.items()}
     return _visit(statements, tiles, {**points, _TASK: np.arange(tasks)})
@@ -34,7 +36,7 @@ def accesses(
 
 def _visit(
     statements: tuple[Statement, ...], tiles: Mapping[str, TileDecl], points: Points
-) -> Iterator[Access]:
+) -> Iterator[Transfers]:
     count = len(points[_TASK])
     for statement in statements if count else ():
         if statement.kind == "for_loop":
@@ -46,7 +48,7 @@ def _visit(
         elif statement.kind in ("load", "store"):
             tile, memref = tile_and_memref(statement)
             row, col = (np.broadcast_to(statement.attrs[at].at(points), count) for at in ("row", "col"))
-            yield Access(memref, points[_TASK], row, col, tiles[tile].shape, statement.loc)
+            yield Transfers(memref, points[_TASK], row, col, tiles[tile].shape, statement.loc)
 
 
 def _iterations(loop: Statement, points: Points) -> Points:
@@ -55,13 +57,10 @@ def _iterations(loop: Statement, points: Points) -> Points:
     trips = np.maximum(-((start - stop) // step), 0)
     # Offsets are affine, so the first and last iterations bound the rest, unless control depends on them.
     every = loop.attrs["iv"] in control_names(loop.body)
-    parent, position = expand(trips if every else np.minimum(trips, 2))
+    checked = trips if every else np.minimum(trips, 2)
+    what = "a loop's range is checked at each iteration where a branch or a bound depends on its variable"
+    check_count(int(checked.sum(dtype=np.float64)), MOST_LISTED, what, loop.loc)
+    parent, position = expand(checked)
     iteration = position if every else position * (trips[parent] - 1)
     inner = {name: values[parent] for name, values in points.items()}
     return {**inner, loop.attrs["iv"]: start[parent] + iteration * step}
-
-
-def expand(counts: Any) -> tuple[Any, Any]:
-    """Every pair (k, position) with position below counts[k], in order, as two arrays."""
-    parent = np.repeat(np.arange(len(counts)), counts)
-    return parent, np.arange(len(parent)) - (np.cumsum(counts) - counts)[parent]

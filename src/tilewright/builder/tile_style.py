@@ -11,11 +11,10 @@ from typing import Any
 
 from tilewright import language as tl
 from tilewright.builder.annotations import Constexpr, Direction, Scalar
-from tilewright.builder.callsite import calling_frame, calling_line
-from tilewright.builder.declarations import BuildError, DType
 from tilewright.builder.frame import Frame
-from tilewright.builder.task_kernel import BindingError, Operand, TaskKernel
-from tilewright.errors import CompileError
+from tilewright.builder.task_kernel import TaskKernel
+from tilewright.callsite import calling_frame, calling_line
+from tilewright.errors import BindingError, BuildError, CompileError
 from tilewright.frontend import Guard, KernelSource, adopt
 from tilewright.frontend.lowering import run_function
 from tilewright.frontend.scope import Outside
@@ -27,6 +26,9 @@ from tilewright.language.tensor import Tensor, to_tensor
 from tilewright.passes.addresses import pointer_origins
 from tilewright.passes.simplify import simplify
 from tilewright.runtime.arguments import constant_key
+from tilewright.workloads.dtypes import DType
+from tilewright.workloads.expressions import Expr
+from tilewright.workloads.view_kernel import Operand
 
 
 class TileKernel(TaskKernel):
@@ -97,7 +99,7 @@ class TileKernel(TaskKernel):
     def specialised(self, **constexprs: Any) -> TileKernel:
         """The kernel for these values of its Constexpr parameters."""
         for name, value in constexprs.items():
-            if self._kinds.get(name) is not Constexpr or hasattr(value, "evaluate"):
+            if self._kinds.get(name) is not Constexpr or isinstance(value, Expr):
                 raise BindingError(
                     f"'{name}' of '{self.name}' must be a Constexpr, bound to a constant", calling_line()
                 )

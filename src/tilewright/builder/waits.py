@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tilewright.builder.checking import tile_and_memref
-from tilewright.builder.declarations import BuildError, Statement, walk
+from tilewright.builder.declarations import Statement, walk
+from tilewright.errors import BuildError
 
 InFlight = dict[int, Statement]  # by identity, because equal statements may stand on different lines
 

@@ -8,7 +8,7 @@ from typing import Any
 import tilewright.language as tl
 from tilewright.decorator import jit
 from tilewright.ops.arrays import ArrayT, Layout, check_floats, layout_of
-from tilewright.ops.pointwise import Plan, make_plan
+from tilewright.ops.pointwise import ElementwiseLaunch, plan_launch
 from tilewright.ops.rows import widened
 
 
@@ -20,9 +20,9 @@ def gated(up: Any, gate: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(up: Layout, gate: Layout, out: Layout | None) -> Plan:
+def _plan(up: Layout, gate: Layout, out: Layout | None) -> ElementwiseLaunch:
     dtype = check_floats(up=up, gate=gate, out=out or up)
-    return make_plan(gated, {"up": up, "gate": gate}, out, dtype)
+    return plan_launch(gated, {"up": up, "gate": gate}, out, dtype)
 
 
 def swiglu(up: ArrayT, gate: Any, out: Any = None) -> ArrayT:

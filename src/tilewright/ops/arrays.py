@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.backends import get_backend
 from tilewright.buffers import Buffer
 from tilewright.ir import ScalarType, types
-from tilewright.runtime import context, native
+from tilewright.runtime import arguments, context, native
 
 Shape = tuple[int, ...]
 ArrayT = TypeVar("ArrayT", bound=Any)  # an op gives NumPy's arrays for NumPy's, and torch's for torch's
@@ -143,11 +143,9 @@ def check_output(name: str, out: Any, layout: Layout) -> None:
 
 
 def one_device(**layouts: Layout | None) -> str:
-    devices = {layout.device: name for name, layout in reversed(layouts.items()) if layout}
-    if len(devices) > 1:
-        places = ", ".join(f"{name} is on {device}" for device, name in sorted(devices.items()))
-        raise ValueError(f"the arrays must be on one device, but {places}")
-    return next(iter(devices))
+    device = arguments.one_device((name, layout.device) for name, layout in layouts.items() if layout)
+    assert device is not None
+    return device
 
 
 def integer(name: str, value: Any, least: int = 1, most: int = types.i32.highest) -> int:

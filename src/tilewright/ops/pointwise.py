@@ -67,7 +67,7 @@ def strided_elementwise(
 
 
 @dataclass(frozen=True)
-class Plan:
+class ElementwiseLaunch:
     """How to cover arrays of given layouts."""
 
     allocate: Callable[[Any], Any]  # makes the output, given the first input
@@ -91,7 +91,9 @@ def _allocator(inputs: list[Layout], shape: Shape, dtype: ScalarType) -> Callabl
     return lambda _: empty(shape, dtype, first.device, is_torch)
 
 
-def make_plan(fn: Any, inputs: dict[str, Layout], out: Layout | None, dtype: ScalarType) -> Plan:
+def plan_launch(
+    fn: Any, inputs: dict[str, Layout], out: Layout | None, dtype: ScalarType
+) -> ElementwiseLaunch:
     device, shapes = one_device(**inputs, out=out), [layout.shape for layout in inputs.values()]
     try:
         shape = np.broadcast_shapes(*shapes, *([out.shape] if out else []))
@@ -107,7 +109,7 @@ def make_plan(fn: Any, inputs: dict[str, Layout], out: Layout | None, dtype: Sca
     # The output is walked in the order in which it lies.
     axes = sorted(zip(shape, zip(*strides)), key=lambda axis: -math.inf if axis[0] == 1 else -abs(axis[1][0]))
     launch = _launch_for(fn, merge_axes(axes), len(strides), _BLOCK[device.partition(":")[0]])
-    return Plan(_allocator(list(inputs.values()), shape, dtype), *launch)
+    return ElementwiseLaunch(_allocator(list(inputs.values()), shape, dtype), *launch)
 
 
 def _broadcast_strides(layout: Layout, shape: Shape) -> Shape:
@@ -148,7 +150,9 @@ def _result_type(source: KernelSource, dtypes: Sequence[ScalarType]) -> ScalarTy
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(source: KernelSource, layouts: tuple[Layout, ...], out: Layout | None, out_dtype: Any) -> Plan:
+def _plan(
+    source: KernelSource, layouts: tuple[Layout, ...], out: Layout | None, out_dtype: Any
+) -> ElementwiseLaunch:
     try:
         dtype = _result_type(source, [layout.dtype for layout in layouts])
     except TypeError as error:
@@ -158,7 +162,7 @@ def _plan(source: KernelSource, layouts: tuple[Layout, ...], out: Layout | None,
         raise TypeError(f"out_dtype {out_dtype} is not supported")
     if out and out_dtype is not None and out.dtype is not wanted:
         raise TypeError(f"out is {out.dtype.long_name}, but out_dtype is {wanted.long_name}")
-    return make_plan(source, {f"inputs[{k}]": layout for k, layout in enumerate(layouts)}, out, wanted)
+    return plan_launch(source, {f"inputs[{k}]": layout for k, layout in enumerate(layouts)}, out, wanted)
 
 
 def elementwise(fn: Any, inputs: Sequence[Any], out: Any = None, out_dtype: Any = None) -> Any:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import numbers
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from tilewright.backends import get_target
 from tilewright.backends.base import Argument, Grid
 from tilewright.buffers import Buffer, describe, is_array
-from tilewright.errors import LaunchError
+from tilewright.callsite import calling_line
+from tilewright.errors import BindingError, BuildError, LaunchError
 from tilewright.frontend import Parameter, adopt
 from tilewright.frontend.structures import mapped
-from tilewright.ir import ElementType, PointerType, types
+from tilewright.ir import ElementType, PointerType, ScalarType, types
 from tilewright.language import constexpr
 from tilewright.language.blocks import BlockPointer, TensorDescriptor
 from tilewright.runtime.context import choose_target
@@ -60,11 +64,55 @@ class Specialization:
 
     @property
     def device(self) -> str | None:
-        devices = {buffer.device: name for name, buffer in reversed(self.buffers.items())}
-        if len(devices) > 1:
-            places = ", ".join(f"{name} is on {device}" for device, name in sorted(devices.items()))
-            raise LaunchError(f"the arguments must be on one device, but {places}")
-        return next(iter(devices), None)
+        return one_device((name, buffer.device) for name, buffer in self.buffers.items())
+
+    def add(self, name: str, argument: Argument, dtype: ElementType, by_alignment: bool = True) -> None:
+        """Takes the next run-time argument, and notes its class."""
+        self.signature[name] = dtype
+        self.arguments.append(argument)
+        self.wide |= isinstance(argument, Buffer) and argument.is_wide
+        number = argument.address if isinstance(argument, Buffer) else argument
+        if by_alignment and type(number) is int and number % 16 == 0:
+            self.aligned.add(name)
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    if unknown := sorted(options.keys() - OPTIONS):
+        problem = f"unknown option '{unknown[0]}'; the options are {', '.join(sorted(OPTIONS))}"
+        raise BuildError(problem, calling_line())
+
+
+def one_device(arrays: Iterable[tuple[str, str]]) -> str | None:
+    """The device that all these arrays are on, given the name and the device of each."""
+    names: dict[str, str] = {}
+    for name, device in arrays:
+        names.setdefault(device, name)
+    if len(names) > 1:
+        places = ", ".join(f"{name} is on {device}" for device, name in sorted(names.items()))
+        raise BindingError(f"the arrays must be on one device, but {places}")
+    return next(iter(names), None)
+
+
+def check_writable(kernel: str, name: str, buffer: Buffer) -> None:
+    if buffer.readonly:
+        raise BindingError(f"{kernel} writes through '{name}', but that array is read-only")
+
+
+def describe_argument(name: str, array: Any) -> Buffer:
+    try:
+        return describe(array)
+    except LaunchError as error:
+        raise BindingError(f"argument '{name}': {error.message}") from None
+
+
+def scalar_as(dtype: ElementType, value: Any) -> int | float | None:
+    """The argument for a parameter of this type; None if the value does not fit it."""
+    if dtype.is_floating():
+        return float(value) if isinstance(value, numbers.Real) else None
+    if isinstance(dtype, ScalarType) and isinstance(value, numbers.Integral | np.bool_):
+        if dtype.lowest <= int(value) <= dtype.highest:
+            return bool(value) if dtype.is_bool() else int(value)
+    return None
 
 
 def constant_key(value: Any) -> Any:
@@ -94,20 +142,15 @@ def specialize(values: Mapping[str, Any], policy: Policy) -> Specialization:
             return mapped(lambda item: classify(_unused(next(names), values), item, owner), value)
         place, kind = next(places), type(value).__name__
         if not is_array(value) and not isinstance(value := adopt(value), int | float):
-            if value is None or isinstance(value, str | types.ScalarType) or hasattr(value, "tree"):
+            if value is None or isinstance(value, str | ScalarType) or hasattr(value, "tree"):
                 return value
             raise LaunchError(f"argument '{name}' must be an array, a number or None, not a {kind}")
         special = owner not in policy.unspecialized
         if special and type(value) is int and value == 1 and name not in policy.declared:
             return 1
         argument, dtype = _typed(name, value, policy.declared.get(name))
-        result.signature[name] = dtype
-        result.arguments.append(argument)
+        result.add(name, argument, dtype, special and owner not in policy.unaligned)
         result.places.append(place)
-        result.wide |= isinstance(argument, Buffer) and argument.is_wide
-        number = argument.address if isinstance(argument, Buffer) else argument
-        if special and owner not in policy.unaligned and type(number) is int and number % 16 == 0:
-            result.aligned.add(name)
         return Parameter(name)
 
     for name, value in values.items():
@@ -142,21 +185,16 @@ def _descriptor_fields(host: Any) -> TensorDescriptor:
 
 def _typed(name: str, value: Any, declared: Any) -> tuple[Argument, ElementType]:
     if is_array(value):
-        try:
-            buffer = describe(value)
-        except LaunchError as error:
-            raise LaunchError(f"argument '{name}': {error}") from None
+        buffer = describe_argument(name, value)
         if declared not in (None, PointerType(buffer.dtype)):
             raise LaunchError(f"argument '{name}' must be {declared}, not an array of {buffer.dtype}")
         return buffer, PointerType(buffer.dtype)
-    if declared is not None and declared.is_floating():
-        return float(value), declared
     if declared is None and not isinstance(value, int):
         return float(value), types.fp32
     usual = (types.i1,) if isinstance(value, bool) else (types.i32, types.i64, types.u64)
     for dtype in (declared,) if declared else usual:
-        if isinstance(value, int) and dtype.is_int() and dtype.lowest <= value <= dtype.highest:
-            return (bool(value) if dtype.is_bool() else int(value)), dtype
+        if (number := scalar_as(dtype, value)) is not None:
+            return number, dtype
     raise LaunchError(
         f"argument '{name}' must be {declared or 'an integer of at most 64 bits'}, not {value!r}"
     )

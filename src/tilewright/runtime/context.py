@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tilewright.backends import get_target
+from tilewright.errors import BindingError
 
 Hook = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]  # (kernel, grid, args, kwargs)
 
@@ -44,3 +45,12 @@ def choose_target(device: str) -> str:
         return "cpu"
     torch = sys.modules.get("torch")
     return "rocm" if torch is not None and torch.version.hip else "cuda"
+
+
+def target_for(requested: str | None, device: str | None) -> str:
+    """The requested target, or else the one that follows from the arrays' device; it must take those arrays."""
+    name = requested or choose_target(device or "cpu")
+    wanted = get_target(name).device
+    if device and device.partition(":")[0] != wanted:
+        raise BindingError(f"the target '{name}' needs arrays on '{wanted}', but these are on '{device}'")
+    return name

@@ -11,7 +11,6 @@ from dataclasses import replace
 from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from tilewright.backends import get_target
 from tilewright.backends.base import Executable, LaunchRecord, NativeEntry
 from tilewright.buffers import Buffer
 from tilewright.errors import CompileError, Error, LaunchError
@@ -27,6 +26,8 @@ from tilewright.runtime.arguments import (
     OPTIONS,
     Policy,
     Specialization,
+    check_options,
+    check_writable,
     constant_key,
     placeholders,
     resolve_grid,
@@ -107,8 +108,8 @@ class Launchable:
         }
         compiled, seen = self.variant_for(values, options)
         for name, buffer in seen.buffers.items():
-            if buffer.readonly and name in compiled.written:
-                raise LaunchError(f"{self.name} writes through '{name}', but that array is read-only")
+            if name in compiled.written:
+                check_writable(self.name, name, buffer)
         return compiled, LaunchRecord(compiled.executable, extents, tuple(seen.arguments))
 
 
@@ -152,24 +153,19 @@ class Kernel(Launchable):
         self, target: str, signature: Signature, constexprs: Mapping[str, Any] | None = None, **options: Any
     ) -> CompiledKernel:
         """Compiles for a target with no arguments at hand. `signature` gives types, such as {"x": "*fp32"}."""
-        if unknown := sorted(options.keys() - OPTIONS):
-            raise CompileError(f"unknown option '{unknown[0]}'; the options are {', '.join(sorted(OPTIONS))}")
+        check_options(options)
         return self.variant(self._declared(signature, constexprs or {}), target, options, declared=True)
 
     def variant_for(
         self, values: dict[str, Any], options: dict[str, Any]
     ) -> tuple[CompiledKernel, Specialization]:
         seen = specialize(values, self.policy)
-        return self.variant(seen, context.choose_target(seen.device or "cpu"), options), seen
+        return self.variant(seen, None, options), seen
 
     def variant(
-        self, seen: Specialization, target: str, options: dict[str, Any], declared: bool = False
+        self, seen: Specialization, target: str | None, options: dict[str, Any], declared: bool = False
     ) -> CompiledKernel:
-        wanted = get_target(target).device
-        if (device := seen.device) and device.partition(":")[0] != wanted:
-            raise LaunchError(
-                f"the target '{target}' needs arrays on '{wanted}', but these are on '{device}'"
-            )
+        target = context.target_for(target, seen.device)
         key = (seen.key, target, declared, *((name, constant_key(options[name])) for name in sorted(options)))
         with self._compiling:
             found = self._variants.get(key)

@@ -1,8 +1,10 @@
 """Workloads: loops of tasks whose order is inferred from the memory that they touch."""
 
 from tilewright.workloads.axes import Dense, DenseDyn, Ragged, Sparse
-from tilewright.workloads.definition import (
-    Workload,
+from tilewright.workloads.definition import Workload
+from tilewright.workloads.errors import ConflictError, TaskError, WorkloadError
+from tilewright.workloads.expressions import Symbol
+from tilewright.workloads.forms import (
     combine,
     cond,
     for_each,
@@ -12,14 +14,12 @@ from tilewright.workloads.definition import (
     task,
     workload,
 )
-from tilewright.workloads.errors import ConflictError, TaskError, WorkloadError
-from tilewright.workloads.expressions import Symbol
 from tilewright.workloads.loops import P
 from tilewright.workloads.program import Program
+from tilewright.workloads.recording import host_task
 from tilewright.workloads.schedule import DispatchPolicy, TaskWindow, WindowMode
 from tilewright.workloads.sites import Task
 from tilewright.workloads.tensors import Tensor
-from tilewright.workloads.tracing import host_task
 
 __all__ = [
     "ConflictError",

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilewright.builder.callsite import calling_line
+from tilewright.callsite import calling_line
 from tilewright.workloads.errors import WorkloadError
 from tilewright.workloads.expressions import CURRENT, Expr, Lookup, Read, Scope, Source, integer
 
@@ -224,7 +224,8 @@ class RowEntry(Expr):
     """The variable of a loop over all rows. It also unpacks into the row, and the variable within the row."""
 
     def __init__(self, flat: Expr, row: Expr, within: Expr) -> None:
-        self.operands, self.pair = (flat,), (row, within)
+        super().__init__(flat)
+        self.pair = row, within
 
     def evaluate(self, scope: Scope, *operands: Any) -> Any:
         return operands[0]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.backends.base import Executable, LaunchRecord, Options
 from tilewright.buffers import Buffer
-from tilewright.builder.task_kernel import BindingError, TaskKernel
+from tilewright.errors import BindingError
 from tilewright.ir import Function, types
 from tilewright.passes.addresses import accessed_parameters
 from tilewright.runtime import context
@@ -34,12 +34,13 @@ from tilewright.workloads.series import (
 )
 from tilewright.workloads.sites import Site
 from tilewright.workloads.tensors import Tensor
+from tilewright.workloads.view_kernel import ViewKernel
 
 _accessed = functools.lru_cache(maxsize=512)(accessed_parameters)
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
+class ViewUse:
     name: str
     region: Region | None  # None where a kernel makes addresses from integers, and so may touch anything
     writes: bool
@@ -52,7 +53,7 @@ class Access:
 class Bound:
     """The launches of a set of tasks. Host tasks have only accesses."""
 
-    accesses: Sequence[Access] = ()
+    accesses: Sequence[ViewUse] = ()
     executable: Executable | None = None
     function: Function | None = None  # what the executable was compiled from, and with which options
     options: Options = field(default_factory=dict)
@@ -72,7 +73,7 @@ class Bound:
         def cut(x: Any) -> Any:
             return x.selected(selection) if isinstance(x, Region) else select(x, selection)
 
-        accesses = [Access(a.name, cut(a.region), a.writes) for a in self.accesses]
+        accesses = [ViewUse(a.name, cut(a.region), a.writes) for a in self.accesses]
         return replace(
             self, accesses=accesses, grid=tuple(map(cut, self.grid)), arguments=[*map(cut, self.arguments)]
         )
@@ -98,7 +99,7 @@ def bind(site: Site, target: str, options: Options) -> Bound:
         return _bind_tiles(site, call.kernel, values, target, options)
     if isinstance(call, LaunchCall):
         return _bind_launch(site, call, values, target, options)
-    return Bound([Access(role, region, role.startswith("writes")) for role, region in values.items()])
+    return Bound([ViewUse(role, region, role.startswith("writes")) for role, region in values.items()])
 
 
 def _evaluated(site: Site, x: Any) -> Any:
@@ -108,26 +109,25 @@ def _evaluated(site: Site, x: Any) -> Any:
 
 
 def _bind_tiles(
-    site: Site, kernel: TaskKernel, values: Mapping[str, Any], target: str, options: Options
+    site: Site, kernel: ViewKernel, values: Mapping[str, Any], target: str, options: Options
 ) -> Bound:
-    loc = site.call.loc
     regions = {operand.name: values[operand.name] for operand in kernel.operands}
-    views = {name: region.hardest() for name, region in regions.items()}
+    views = {name: region.least_favourable() for name, region in regions.items()}
     for operand in kernel.operands:
         region = regions[operand.name]
         if operand.shape and not site.count and not region.has_one_shape:
             views[operand.name] = replace(views[operand.name], shape=operand.shape[-len(region.shape) :])
         elif not region.has_one_shape:
-            kernel.check_view(operand, region.array.dtype, tuple(bounds(n)[0] for n in region.shape), loc)
+            kernel.check_view(operand, region.array.dtype, tuple(bounds(n)[0] for n in region.shape))
     least = {name: bounds(values[name])[0] for name in kernel.scalar_types}
     for name in kernel.scalar_types:
-        kernel.check_scalar(name, bounds(values[name])[1], loc)
-    variant, checked = kernel.arguments(views, least, loc)
+        kernel.check_scalar(name, bounds(values[name])[1])
+    variant, seen = kernel.specialize(views | least)
     if site.count:
         _check_ranges(site, kernel, regions, {name: values[name] for name in kernel.steering_scalars})
     executable, function, options = kernel.compiled(target, variant, options)
-    arguments = [_argument(values.get(p.name), x) for p, x in zip(function.params, checked)]
-    accesses = [Access(operand.name, regions[operand.name], operand.writes) for operand in kernel.operands]
+    arguments = [_argument(values.get(name), x) for name, x in zip(seen.signature, seen.arguments)]
+    accesses = [ViewUse(operand.name, regions[operand.name], operand.writes) for operand in kernel.operands]
     return Bound(accesses, executable, function, options, (1, 1, 1), arguments)
 
 
@@ -139,7 +139,7 @@ def _argument(value: Any, checked: Any) -> Any:
 
 
 def _check_ranges(
-    site: Site, kernel: TaskKernel, regions: Mapping[str, Region], scalars: Mapping[str, Any]
+    site: Site, kernel: ViewKernel, regions: Mapping[str, Region], scalars: Mapping[str, Any]
 ) -> None:
     varying = [
         x
@@ -174,7 +174,7 @@ def _bind_launch(
     symbolic = {}
     for name, x in values.items():
         if isinstance(x, Region):
-            given[name] = x.hardest()
+            given[name] = x.least_favourable()
         elif name in kernel.policy.constexprs:
             if isinstance(x, Series):
                 raise BindingError(f"'{name}' is a tl.constexpr, so it cannot depend on a loop variable")
@@ -196,7 +196,7 @@ def _bind_launch(
     }
     read, written = _accessed(compiled.function)
     names = [name for name in (*arguments, None) if name in read or name in written]
-    accesses = [Access(name or "any address", arguments.get(name), name in written) for name in names]
+    accesses = [ViewUse(name or "any address", arguments.get(name), name in written) for name in names]
     grid = tuple(whole(site.scope(extent), "a grid's extent") for extent in call.grid)
     for least, most in map(bounds, grid if site.count else ()):
         if not 0 <= least <= most <= types.i32.highest:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.workloads.binding import Access, Bound
+from tilewright.workloads.binding import Bound, ViewUse
 from tilewright.workloads.errors import ConflictError
 from tilewright.workloads.nodes import Loop
 from tilewright.workloads.overlap import (
     EVERYWHERE,
     Budget,
     Footprint,
-    Term,
+    Summand,
     TooManyPairs,
     overlap,
     overlapping_pairs,
@@ -33,7 +33,7 @@ _MOST_EXAMINED = 16  # overlaps that are examined for a proof
 
 class _Use(NamedTuple):
     site: Site
-    access: Access
+    access: ViewUse
     at: Shape = ()  # the task's index
 
 
@@ -102,7 +102,7 @@ def _solve(a: _Use, b: _Use, depth: int) -> tuple[_Use, _Use] | None:
     if count < 2:
         return None
     mine, other = steps_of(ours.address, len(a.site.shape)), steps_of(theirs.address, len(b.site.shape))
-    terms: list[Term] = [
+    terms: list[Summand] = [
         (mine[k] - other[k], 0, a.site.shape[k] - 1 - (k == depth)) for k in range(depth + 1)
     ]
     terms.append((-other[depth], 1, count - 1))

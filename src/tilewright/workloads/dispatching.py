@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 from tilewright.backends.dispatch import Dispatch, PlacedTask, TaskGroup
 from tilewright.workloads.limits import MOST_UNROLLED, check_count
-from tilewright.workloads.plan import Batch, Plan
+from tilewright.workloads.plan import Batch, BatchPlan
 from tilewright.workloads.series import select, value_at
 
 
-def placed_tasks(plan: Plan, batch: Batch, issued: int) -> Iterator[PlacedTask]:
+def placed_tasks(plan: BatchPlan, batch: Batch, issued: int) -> Iterator[PlacedTask]:
     """`issued` counts the tasks of earlier batches. Where no key names a worker, they take turns."""
     if not batch.count:
         return
@@ -34,7 +34,7 @@ def placed_tasks(plan: Plan, batch: Batch, issued: int) -> Iterator[PlacedTask]:
         yield PlacedTask(value_at(ids, index), placement.worker(key), stream, record)
 
 
-def dispatch_of(plan: Plan, name: str) -> Dispatch:
+def dispatch_of(plan: BatchPlan, name: str) -> Dispatch:
     starts = itertools.accumulate((batch.count for batch in plan.batches), initial=0)
     groups = tuple(
         TaskGroup(

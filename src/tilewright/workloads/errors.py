@@ -1,4 +1,4 @@
-"""The errors of workloads. Wrong bindings raise the builder's `BindingError`."""
+"""The errors of workloads. Wrong bindings raise `BindingError`."""
 
 from tilewright.errors import CompileError, Error
 

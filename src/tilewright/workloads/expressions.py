@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tilewright.builder.callsite import calling_line
+from tilewright.callsite import calling_line
 from tilewright.workloads.errors import WorkloadError
 from tilewright.workloads.series import Series, Shape, array_of, bounds, tabulated
 
 _clock = itertools.count(1)
+_LARGE = 64  # parts; a smaller expression is evaluated by recursion, which is quicker
 
 
 class Source:
@@ -44,8 +45,8 @@ class Scope:
     def __call__(self, x: Any) -> Any:
         if not isinstance(x, Expr):
             return x
-        if not x.operands:
-            return x.evaluate(self)
+        if x.size < _LARGE:
+            return x.evaluate(self, *map(self, x.operands))
         values: dict[int, Any] = {}
         for part in _parts(x):
             values[id(part)] = part.evaluate(self, *(values.get(id(y), y) for y in part.operands))
@@ -70,6 +71,11 @@ class Expr:
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators here
     operands: tuple[Any, ...] = ()
+    size = 1  # of its tree, up to _LARGE
+
+    def __init__(self, *operands: Any) -> None:
+        self.operands = operands
+        self.size = min(1 + sum(x.size for x in operands if isinstance(x, Expr)), _LARGE)
 
     def evaluate(self, scope: Scope, *operands: Any) -> Any:
         """A number, or a Series of integers, from the values of the operands."""
@@ -121,7 +127,8 @@ class Expr:
 
 class Apply(Expr):
     def __init__(self, function: Callable[[Any, Any], Any], left: Any, right: Any) -> None:
-        self.function, self.operands = function, (left, right)
+        super().__init__(left, right)
+        self.function = function
 
     def evaluate(self, scope: Scope, *operands: Any) -> Any:
         left, right = operands
@@ -177,7 +184,8 @@ class Lookup(Expr):
     """An entry of an array of integers."""
 
     def __init__(self, array: Read, index: Any, what: str) -> None:
-        self.operands, self.what = (array, index), what
+        super().__init__(array, index)
+        self.what = what
 
     def evaluate(self, scope: Scope, *operands: Any) -> Any:
         array, index = map(array_of, operands)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from tilewright.builder.callsite import calling_line
+from tilewright.callsite import calling_line
 from tilewright.errors import SourceLine
 from tilewright.workloads.axes import Dense, DenseDyn, ListedRow, Row, RowAxis, RowEntry, Sparse, checked_size
 from tilewright.workloads.errors import WorkloadError

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.errors import SourceLine
 from tilewright.workloads.expressions import Counter, Source
+from tilewright.workloads.view_kernel import ViewKernel
 
 
 @dataclass(eq=False)
@@ -22,7 +23,7 @@ class Call:
 
 @dataclass(eq=False)
 class TileCall(Call):
-    kernel: Any  # a TaskKernel
+    kernel: ViewKernel
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-Term = tuple[int, int, int]  # coefficient × a variable that runs from low to high, inclusive
+Summand = tuple[int, int, int]  # coefficient × a variable that runs from low to high, inclusive
 Dims = tuple[tuple[int, int], ...]
 
 _SEARCH_STEPS = 2000
@@ -23,7 +23,7 @@ class Footprint(NamedTuple):
     dims: Dims
 
     @staticmethod
-    def of(address: int, terms: Iterable[Term]) -> Footprint:
+    def of(address: int, terms: Iterable[Summand]) -> Footprint:
         shift, dims = _normalised(terms)
         low = address + shift
         return Footprint(low, low + sum(stride * last for stride, last in dims) + 1, dims)
@@ -32,7 +32,7 @@ class Footprint(NamedTuple):
 EVERYWHERE = Footprint(0, 2**64, ((1, 2**64 - 1),))
 
 
-def _normalised(terms: Iterable[Term]) -> tuple[int, Dims]:
+def _normalised(terms: Iterable[Summand]) -> tuple[int, Dims]:
     """The same set of sums as a constant plus rising positive strides, with gapless pairs run together."""
     shift, spans = 0, []
     for coefficient, low, high in terms:
@@ -50,7 +50,7 @@ def _normalised(terms: Iterable[Term]) -> tuple[int, Dims]:
     return shift, tuple(dims)
 
 
-def solvable(terms: Iterable[Term], total: int) -> bool | None:
+def solvable(terms: Iterable[Summand], total: int) -> bool | None:
     """Whether the terms can sum to `total`; None if a bounded search cannot tell."""
     shift, dims = _normalised(terms)
     budget = _SEARCH_STEPS
@@ -72,7 +72,7 @@ def solvable(terms: Iterable[Term], total: int) -> bool | None:
     return search(len(dims), total - shift)
 
 
-def solution(terms: Sequence[Term], total: int, wanted: int) -> list[int] | None:
+def solution(terms: Sequence[Summand], total: int, wanted: int) -> list[int] | None:
     """Values for the first `wanted` variables of a solvable sum, each as low as it can be."""
     terms = list(terms)
     for k in range(wanted):

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.errors import located
 from tilewright.workloads.errors import WorkloadError
 from tilewright.workloads.expressions import Expr, Known
 from tilewright.workloads.limits import MOST_UNROLLED, check_count
 from tilewright.workloads.schedule import Key, Schedule, scattered
 from tilewright.workloads.series import Number, Series, bits
-from tilewright.workloads.sites import Site, located
+from tilewright.workloads.sites import Site
 
 
 class Placement:

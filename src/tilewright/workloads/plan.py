@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewright.backends import get_backend
 from tilewright.backends.base import Options
-from tilewright.errors import SourceLine
+from tilewright.errors import SourceLine, located
 from tilewright.workloads.binding import Bound, bind
 from tilewright.workloads.conflicts import runs_in_parallel
 from tilewright.workloads.dependencies import infer_edges, pruned
@@ -25,7 +25,7 @@ from tilewright.workloads.nodes import Group, HostCall, Loop, Node
 from tilewright.workloads.placement import Placement
 from tilewright.workloads.schedule import Schedule
 from tilewright.workloads.series import Number, Selection, Shape, flatten, select, selected_shape
-from tilewright.workloads.sites import Nest, Site, find_sites, located, sites_in
+from tilewright.workloads.sites import Nest, Site, find_sites, sites_in
 
 _WIDEST_JOIN = 8  # more edges than this meet in an empty batch, so that m parts before n cost m + n
 
@@ -68,7 +68,7 @@ class Batch:
         return tuple(next(free) if fixed is None else fixed for fixed in self.selection)
 
 
-class Plan:
+class BatchPlan:
     """The batches, in the order in which they are issued, for one binding of sizes and tensors."""
 
     def __init__(

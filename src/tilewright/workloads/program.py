@@ -15,17 +15,17 @@ from typing import Any
 
 from tilewright.backends import get_target
 from tilewright.backends.dispatch import Dispatch
-from tilewright.builder.callsite import calling_line
-from tilewright.builder.task_kernel import check_options, target_for
-from tilewright.errors import Error, LaunchError
+from tilewright.callsite import calling_line
+from tilewright.errors import Error, LaunchError, located
+from tilewright.runtime.arguments import check_options
+from tilewright.runtime.context import target_for
 from tilewright.workloads.dispatching import dispatch_of
 from tilewright.workloads.executors import Executor, executor_for
 from tilewright.workloads.expressions import Source, UnboundSymbol
 from tilewright.workloads.limits import MOST_UNROLLED, check_count, refusing_deep_nests
 from tilewright.workloads.nodes import Node
-from tilewright.workloads.plan import Plan
+from tilewright.workloads.plan import BatchPlan
 from tilewright.workloads.schedule import Schedule
-from tilewright.workloads.sites import located
 from tilewright.workloads.sources import Sources
 from tilewright.workloads.timeline import Span, chrome_trace
 from tilewright.workloads.tracing import current_trace
@@ -69,7 +69,8 @@ class Program:
         self._root, self._schedule, self._options = root, schedule, options
         self._require_hardware = require_hardware
         self._sources = Sources(root)
-        self.target = target_for(target, self._sources.devices(), calling_line())
+        with located(calling_line()):
+            self.target = target_for(target, self._sources.device())
         self._lock = threading.Lock()
         self._executor: Executor | None = None
         self._last: Executor | None = None
@@ -82,19 +83,27 @@ class Program:
             self._write_files(Path(codegen_artifact_dir))
         self._compile_time_ms = (time.perf_counter() - began) * 1e3
 
-    def _plan(self, values: Mapping[Source, Any]) -> Plan:
-        device = next(iter(self._sources.devices()), get_target(self.target).device)
+    def _device(self) -> str:
+        device = self._sources.device()
+        target_for(self.target, device)  # a rebinding may have moved the arrays
+        return device or get_target(self.target).device
+
+    def _plan(self, values: Mapping[Source, Any]) -> BatchPlan:
         with refusing_deep_nests(loc := calling_line()), located(loc):
-            return Plan(
-                self._root, dict(values).__getitem__, self._schedule, self.target, device, self._options
+            return BatchPlan(
+                self._root,
+                dict(values).__getitem__,
+                self._schedule,
+                self.target,
+                self._device(),
+                self._options,
             )
 
     def _prepared(self) -> Executor:
         if self._sources.refresh() or self._executor is None:
             self._executor = None
-            devices = self._sources.devices()
-            target_for(self.target, devices, calling_line())
-            self._sources.allocate(next(iter(devices), get_target(self.target).device))
+            with located(calling_line()):
+                self._sources.allocate(self._device())
             plan = self._plan(self._sources.values)
             if self._require_hardware and (runs_on := _runs_on(plan)) != "hardware":
                 problem = f"the target '{self.target}' has no device here (it has: {runs_on})"
@@ -201,6 +210,6 @@ class Program:
             (folder / name).write_text(text)
 
 
-def _runs_on(plan: Plan) -> str:
+def _runs_on(plan: BatchPlan) -> str:
     kinds = {bound.executable.runs_on for bound in plan.bound.values() if bound.executable}
     return min(kinds or {plan.backend.availability().runs_on}, key=_LEAST_REAL_FIRST.index)

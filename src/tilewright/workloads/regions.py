@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.buffers import Buffer
-from tilewright.workloads.overlap import Footprint, Term
+from tilewright.workloads.overlap import Footprint, Summand
 from tilewright.workloads.series import Number, Selection, Series, bounds, select, spacing, value_at
 
 
@@ -33,7 +33,7 @@ class Region:
         """One task's view."""
         return self._buffer(value_at(self.address, index), [value_at(extent, index) for extent in self.shape])
 
-    def hardest(self) -> Buffer:
+    def least_favourable(self) -> Buffer:
         """A view as large and as badly aligned as any task's: its variant of a kernel suits them all."""
         address = bounds(self.address)[0]
         if address % 16 == 0:
@@ -44,7 +44,7 @@ class Region:
         shape = tuple(select(extent, selection) for extent in self.shape)
         return Region(self.array, select(self.address, selection), shape, self.strides)
 
-    def terms(self) -> list[Term] | None:
+    def terms(self) -> list[Summand] | None:
         """The byte offsets within the largest of the views; None if all are empty."""
         size, extents = self.array.dtype.itemsize, [bounds(extent)[1] for extent in self.shape]
         if min(extents, default=1) < 1:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.builder.callsite import calling_line
+from tilewright.callsite import calling_line
 from tilewright.errors import SourceLine
 from tilewright.workloads.errors import WorkloadError
 

@@ -226,3 +226,9 @@ def select(x: Any, selection: Selection) -> Any:
 def table_steps(table: Any) -> tuple[int, ...]:
     """How far each axis moves in the table, once it is laid out row by row."""
     return tuple(math.prod(table.shape[k + 1 :]) if n > 1 else 0 for k, n in enumerate(table.shape))
+
+
+def expand(counts: Any) -> tuple[Any, Any]:
+    """Every pair (k, position) with position below counts[k], in order, as two arrays."""
+    parent = np.repeat(np.arange(len(counts)), counts)
+    return parent, np.arange(len(parent)) - (np.cumsum(counts) - counts)[parent]

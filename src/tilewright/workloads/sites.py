@@ -5,19 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from tilewright.builder.reach import expand
-from tilewright.errors import Error, SourceLine
+from tilewright.errors import located
 from tilewright.workloads.errors import WorkloadError
 from tilewright.workloads.expressions import Scope, Source, whole
 from tilewright.workloads.limits import MOST_LISTED, MOST_TASKS, MOST_UNROLLED, check_count
 from tilewright.workloads.nodes import Call, Group, Guard, Loop, Node
-from tilewright.workloads.series import Number, Series, Shape, bounds, check_listed, flatten, value_at
+from tilewright.workloads.series import Number, Series, Shape, bounds, check_listed, expand, flatten, value_at
 from tilewright.workloads.tensors import Tensor
 
 _REQUIRED: Any = object()
@@ -105,16 +103,6 @@ class Nest:
 
 def sites_in(part: Nest | Site) -> list[Site]:
     return part.sites if isinstance(part, Nest) else [part]
-
-
-@contextmanager
-def located(loc: SourceLine) -> Iterator[None]:
-    """Gives this line to an error that has none."""
-    try:
-        yield
-    except Error as error:
-        error.loc = error.loc or loc
-        raise
 
 
 def find_sites(root: Node, read: Callable[[Source], Any]) -> Nest:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tilewright.buffers import Buffer
-from tilewright.builder.callsite import calling_line
-from tilewright.builder.task_kernel import BindingError
+from tilewright.callsite import calling_line
+from tilewright.errors import BindingError
+from tilewright.runtime.arguments import one_device
 from tilewright.workloads.expressions import Source, sources_in
 from tilewright.workloads.nodes import Call, Group, Guard, Loop, Node, walk
 from tilewright.workloads.tensors import Storage, Tensor
@@ -20,7 +21,7 @@ class Sources:
         self.values: dict[Source, Any] = {}
         self._stamps: dict[Source, int] = {}
         self._seen = Source.latest
-        self._fixed_devices: set[str] = set()  # of the arrays that no Tensor wraps
+        self._fixed_devices: dict[str, str] = {}  # for each, the name of an array that no Tensor wraps
         self._names: dict[str, set[Source]] = {}
         self._argument_names: dict[str, set[Source]] = {}  # count only where nothing else has the name
         for node in walk(root):
@@ -44,7 +45,7 @@ class Sources:
                 if isinstance(x, Tensor):
                     self._argument_names.setdefault(name, set()).add(x.storage)
                 elif isinstance(x, Buffer):
-                    self._fixed_devices.add(x.device)
+                    self._fixed_devices.setdefault(x.device, name)
             for x in (
                 *node.params,
                 *node.bindings.values(),
@@ -62,8 +63,10 @@ class Sources:
             self.values[source], self._stamps[source] = source.value, source.stamp
         return bool(changed)
 
-    def devices(self) -> set[str]:
-        return self._fixed_devices | {x.device for x in self.values.values() if isinstance(x, Buffer)}
+    def device(self) -> str | None:
+        """That all the arrays are on."""
+        names = {x.device: s.name or "a Tensor" for s, x in self.values.items() if isinstance(x, Buffer)}
+        return one_device((name, device) for device, name in (names | self._fixed_devices).items())
 
     def allocate(self, device: str) -> None:
         """Gives zeros to the tensors that have no data."""

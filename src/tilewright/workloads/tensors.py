@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.buffers import Buffer, describe, is_array
-from tilewright.builder.callsite import calling_line
-from tilewright.builder.declarations import DType, Location
-from tilewright.builder.task_kernel import BindingError
+from tilewright.callsite import calling_line
+from tilewright.errors import BindingError
 from tilewright.ir import ScalarType
 from tilewright.workloads.axes import checked_size
+from tilewright.workloads.dtypes import DType, Location
 from tilewright.workloads.expressions import (
     CURRENT,
     Expr,

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.backends.base import LaunchRecord
 from tilewright.buffers import Buffer
 from tilewright.ir import OPS, Block, Function, Value, mask_of
-from tilewright.workloads.binding import Access, Bound
+from tilewright.workloads.binding import Bound, ViewUse
 from tilewright.workloads.series import Shape
 
 _MOST_LANES = 1 << 20
@@ -25,7 +25,7 @@ class _Touch(NamedTuple):
     writes: bool
 
 
-def surely_collide(a: Bound, ours: Access, at: Shape, b: Bound, theirs: Access, other_at: Shape) -> bool:
+def surely_collide(a: Bound, ours: ViewUse, at: Shape, b: Bound, theirs: ViewUse, other_at: Shape) -> bool:
     """Whether two tasks whose views meet do touch one byte, and one of them writes it."""
     if a.executable is None and b.executable is None:
         return True  # a host task's views are its word on what it touches
@@ -38,7 +38,7 @@ def _meet(a: _Touch, b: _Touch) -> bool:
     return bool((np.searchsorted(b.addresses, a.addresses + a.size) > before_start).any())
 
 
-def _touches(bound: Bound, access: Access, index: Shape) -> Iterator[_Touch]:
+def _touches(bound: Bound, access: ViewUse, index: Shape) -> Iterator[_Touch]:
     if bound.function is not None:
         record = bound.record(index)
         return iter(()) if 0 in record.grid else _first_program(bound.function, record)

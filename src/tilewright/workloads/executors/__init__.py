@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tilewright.workloads.executors.base import Executor
-from tilewright.workloads.plan import Plan
+from tilewright.workloads.plan import BatchPlan
 
 
-def executor_for(plan: Plan) -> Executor:
+def executor_for(plan: BatchPlan) -> Executor:
     if plan.backend.target.device == "cuda":
         from tilewright.workloads.executors.gpu import GpuExecutor
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from tilewright.errors import Error
 from tilewright.workloads.dispatching import dispatch_of, modelled_cycles
 from tilewright.workloads.errors import TaskError
-from tilewright.workloads.plan import Batch, Plan
+from tilewright.workloads.plan import Batch, BatchPlan
 from tilewright.workloads.tensors import Tensor
 from tilewright.workloads.timeline import Span
 
@@ -19,7 +19,7 @@ from tilewright.workloads.timeline import Span
 class Executor(ABC):
     launches: int  # how many times a run enters a kernel or a host function
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BatchPlan) -> None:
         self.plan = plan
         self.launches = plan.task_count
 

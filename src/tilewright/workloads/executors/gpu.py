@@ -13,14 +13,14 @@ from tilewright.backends.gpu.devices import find_gpu
 from tilewright.errors import LaunchError
 from tilewright.workloads.executors.base import Executor
 from tilewright.workloads.executors.streams import Step, steps_of
-from tilewright.workloads.plan import Plan
+from tilewright.workloads.plan import BatchPlan
 from tilewright.workloads.timeline import Span
 
 
 class GpuExecutor(Executor):
     """A host task that cannot be captured is called at every run, between the graphs before and after it."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BatchPlan) -> None:
         super().__init__(plan)
         target: Any = plan.backend.target
         self._gpu = find_gpu(target, plan.device)
@@ -76,15 +76,15 @@ class GpuExecutor(Executor):
         """Stream 0 is the current one. The others fork from it, and join it again at the end."""
         import torch
 
-        home = torch.cuda.current_stream()
+        current = torch.cuda.current_stream()
         streams = {k: self._side_stream(k) for k in {step.stream for step in steps if step.capturable} if k}
         awaited = {earlier for step in steps for earlier in step.waits}
         events: dict[Step, Any] = {}
         for side in streams.values():
-            side.wait_stream(home)
+            side.wait_stream(current)
         try:
             for step in steps:
-                stream = streams.get(step.stream, home)
+                stream = streams.get(step.stream, current)
                 torch.cuda.set_stream(stream)
                 for earlier in step.waits:
                     if earlier in events:
@@ -97,9 +97,9 @@ class GpuExecutor(Executor):
                 if step in awaited:
                     events[step] = stream.record_event()
         finally:
-            torch.cuda.set_stream(home)
+            torch.cuda.set_stream(current)
             for side in streams.values():
-                home.wait_stream(side)
+                current.wait_stream(side)
 
     def _side_stream(self, number: int) -> Any:
         import torch

@@ -19,7 +19,7 @@ from tilewright.backends.cpu import CpuExecutable
 from tilewright.errors import CompileError
 from tilewright.toolchain import load_library
 from tilewright.workloads.executors.base import Executor, call_host
-from tilewright.workloads.plan import Batch, Plan
+from tilewright.workloads.plan import Batch, BatchPlan
 from tilewright.workloads.regions import Region
 from tilewright.workloads.series import Number, Series, base_of, bounds, steps_of, table_steps
 from tilewright.workloads.timeline import Span
@@ -45,7 +45,7 @@ def _run_graph() -> Any:
 class NativeExecutor(Executor):
     """Exclusive host tasks run on the calling thread, and cut the rest into stages."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BatchPlan) -> None:
         super().__init__(plan)
         executables = [b.executable for b in plan.bound.values() if isinstance(b.executable, CpuExecutable)]
         arena_bytes = -(-max((e.arena_bytes for e in executables), default=0) // 64) * 64
@@ -78,7 +78,7 @@ def _now_ns() -> int:
     return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
 
 
-def _exclusive(plan: Plan) -> Iterator[bool]:
+def _exclusive(plan: BatchPlan) -> Iterator[bool]:
     placed = plan.placement.worker_key or plan.placement.has_streams
     for batch, alone in zip(plan.batches, plan.runs_alone()):
         call = batch.host_call
@@ -90,7 +90,7 @@ def _exclusive(plan: Plan) -> Iterator[bool]:
 class _Stage:
     """Consecutive batches, laid out as scheduler.c's Graph."""
 
-    def __init__(self, plan: Plan, start: int, stop: int, arenas: tuple[int, int]) -> None:
+    def __init__(self, plan: BatchPlan, start: int, stop: int, arenas: tuple[int, int]) -> None:
         placement = plan.placement
         self.batches, self.workers = plan.batches[start:stop], placement.workers
         self.has_lanes = bool(placement.worker_key or placement.has_streams)

@@ -10,7 +10,7 @@ from tilewright.backends.base import LaunchRecord
 from tilewright.workloads.executors.base import call_host, naming_failures
 from tilewright.workloads.executors.fusion import FusedBatch
 from tilewright.workloads.limits import MOST_UNROLLED, check_count
-from tilewright.workloads.plan import Batch, Plan
+from tilewright.workloads.plan import Batch, BatchPlan
 from tilewright.workloads.series import value_at
 
 _DEFAULT_STREAMS = 4
@@ -39,7 +39,7 @@ class Step:
             self.record.run()
 
 
-def steps_of(plan: Plan, upload: Callable[[Any], Any]) -> list[Step]:
+def steps_of(plan: BatchPlan, upload: Callable[[Any], Any]) -> list[Step]:
     """A batch continues a stream whose last batch it waits for, or else takes the one unused for longest."""
     placement = plan.placement
     count = placement.schedule.streams or _DEFAULT_STREAMS
@@ -61,7 +61,7 @@ def steps_of(plan: Plan, upload: Callable[[Any], Any]) -> list[Step]:
     return steps
 
 
-def _launches(plan: Plan, batch: Batch, upload: Callable[[Any], Any]) -> Iterator[Step]:
+def _launches(plan: BatchPlan, batch: Batch, upload: Callable[[Any], Any]) -> Iterator[Step]:
     if batch.bound.executable is None or batch.serial or not batch.shape:
         check_count(batch.count, MOST_UNROLLED, _ONE_BY_ONE, batch.site.call.loc)
         for position, index in enumerate(batch.indices()):

@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 
 from tilewright.errors import SourceLine
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def calling_frame() -> FrameType:
