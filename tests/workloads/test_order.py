@@ -10,7 +10,8 @@ import torch
 import tilewright as tw
 from tests.workloads.kernels import SCHEDULES, fill, integers, mix, mix_range
 from tilewright import ConflictError, P, Tensor, tl, workload
-from tilewright.workloads.overlap import Footprint, overlap, overlapping_pairs
+from tilewright.footprints import Footprint, overlap
+from tilewright.workloads.overlap import overlapping_pairs
 
 
 def random_program(seed):

@@ -7,13 +7,12 @@ import operator
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
 
+from tilewright import footprints
 from tilewright.backends import get_backend
-from tilewright.buffers import Buffer
 from tilewright.ir import ScalarType, types
 from tilewright.runtime import arguments, context, native
 
@@ -21,7 +20,7 @@ Shape = tuple[int, ...]
 ArrayT = TypeVar("ArrayT", bound=Any)  # an op gives NumPy's arrays for NumPy's, and torch's for torch's
 
 _KNOWN_LAYOUTS = 4096
-_OVERLAP_EFFORT = 100_000  # steps of NumPy's exact search, after which views count as overlapping
+_OVERLAP_EFFORT = 100_000  # steps of the exact search, after which views count as overlapping
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +34,10 @@ class Layout:
     is_torch: bool
 
     @functools.cached_property
-    def reach(self) -> tuple[int, int]:
-        """The half-open range of bytes that it spans, from its first element."""
-        return Buffer(None, 0, self.dtype, self.shape, self.strides).extent
+    def footprint(self) -> footprints.Footprint | None:
+        """Its bytes, if its first element were at address 0; None if it is empty."""
+        offsets = footprints.byte_offsets(self.shape, self.strides, self.dtype.itemsize)
+        return None if offsets is None else footprints.Footprint.of(0, offsets)
 
     @functools.cached_property
     def is_contiguous(self) -> bool:
@@ -110,27 +110,13 @@ def address_of(x: Any) -> int:
 
 
 def overlap(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
-    """Whether two views share a byte. Interleaved ones, such as the halves of each row, do not."""
-    (a_low, a_high), (b_low, b_high) = a.reach, b.reach
-    if max(a_address + a_low, b_address + b_low) >= min(a_address + a_high, b_address + b_high):
-        return False
-    return _interleaved_overlap(a, b, b_address - a_address)
-
-
-@functools.lru_cache(maxsize=1024)
-def _interleaved_overlap(a: Layout, b: Layout, distance: int) -> bool:
-    def stand_in(layout: Layout, offset: int) -> np.ndarray[Any, Any]:
-        size = layout.dtype.itemsize
-        fields = {
-            "version": 3,
-            "shape": layout.shape,
-            "typestr": f"|V{size}",
-            "data": ((1 << 60) + offset, True),
-        }
-        fields["strides"] = tuple(stride * size for stride in layout.strides)
-        return np.asarray(SimpleNamespace(__array_interface__=fields))  # never read
-
-    return np.may_share_memory(stand_in(a, 0), stand_in(b, distance), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+    """Whether two views may share a byte. Interleaved ones, such as the halves of each row, do not."""
+    ours, theirs = a.footprint, b.footprint
+    return bool(
+        ours
+        and theirs
+        and footprints.overlap(ours, theirs, b_address - a_address, _OVERLAP_EFFORT) is not False
+    )
 
 
 def check_output(name: str, out: Any, layout: Layout) -> None:

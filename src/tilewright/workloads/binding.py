@@ -12,12 +12,12 @@ import numpy as np
 from tilewright.backends.base import Executable, LaunchRecord, Options
 from tilewright.buffers import Buffer
 from tilewright.errors import BindingError
+from tilewright.footprints import EVERYWHERE, Footprint
 from tilewright.ir import Function, types
 from tilewright.passes.addresses import accessed_parameters
 from tilewright.runtime import context
 from tilewright.workloads.expressions import Expr, whole
 from tilewright.workloads.nodes import LaunchCall, TileCall
-from tilewright.workloads.overlap import EVERYWHERE, Footprint
 from tilewright.workloads.regions import Region
 from tilewright.workloads.series import (
     Number,

@@ -8,20 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.footprints import EVERYWHERE, Footprint, Summand, overlap, solution, solvable
 from tilewright.workloads.binding import Bound, ViewUse
 from tilewright.workloads.errors import ConflictError
 from tilewright.workloads.nodes import Loop
-from tilewright.workloads.overlap import (
-    EVERYWHERE,
-    Budget,
-    Footprint,
-    Summand,
-    TooManyPairs,
-    overlap,
-    overlapping_pairs,
-    solution,
-    solvable,
-)
+from tilewright.workloads.overlap import Budget, TooManyPairs, overlapping_pairs
 from tilewright.workloads.regions import Region
 from tilewright.workloads.series import Shape, base_of, flatten, is_affine, steps_of
 from tilewright.workloads.sites import Nest, Site

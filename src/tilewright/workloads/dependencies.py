@@ -7,7 +7,8 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 
-from tilewright.workloads.overlap import Budget, Footprint, TooManyPairs, overlapping_pairs
+from tilewright.footprints import Footprint
+from tilewright.workloads.overlap import Budget, TooManyPairs, overlapping_pairs
 
 Uses = Sequence[Sequence[tuple[Footprint, bool]]]  # for each step, its footprints and whether it writes them
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.buffers import Buffer
-from tilewright.workloads.overlap import Footprint, Summand
+from tilewright.footprints import Footprint, Summand, byte_offsets
 from tilewright.workloads.series import Number, Selection, Series, bounds, select, spacing, value_at
 
 
@@ -46,10 +46,7 @@ class Region:
 
     def terms(self) -> list[Summand] | None:
         """The byte offsets within the largest of the views; None if all are empty."""
-        size, extents = self.array.dtype.itemsize, [bounds(extent)[1] for extent in self.shape]
-        if min(extents, default=1) < 1:
-            return None
-        return [(1, 0, size - 1), *((stride * size, 0, n - 1) for stride, n in zip(self.strides, extents))]
+        return byte_offsets([bounds(n)[1] for n in self.shape], self.strides, self.array.dtype.itemsize)
 
     def footprint(self) -> Footprint | None:
         """Covers the views of all tasks, and exactly so where they are evenly spaced and of one shape."""

@@ -213,12 +213,12 @@ def _check_apart(given: tuple[Any, ...], layouts: tuple[Layout, ...]) -> None:
     last_output, last_any = (0, ""), (0, "")
     for start, k in sorted(zip(map(arrays.address_of, given), range(len(given)))):
         layout, is_output = layouts[k], k >= len(_INPUTS)
-        if not layout.reach[1] or layout.device != layouts[-1].device:
+        if not layout.footprint or layout.device != layouts[-1].device:
             continue
         end, other = last_any if is_output else last_output
         if start < end:
             raise ValueError(f"{_NAMES[k]} overlaps {other}")
-        last_any = max(last_any, (start + layout.reach[1], _NAMES[k]))
+        last_any = max(last_any, (start + layout.footprint.high, _NAMES[k]))
         if is_output:
             arrays.check_output(_NAMES[k], given[k], layout)
             last_output = last_any
