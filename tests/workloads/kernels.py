@@ -2,8 +2,6 @@
 
 import json
 
-import torch
-
 import tilewright as tw
 from tilewright import DispatchPolicy, DType, In, InOut, Out, Scalar, TaskWindow, Tile, tl
 
@@ -28,6 +26,8 @@ def mix_range(x_ptr, y_ptr, n, salt, BLOCK: tl.constexpr):
 
 
 def integers(*shape, device="cpu"):
+    import torch  # here, since it cannot be loaded under ThreadSanitizer
+
     seed = torch.Generator().manual_seed(sum(shape))
     return torch.randint(1, 100, shape, generator=seed, dtype=torch.int32).to(device)
 

@@ -1,0 +1,1 @@
+"""Random workloads, compared with a NumPy model of their tasks in program order."""
