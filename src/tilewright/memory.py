@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewright.backends import get_target
-from tilewright.backends.ascend.vendor import without_tf32
-from tilewright.backends.gpu.printer import print_triton
+from tilewright.backends.gpu.pipeline import as_written
+from tilewright.backends.gpu.printer import triton_module
 from tilewright.builder.function import KernelHandle
 from tilewright.builder.task_kernel import TaskKernel
 from tilewright.decorator import jit
 from tilewright.errors import CompileError
 from tilewright.ir import Function
-from tilewright.onchip.analysis import analyze_function
 from tilewright.onchip.declared import plan_as_declared
+from tilewright.onchip.planning import analyze_function
 from tilewright.onchip.report import MemoryReport
 from tilewright.onchip.retiling import fit
-from tilewright.passes.padding import pad_tiles
+from tilewright.onchip.retiling.assumptions import describe_all
 from tilewright.targets import TARGETS, ChipTarget
 
 
@@ -72,17 +72,10 @@ def retiled_source(function: Function, target: ChipTarget, multibuffer: bool) ->
         paragraphs = [f"{function.name} fits {target.name} as it is."]
     else:
         changes = "; ".join(dict.fromkeys(note.message for note in fitted.loops))
-        paragraphs = [
-            f"{function.name}, re-tiled to fit {target.name}: {changes}.",
-            "This assumes that different pointer arguments are either disjoint, "
-            "or the same buffer at the same offsets, and that the rows of a stored tile do not overlap.",
-        ]
-        if fitted.apart:
-            paragraphs.append(
-                f"These must be disjoint: {'; '.join(' and '.join(pair) for pair in fitted.apart)}."
-            )
+        paragraphs = [f"{function.name}, re-tiled to fit {target.name}: {changes}."]
+        paragraphs += describe_all(fitted.assumptions)
     header = (textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") for text in paragraphs)
-    return "\n".join([*header, "", print_triton(pad_tiles(without_tf32(fitted.planned.function)))])
+    return "\n".join([*header, "", triton_module(as_written(fitted.planned.function, pad=True)).text])
 
 
 class TileBufferAnalyzer:

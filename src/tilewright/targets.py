@@ -51,6 +51,7 @@ class ChipTarget(Target):
     """A core whose tiles live in on-chip memory that the compiler plans."""
 
     alignment: int = 32
+    planner: str  # "module:function" that lowers a function and plans its memory
     vector_space: str  # where tiles live, but for the matrix unit's
     # The types that each vector instruction takes. What is not listed becomes a scalar loop.
     vector_ops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -59,7 +60,6 @@ class ChipTarget(Target):
     spreads_columns: bool = False  # arithmetic with a column first spreads it into a block for each row
     matrix: MatrixUnit | None = None
     vendor_model: str = ""  # "module:function" that estimates what the vendor's compiler needs
-    planner: str = ""  # "module:function" that plans memory, for a core without tile instructions
     whole_pieces: bool = False  # a transfer cannot be partial, so an axis is only split by its divisors
     arch: str = ""
 
@@ -74,6 +74,7 @@ _ASCEND_A2 = ChipTarget(
     max_grid=(65535, 1, 1),
     memory={"UB": 192 << 10, "L1": 512 << 10, "L0A": 64 << 10, "L0B": 64 << 10, "L0C": 128 << 10},
     vector_space="UB",
+    planner="tilewright.backends.ascend.pipeline:plan",
     spreads_columns=True,
     vector_ops={
         **dict.fromkeys(("add", "sub", "mul", "max", "min"), _NUMBERS),

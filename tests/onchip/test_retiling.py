@@ -18,8 +18,8 @@ from tests.onchip.cases import (
 )
 from tests.onchip.random_kernels import random_kernel, run_ir
 from tests.onchip.test_plan import assert_no_overlap
-from tilewright.backends.ascend import vendor
-from tilewright.onchip.analysis import plan_function
+from tilewright.backends.ascend import backend, vendor
+from tilewright.onchip.planning import plan_function
 from tilewright.onchip.retiling import fit
 from tilewright.targets import TARGETS
 
@@ -234,3 +234,70 @@ def test_random_kernels_under_random_budgets(tmp_path, seeds):
         for ours, theirs in zip(run_ir(fitted.planned.function, arguments), run_ir(function, arguments)):
             np.testing.assert_array_equal(ours, theirs, err_msg=f"seed {seed}")
     assert split > len(seeds) // 3
+
+
+RELOADED = ["v = tl.load(x_ptr + i)", "for _ in range(3):", "    tl.store(y_ptr + i, tl.load(y_ptr + i) + v)"]
+SHIFTING = [
+    "f = tl.load(y_ptr + i)",
+    "for k in range(3):",
+    "    f *= 2",
+    "    tl.store(x_ptr + k * step + i, f)",
+]
+
+
+def looping(lines, folder, parameters="x_ptr, y_ptr"):
+    return kernel_of(parameters, ["i = tl.arange(0, 65536)", *lines], folder)
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [
+        ([line.replace("y_ptr", "x_ptr") for line in RELOADED], "run again, in each iteration"),
+        ([line.replace("step", "1000") for line in SHIFTING], "iterations of the store"),
+        ([line.replace("step", "-65535") for line in SHIFTING], "iterations of the store"),
+    ],
+)
+def test_a_loop_over_overlapping_memory_is_refused(tmp_path, lines, reason):
+    with pytest.raises(tw.MemoryOverflowError, match=reason):
+        tw.retile(looping(lines, tmp_path), signature={"x_ptr": "*fp32", "y_ptr": "*fp32"})
+
+
+def launched(kernel, *arguments):
+    with pytest.warns(RuntimeWarning, match="no NPU"):
+        backend._warn_once.cache_clear()
+        assert_same(*(results(kernel, target, (1,), arguments) for target in ("ascend_npu", "cpu_sim")))
+
+
+def test_a_launch_checks_the_arrays_that_re_tiling_took_to_differ(tmp_path):
+    kernel, x = looping(RELOADED, tmp_path), normal(65537)
+    launched(kernel, x, x.copy())
+    for y in (x, x[1:]):
+        with tw.target("ascend_npu"), pytest.raises(tw.LaunchError, match="'x_ptr' and 'y_ptr' cannot be"):
+            kernel[(1,)](x, y)
+
+
+def test_a_launch_checks_run_time_strides(tmp_path):
+    kernel, x, y = looping(SHIFTING, tmp_path, "x_ptr, y_ptr, step"), normal(3 << 16), normal(1 << 16)
+    source = tw.retile(kernel, signature=signature_of(kernel, (x, y, 0)))
+    assert "over all its iterations, must not overlap" in " ".join(source.replace("#", "").split())
+    launched(kernel, x, y, 65536)
+    with tw.target("ascend_npu"), pytest.raises(tw.LaunchError, match="must not overlap"):
+        kernel[(1,)](x, y, 1000)
+
+
+def test_in_place_is_right_only_at_the_same_offsets(tmp_path):
+    kernel, x = looping(["tl.store(y_ptr + i, 2 * tl.load(x_ptr + i))"], tmp_path), normal(65544)
+    launched(kernel, x, x)
+    with tw.target("ascend_npu"), pytest.raises(tw.LaunchError, match="overlap as they do here"):
+        kernel[(1,)](x, x[8:])
+
+
+def test_block_pointers_stay_block_pointers(tmp_path):
+    lines = [
+        "source = tl.make_block_ptr(x_ptr, (n, n), (n, 1), (-3, 5), (512, 256), (1, 0))",
+        "to = tl.make_block_ptr(y_ptr, (n, n), (n, 1), (0, 0), (512, 256), (1, 0))",
+        "tl.store(to, 2 * tl.load(source, boundary_check=(0, 1)), boundary_check=(0, 1))",
+    ]
+    kernel = kernel_of("x_ptr, y_ptr, n", lines, tmp_path)
+    source = retiled_agrees(kernel, (1,), [normal(250, 250), normal(250, 250), 250], tmp_path)
+    assert source.count("boundary_check=(0, 1)") == 2

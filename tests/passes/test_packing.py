@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from tilewright.passes.packing import extent_of, pack
+from tilewright.onchip.packing import extent_of, pack
 
 
 @pytest.mark.parametrize("count", [0, 5, 60, 500])

@@ -4,6 +4,8 @@ import torch
 import tilewright as tw
 from tests.backends.gpu.cases import CASES
 from tilewright.backends.gpu.short_integers import widen_short_integers
+from tilewright.ir import OPS, Block, Function, OpBuilder
+from tilewright.ir.traits import OpDef
 from tilewright.passes import run_passes
 from tilewright.passes.padding import pad_tiles
 from tilewright.runtime.compiler import compile_function
@@ -21,3 +23,11 @@ def test_padding_and_widening_change_no_result(name):
     compile_function(padded, "cpu_sim", {}).launch(record.grid, record.arguments)
     for ours, expected in zip(filter(torch.is_tensor, copies), case.run("cpu_sim")):
         assert_close(ours, expected)
+
+
+def test_an_op_that_padding_does_not_know_is_refused(monkeypatch):
+    monkeypatch.setitem(OPS, "reverse", OpDef(lambda op: [op.operands[0].type]))
+    builder = OpBuilder(Block())
+    builder.value("reverse", builder.arange(12))
+    with pytest.raises(tw.CompileError, match="'reverse' needs extents that are powers of two"):
+        pad_tiles(Function("kernel", builder.block))

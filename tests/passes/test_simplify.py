@@ -2,9 +2,9 @@ import pytest
 
 import tilewright as tw
 import tilewright.language as tl
+from tilewright.analysis.affine import AffineForms
+from tilewright.analysis.views import view_of
 from tilewright.ir import Block, Function, OpBuilder, TileType, Value, types, verify
-from tilewright.passes.addresses import view_of
-from tilewright.passes.affine import AffineForms
 from tilewright.passes.carried import carry_offsets
 from tilewright.passes.widen import widen_offsets
 

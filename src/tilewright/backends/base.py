@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright.buffers import Buffer
 from tilewright.errors import Error, LaunchError
 from tilewright.ir import Function
+from tilewright.notes import Note
 from tilewright.targets import Target
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Executable(ABC):
     source: str  # the generated code
     runs_on: str  # "hardware", "simulator" (the emitted code) or "interpreter" (the IR)
     memory: Any = None  # a MemoryReport, on targets with on-chip memory to plan
+    notes: Sequence[Note] = ()  # what runs slowly and why, and which hints had no effect
     cycles: int | None = None  # of one program, on targets that model them
 
     @abstractmethod

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright import language as tl
+from tilewright.analysis.footprint import footprint_of
 from tilewright.builder.annotations import Constexpr, Direction, Scalar
 from tilewright.builder.frame import Frame
 from tilewright.builder.task_kernel import TaskKernel
@@ -19,11 +20,10 @@ from tilewright.frontend import Guard, KernelSource, adopt
 from tilewright.frontend.lowering import run_function
 from tilewright.frontend.scope import Outside
 from tilewright.frontend.structures import flatten
-from tilewright.ir import OPS, Function, ScalarType
+from tilewright.ir import Function, ScalarType
 from tilewright.language.context import building
 from tilewright.language.rows import widened
 from tilewright.language.tensor import Tensor, to_tensor
-from tilewright.passes.addresses import pointer_origins
 from tilewright.passes.simplify import simplify
 from tilewright.runtime.arguments import constant_key
 from tilewright.workloads.dtypes import DType
@@ -132,9 +132,9 @@ class TileKernel(TaskKernel):
         return function
 
     def _check_directions(self, function: Function) -> None:
-        origins = pointer_origins(function)
+        origins = footprint_of(function).origins
         for op in function.walk():
-            reads, writes = OPS[op.name].reads, OPS[op.name].writes
+            reads, writes = op.traits.reads, op.traits.writes
             for name in origins[op.operands[0]] if reads or writes else ():
                 if name is None:
                     raise CompileError("a tile-style kernel reaches memory only through its tiles", op.loc)

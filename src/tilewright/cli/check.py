@@ -95,7 +95,7 @@ def _fits(report: MemoryReport) -> bool:
 
 def _examine(request: Request | Built, target: ChipTarget, args: argparse.Namespace) -> Finding:
     from tilewright.backends.ascend import vendor
-    from tilewright.onchip.analysis import analyze_function
+    from tilewright.onchip.planning import analyze_function
 
     function, asked = request.lower(), None
     report = analyze_function(function, target, args.multibuffer)
@@ -125,7 +125,7 @@ def _largest_blocks(
     request: Request, target: ChipTarget, multibuffer: bool, report: MemoryReport
 ) -> Iterator[tuple[str, int | None]]:
     """Tries each constant by itself, and leaves out those that memory hardly depends on."""
-    from tilewright.onchip.analysis import analyze_function
+    from tilewright.onchip.planning import analyze_function
 
     def trial(name: str, size: int) -> MemoryReport | None:
         try:

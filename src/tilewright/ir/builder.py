@@ -10,7 +10,7 @@ from tilewright.errors import SourceLine
 from tilewright.ir import types
 from tilewright.ir.arithmetic import as_number
 from tilewright.ir.nodes import Block, Op, Value
-from tilewright.ir.ops import OPS
+from tilewright.ir.traits import OPS
 from tilewright.ir.types import ElementType, TileType
 
 

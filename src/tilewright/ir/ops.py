@@ -7,8 +7,7 @@ that a definition doesn't name are hints, which passes keep and a back end may i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,28 +16,8 @@ from tilewright.errors import CompileError
 from tilewright.ir import arithmetic, types
 from tilewright.ir.arithmetic import Array
 from tilewright.ir.nodes import Op, Value
+from tilewright.ir.traits import Meaning, define
 from tilewright.ir.types import PointerType, TileType
-
-TypeRule = Callable[[Op], list[TileType]]
-Meaning = Callable[..., Any]  # (op, *operand arrays) -> an array, or a tuple of them
-
-
-@dataclass(frozen=True)
-class OpDef:
-    infer: TypeRule
-    evaluate: Meaning | None = None  # None where the meaning needs a running program
-    elementwise: bool = False  # lane i of the result depends on lane i of the operands alone
-    reads: bool = False  # global memory
-    writes: bool = False
-    ordered: bool = False  # has another effect, so it is never dropped or moved
-
-
-OPS: dict[str, OpDef] = {}
-
-
-def has_effects(op: Op) -> bool:
-    """Whether `op` matters even when nothing uses its results."""
-    return any(OPS[o.name].writes or OPS[o.name].ordered or "tag" in o.attrs for o in op.walk())
 
 
 def _require(condition: Any, op: Op, problem: str) -> None:
@@ -49,14 +28,6 @@ def _require(condition: Any, op: Op, problem: str) -> None:
 
 def _types(values: Sequence[Value]) -> list[TileType]:
     return [v.type for v in values]
-
-
-def _define(name: str, evaluate: Meaning | None = None, **traits: bool) -> Callable[[TypeRule], TypeRule]:
-    def register(infer: TypeRule) -> TypeRule:
-        OPS[name] = OpDef(infer, evaluate, **traits)
-        return infer
-
-    return register
 
 
 # Elementwise operations on operands of one type.
@@ -79,7 +50,8 @@ def _elementwise(name: str, arity: int, kinds: tuple[str, ...], fn: Meaning, com
         result = fn(*(x.astype(np.float32) for x in xs))
         return result if compares else arithmetic.convert(result, types.fp32, dtype)
 
-    OPS[name] = OpDef(infer, evaluate, elementwise=True)
+    commutative = name in ("add", "mul", "and", "or", "xor")
+    define(name, evaluate, elementwise=True, compares=compares, commutative=commutative)(infer)
 
 
 _elementwise("add", 2, _NUMBER, np.add)
@@ -128,21 +100,26 @@ for _arity, _table in ((1, UNARY_MATH), (2, BINARY_MATH)):
         _elementwise(_name, _arity, _FLOAT, _function)
 
 
-@_define("select", lambda op, c, a, b: np.where(c, a, b), elementwise=True)
+@define("select", lambda op, c, a, b: np.where(c, a, b), elementwise=True, moves=True)
 def _select(op: Op) -> list[TileType]:
     condition, a, b = op.operands
     _require(a.type == b.type and condition.type == TileType(types.i1, a.shape), op, "types don't match")
     return [a.type]
 
 
-@_define("cast", lambda op, x: arithmetic.convert(x, op.operands[0].dtype, op.attrs["to"]), elementwise=True)
+@define(
+    "cast",
+    lambda op, x: arithmetic.convert(x, op.operands[0].dtype, op.attrs["to"]),
+    elementwise=True,
+    moves=True,
+)
 def _cast(op: Op) -> list[TileType]:
     """cast(x) {to}: converts a number."""
     _require(not op.operands[0].dtype.is_ptr() and not op.attrs["to"].is_ptr(), op, "pointers need bitcast")
     return [TileType(op.attrs["to"], op.operands[0].shape)]
 
 
-@_define("bitcast", lambda op, x: np.asarray(x).view(op.attrs["to"].numpy), elementwise=True)
+@define("bitcast", lambda op, x: np.asarray(x).view(op.attrs["to"].numpy), elementwise=True, moves=True)
 def _bitcast(op: Op) -> list[TileType]:
     """bitcast(x) {to}: the same bits; a pointer counts as 64."""
     _require(op.operands[0].dtype.bits == op.attrs["to"].bits, op, f"{op.attrs['to']} has another width")
@@ -153,7 +130,7 @@ def _advance(op: Op, pointer: Array, offset: Array) -> Array:
     return pointer + offset.astype(np.int64) * op.result.dtype.element_ty.itemsize
 
 
-@_define("addptr", _advance, elementwise=True)
+@define("addptr", _advance, elementwise=True)
 def _addptr(op: Op) -> list[TileType]:
     """addptr(pointer, offset): the offset counts elements."""
     pointer, offset = op.operands
@@ -162,7 +139,7 @@ def _addptr(op: Op) -> list[TileType]:
     return [pointer.type]
 
 
-@_define("hint", lambda op, x: x, elementwise=True)
+@define("hint", lambda op, x: x, elementwise=True, moves=True)
 def _hint(op: Op) -> list[TileType]:
     """hint(x) {kind, values}: x, with Triton's multiple_of, max_contiguous or max_constancy."""
     return [op.operands[0].type]
@@ -171,19 +148,19 @@ def _hint(op: Op) -> list[TileType]:
 # Sources of values.
 
 
-@_define("const", lambda op: op.attrs["dtype"].numpy.type(op.attrs["value"]))
+@define("const", lambda op: op.attrs["dtype"].numpy.type(op.attrs["value"]))
 def _const(op: Op) -> list[TileType]:
     """const() {value, dtype}: a scalar."""
     return [TileType(op.attrs["dtype"])]
 
 
-@_define("arange", lambda op: np.arange(op.attrs["start"], op.attrs["end"], dtype=np.int32))
+@define("arange", lambda op: np.arange(op.attrs["start"], op.attrs["end"], dtype=np.int32))
 def _arange(op: Op) -> list[TileType]:
     return [TileType(types.i32, (op.attrs["end"] - op.attrs["start"],))]
 
 
-@_define("program_id")
-@_define("num_programs")
+@define("program_id", asks_grid=True)
+@define("num_programs", asks_grid=True)
 def _grid_query(op: Op) -> list[TileType]:
     _require(op.attrs["axis"] in (0, 1, 2), op, f"the axis must be 0, 1 or 2, not {op.attrs['axis']}")
     return [TileType(types.i32)]
@@ -192,7 +169,7 @@ def _grid_query(op: Op) -> list[TileType]:
 # Shapes.
 
 
-@_define("broadcast", lambda op, x: np.broadcast_to(x, op.attrs["shape"]))
+@define("broadcast", lambda op, x: np.broadcast_to(x, op.attrs["shape"]), layout=True)
 def _broadcast(op: Op) -> list[TileType]:
     """broadcast(x) {shape}: x is a scalar, or has the same rank and repeats along its axes of extent 1."""
     (x,), shape = op.operands, op.attrs["shape"]
@@ -201,7 +178,7 @@ def _broadcast(op: Op) -> list[TileType]:
     return [TileType(x.dtype, shape)]
 
 
-@_define("reshape", lambda op, x: np.reshape(x, op.attrs["shape"]))
+@define("reshape", lambda op, x: np.reshape(x, op.attrs["shape"]), layout=True)
 def _reshape(op: Op) -> list[TileType]:
     """reshape(x) {shape}: row-major. Either side may be a scalar."""
     (x,), shape = op.operands, op.attrs["shape"]
@@ -209,7 +186,7 @@ def _reshape(op: Op) -> list[TileType]:
     return [TileType(x.dtype, shape)]
 
 
-@_define("permute", lambda op, x: np.transpose(x, op.attrs["order"]))
+@define("permute", lambda op, x: np.transpose(x, op.attrs["order"]), layout=True)
 def _permute(op: Op) -> list[TileType]:
     """permute(x) {order}: axis k of the result is axis order[k] of x."""
     (x,), order = op.operands, op.attrs["order"]
@@ -217,14 +194,14 @@ def _permute(op: Op) -> list[TileType]:
     return [TileType(x.dtype, tuple(x.shape[axis] for axis in order))]
 
 
-@_define("join", lambda op, a, b: np.stack([a, b], axis=-1))
+@define("join", lambda op, a, b: np.stack([a, b], axis=-1))
 def _join(op: Op) -> list[TileType]:
     a, b = op.operands
     _require(a.type == b.type, op, "types don't match")
     return [TileType(a.dtype, (*a.shape, 2))]
 
 
-@_define("split", lambda op, x: (x[..., 0], x[..., 1]))
+@define("split", lambda op, x: (x[..., 0], x[..., 1]))
 def _split(op: Op) -> list[TileType]:
     (x,) = op.operands
     _require(x.shape[-1:] == (2,), op, "the last axis must have extent 2")
@@ -236,7 +213,7 @@ def _take(op: Op, x: Array, index: Array) -> Array:
     return np.take_along_axis(x, np.clip(index.astype(np.int64), 0, x.shape[axis] - 1), axis)
 
 
-@_define("gather", _take)
+@define("gather", _take)
 def _gather(op: Op) -> list[TileType]:
     """gather(x, index) {axis}: NumPy's take_along_axis, with the index clamped to the axis."""
     x, index = op.operands
@@ -267,25 +244,25 @@ def _without_axis(op: Op, x: Value) -> tuple[int, ...]:
 def _combine_along(op: Op, x: Array) -> Array:
     dtype, ufunc = op.result.dtype, REDUCTIONS[op.attrs["kind"]]
     wide = x.astype(np.float32) if arithmetic.is_narrow_float(dtype) else x
-    if op.name == "scan":
+    if op.traits.scans:
         return ufunc.accumulate(wide, axis=op.attrs["axis"], dtype=wide.dtype).astype(dtype.numpy)
     start = arithmetic.identity_of(op.attrs["kind"], dtype)
     return ufunc.reduce(wide, axis=op.attrs["axis"], dtype=wide.dtype, initial=start).astype(dtype.numpy)
 
 
-@_define("reduce", _combine_along)
-@_define("scan", _combine_along)
+@define("reduce", _combine_along, reduces=True)
+@define("scan", _combine_along, scans=True)
 def _reduce_or_scan(op: Op) -> list[TileType]:
     """reduce(x) {kind, axis} drops the axis; scan(x) {kind, axis} is inclusive. `kind` names a binary op."""
     (x,), kind = op.operands, op.attrs["kind"]
     kinds = _BITS if kind in ("and", "or", "xor") else _NUMBER
     _require(kind in REDUCTIONS and x.dtype.kind in kinds, op, f"'{kind}' is not defined for {x.dtype}")
     rest = _without_axis(op, x)
-    return [x.type if op.name == "scan" else TileType(x.dtype, rest)]
+    return [x.type if op.traits.scans else TileType(x.dtype, rest)]
 
 
-@_define("reduce_with")
-@_define("scan_with")
+@define("reduce_with", reduces=True)
+@define("scan_with", scans=True)
 def _reduce_or_scan_with(op: Op) -> list[TileType]:
     """reduce_with(*xs) {axis} and scan_with likewise. The region combines scalars: (*left, *right) -> *both."""
     (region,), scalars = op.regions, [TileType(x.dtype) for x in op.operands]
@@ -293,7 +270,7 @@ def _reduce_or_scan_with(op: Op) -> list[TileType]:
     fits = _types(region.params) == scalars * 2 and _types(region.yields) == scalars
     _require(fits, op, f"the combining function must return {scalars}, not {_types(region.yields)}")
     rest = _without_axis(op, op.operands[0])
-    return [x.type if op.name == "scan_with" else TileType(x.dtype, rest) for x in op.operands]
+    return [x.type if op.traits.scans else TileType(x.dtype, rest) for x in op.operands]
 
 
 def _sorted(op: Op, x: Array) -> Array:
@@ -302,7 +279,7 @@ def _sorted(op: Op, x: Array) -> Array:
     return ascending[..., ::-1] if op.attrs["descending"] else ascending
 
 
-@_define("sort", _sorted)
+@define("sort", _sorted)
 def _sort(op: Op) -> list[TileType]:
     """sort(x) {descending}: along the last axis."""
     (x,) = op.operands
@@ -315,7 +292,7 @@ def _count(op: Op, x: Array) -> Array:
     return np.bincount(x[(x >= 0) & (x < bins)], minlength=bins).astype(np.int32)
 
 
-@_define("histogram", _count)
+@define("histogram", _count)
 def _histogram(op: Op) -> list[TileType]:
     """histogram(x) {bins}: how often each of 0 .. bins - 1 occurs; other values don't count."""
     (x,) = op.operands
@@ -328,7 +305,7 @@ def _multiply(op: Op, a: Array, b: Array, acc: Array) -> Array:
     return (np.matmul(a.astype(wide), b.astype(wide)) + acc.astype(wide)).astype(acc.dtype)
 
 
-@_define("dot", _multiply)
+@define("dot", _multiply)
 def _dot(op: Op) -> list[TileType]:
     """dot(a, b, acc) {precision}: acc + a @ b, with one optional batch axis.
 
@@ -341,6 +318,54 @@ def _dot(op: Op) -> list[TileType]:
     _require(a.dtype is b.dtype or (a.dtype.is_fp8() and b.dtype.is_fp8()), op, "the operands' dtypes differ")
     _require(a.dtype.is_floating() == acc.dtype.is_floating(), op, "the accumulator has the wrong dtype")
     return [acc.type]
+
+
+# Views: a block of a strided tensor, as a block pointer or a tensor descriptor names it. Extents, strides
+# and offsets are i64 scalars that count elements, one for each axis of the block.
+
+
+def view_parts(op: Op) -> list[list[Value]]:
+    """The shape, strides and offsets of a `view`, or the shape and offsets of a `view_mask`."""
+    rank = len(op.attrs["block"])
+    return [op.operands[k : k + rank] for k in range(op.name == "view", len(op.operands), rank)]
+
+
+def _indices(op: Op, offsets: Sequence[Array]) -> list[Array]:
+    return [at + lanes for at, lanes in zip(offsets, np.indices(op.attrs["block"], np.int64))]
+
+
+def _block_addresses(op: Op, base: Array, *numbers: Array) -> Array:
+    rank = len(op.attrs["block"])
+    steps = (index * stride for index, stride in zip(_indices(op, numbers[-rank:]), numbers[rank:]))
+    return _advance(op, base, sum(steps))
+
+
+def _block_inside(op: Op, *numbers: Array) -> Array:
+    indices = _indices(op, numbers[len(numbers) // 2 :])
+    return np.logical_and.reduce([(indices[a] >= 0) & (indices[a] < numbers[a]) for a in op.attrs["axes"]])
+
+
+@define("view", _block_addresses)
+def _view(op: Op) -> list[TileType]:
+    """view(base, *shape, *strides, *offsets) {block, descriptor}: the pointers to the block's lanes.
+
+    With `descriptor`, the author has promised what a tensor descriptor needs of the base and the strides.
+    """
+    (base, *numbers), block = op.operands, op.attrs["block"]
+    fits = (
+        base.dtype.is_ptr() and not base.shape and _types(numbers) == [TileType(types.i64)] * 3 * len(block)
+    )
+    _require(fits and block, op, "needs one pointer, and three i64 scalars for each axis")
+    return [TileType(base.dtype, block)]
+
+
+@define("view_mask", _block_inside)
+def _view_mask(op: Op) -> list[TileType]:
+    """view_mask(*shape, *offsets) {block, axes}: the block's lanes that lie in the tensor along these axes."""
+    block = op.attrs["block"]
+    fits = _types(op.operands) == [TileType(types.i64)] * 2 * len(block) and op.attrs["axes"]
+    _require(fits, op, "needs two i64 scalars for each axis, and an axis to check")
+    return [TileType(types.i1, block)]
 
 
 # Global memory. Within a program, these take effect in order. A load or store with a `tag` is
@@ -356,14 +381,14 @@ def _pointee(op: Op, numbers: Sequence[Value], masks: Sequence[Value]) -> TileTy
     return pointee
 
 
-@_define("load", reads=True)
+@define("load", reads=True, mask_at=1)
 def _load(op: Op) -> list[TileType]:
     """load(pointer) or load(pointer, mask, other)."""
     _require(len(op.operands) in (1, 3), op, "a mask needs `other`")
     return [_pointee(op, op.operands[2:], op.operands[1:2])]
 
 
-@_define("store", writes=True)
+@define("store", writes=True, mask_at=2)
 def _store(op: Op) -> list[TileType]:
     """store(pointer, value) or store(pointer, value, mask)."""
     _pointee(op, op.operands[1:2], op.operands[2:])
@@ -373,7 +398,7 @@ def _store(op: Op) -> list[TileType]:
 ATOMICS = ("add", "max", "min", "and", "or", "xor", "xchg")
 
 
-@_define("atomic", reads=True, writes=True)
+@define("atomic", reads=True, writes=True, mask_at=2)
 def _atomic(op: Op) -> list[TileType]:
     """atomic(pointer, value[, mask]) {kind}: gives the old values, and 0 in masked-off lanes."""
     pointee, kind = _pointee(op, op.operands[1:2], op.operands[2:]), op.attrs["kind"]
@@ -383,17 +408,17 @@ def _atomic(op: Op) -> list[TileType]:
     return [pointee]
 
 
-@_define("atomic_cas", reads=True, writes=True)
+@define("atomic_cas", reads=True, writes=True)
 def _atomic_cas(op: Op) -> list[TileType]:
     """atomic_cas(pointer, expected, value): compares bits, and gives the old values."""
     return [_pointee(op, op.operands[1:], [])]
 
 
-@_define("wait", ordered=True)  # wait() {tag}
-@_define("barrier", ordered=True)  # barrier(): between the threads of one program on a GPU
-@_define("assume", ordered=True)  # assume(condition)
-@_define("assert", ordered=True)  # assert(condition) {message}: checked by the interpreter
-@_define("print", ordered=True)  # print(*values) {prefix}
+@define("wait", ordered=True)  # wait() {tag}
+@define("barrier", ordered=True)  # barrier(): between the threads of one program on a GPU
+@define("assume", ordered=True)  # assume(condition)
+@define("assert", ordered=True)  # assert(condition) {message}: checked by the interpreter
+@define("print", ordered=True)  # print(*values) {prefix}
 def _no_results(op: Op) -> list[TileType]:
     return []
 
@@ -401,7 +426,7 @@ def _no_results(op: Op) -> list[TileType]:
 # Control flow. There is no early exit: the front end turns `return` into branches.
 
 
-@_define("for")
+@define("for", control=True, loop=True)
 def _for(op: Op) -> list[TileType]:
     """for(start, stop, step, *initial), with the region (index, *carried) -> *carried.
 
@@ -415,7 +440,7 @@ def _for(op: Op) -> list[TileType]:
     return carried
 
 
-@_define("while")
+@define("while", control=True, loop=True)
 def _while(op: Op) -> list[TileType]:
     """while(*initial), with the regions (*carried) -> condition and (*carried) -> *carried."""
     (test, body), carried = op.regions, _types(op.operands)
@@ -425,7 +450,7 @@ def _while(op: Op) -> list[TileType]:
     return carried
 
 
-@_define("if")
+@define("if", control=True)
 def _if(op: Op) -> list[TileType]:
     """if(condition), with two regions that yield the results."""
     then, otherwise = op.regions

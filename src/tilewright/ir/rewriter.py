@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.ir.builder import OpBuilder
@@ -47,26 +48,24 @@ class Rewriter(OpBuilder):
             after.name = after.name or before.name
 
 
+def as_pass(rule: Callable[[Rewriter, Op, list[Value]], Sequence[Value]]) -> Callable[[Function], Function]:
+    """Makes a pass of a rule that needs no state. The rule stands for `Rewriter.rewrite`."""
+
+    class ByRule(Rewriter):
+        def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+            return rule(self, op, operands)
+
+    @functools.wraps(rule)
+    def run(function: Function) -> Function:
+        return ByRule().run(function)
+
+    return run
+
+
 def region_params(op: Op, operands: Sequence[Value]) -> list[TileType]:
     """The parameter types of `op`'s regions, were it given these operands."""
     if op.name == "for":
         return [v.type for v in (operands[0], *operands[3:])]
-    if op.name == "while":
+    if op.traits.loop:
         return [v.type for v in operands]
-    return [] if op.name == "if" else [TileType(v.dtype) for v in operands] * 2
-
-
-def carried_slots(op: Op) -> list[tuple[list[Value], list[Value]]]:
-    """For each result of a `for`, `while` or `if`: the values that flow into it, and those that name it."""
-    if op.name == "if":
-        return [([a, b], [r]) for a, b, r in zip(op.regions[0].yields, op.regions[1].yields, op.results)]
-    if op.name not in ("for", "while"):
-        return []
-    first = len(op.operands) - len(op.results)
-    return [
-        (
-            [op.operands[first + k], op.regions[-1].yields[k]],
-            [result, *(region.params[k - len(op.results)] for region in op.regions)],
-        )
-        for k, result in enumerate(op.results)
-    ]
+    return [] if op.traits.control else [TileType(v.dtype) for v in operands] * 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.errors import CompileError
 from tilewright.ir.nodes import Block, Function, Value
-from tilewright.ir.ops import OPS
+from tilewright.ir.traits import OPS
 
 
 def verify(function: Function) -> None:
@@ -33,7 +33,7 @@ def _verify_block(block: Block, visible: set[Value], ever: set[Value]) -> None:
             raise CompileError(f"invalid IR: {op.name} uses a value that is not defined here", op.loc)
         for region in op.regions:
             _verify_block(region, visible, ever)
-        if OPS[op.name].infer(op) != [r.type for r in op.results] or any(r.op is not op for r in op.results):
+        if op.traits.infer(op) != [r.type for r in op.results] or any(r.op is not op for r in op.results):
             raise CompileError(f"invalid IR: the results of {op.name} break its type rule", op.loc)
         define(op.results)
     if not visible.issuperset(block.yields):

@@ -1,4 +1,4 @@
-"""Block pointers and tensor descriptors: windows on a strided tensor, lowered to pointer tiles."""
+"""Block pointers and tensor descriptors: blocks of a strided tensor, which become the IR's views."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from tilewright.errors import CompileError
 from tilewright.ir import types
 from tilewright.language import memory
 from tilewright.language.constants import static_ints
-from tilewright.language.shapes import lane_index
-from tilewright.language.tensor import BlockType, Tensor, lift, to_tensor
+from tilewright.language.tensor import BlockType, Tensor, emit, lift, to_tensor
 
 
 class BlockPointer(NamedTuple):
@@ -19,6 +18,7 @@ class BlockPointer(NamedTuple):
     strides: tuple[Tensor, ...]
     offsets: tuple[Tensor, ...]
     block_shape: tuple[int, ...]
+    order: tuple[int, ...]  # the axes from fastest to slowest, as a hint
 
     @property
     def dtype(self) -> Any:
@@ -35,17 +35,25 @@ class BlockPointer(NamedTuple):
     def store(self, value: Any, *args: Any, **kwargs: Any) -> None:
         memory.store(self, value, *args, **kwargs)
 
-    def lanes(self, checked_axes: Sequence[int]) -> tuple[Tensor, Tensor | None]:
-        """The window's pointer tile, and the mask of its lanes that are in bounds along the checked axes."""
-        pointers, mask = self.base, None
-        for axis, (extent, stride, offset) in enumerate(zip(self.shape, self.strides, self.offsets)):
-            line = tuple(n if k == axis else 1 for k, n in enumerate(self.block_shape))
-            index = offset + lane_index(line, axis)
-            pointers = pointers + index * stride
-            if axis in checked_axes:
-                inside = (index >= 0) & (index < extent)
-                mask = inside if mask is None else mask & inside
-        return pointers, mask
+    def lanes(self, checked_axes: Sequence[int], descriptor: bool = False) -> tuple[Tensor, Tensor | None]:
+        """The view, and the mask of its lanes that are in bounds along the checked axes."""
+        block, axes = self.block_shape, tuple(sorted(set(checked_axes)))
+        if not set(axes) <= set(range(len(block))):
+            raise CompileError(
+                f"boundary_check names axes of the block, from 0 to {len(block) - 1}, not {axes}"
+            )
+        shape, strides, offsets = ([lift(to_tensor(x), types.i64) for x in part] for part in self[1:4])
+        pointers = emit(
+            "view",
+            self.base,
+            *shape,
+            *strides,
+            *offsets,
+            block=block,
+            order=self.order,
+            descriptor=descriptor,
+        )
+        return pointers, emit("view_mask", *shape, *offsets, block=block, axes=axes) if axes else None
 
 
 def _per_axis(values: Any, block_shape: tuple[int, ...], what: str) -> tuple[Tensor, ...]:
@@ -67,6 +75,7 @@ def make_block_ptr(
         _per_axis(strides, block, "strides"),
         _per_axis(offsets, block, "offsets"),
         block,
+        () if order is None else static_ints([order], "order"),
     )
 
 
@@ -101,7 +110,7 @@ class TensorDescriptor(NamedTuple):
         return BlockType(self.dtype, self.block_shape)
 
     def _lanes(self, offsets: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
-        return self.origin.advance(offsets).lanes(range(len(self.block_shape)))
+        return self.origin.advance(offsets).lanes(range(len(self.block_shape)), descriptor=True)
 
     def load(self, offsets: Sequence[Any]) -> Tensor:
         return memory.load(*self._lanes(offsets), other=memory.padding_value(self.padding))

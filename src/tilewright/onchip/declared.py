@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.ir import OPS, Function, Op, Value, constant_of
-from tilewright.onchip.analysis import capacities
-from tilewright.onchip.broadcasts import origin
+from tilewright.analysis.lanes import origin
+from tilewright.ir import Function, Op, Value, constant_of
 from tilewright.onchip.plan import plan_memory
+from tilewright.onchip.planning import capacities
 from tilewright.onchip.report import MemoryReport
 from tilewright.onchip.steps import Ref
 from tilewright.onchip.tracing import Tracer
@@ -62,4 +62,4 @@ class _DeclaredTracer(Tracer):
                 self.step("accumulate", dst, *sources[-1:] * accumulates, in_place=True)
                 self.step(op.name, dst, *sources[: len(sources) - accumulates])
             else:
-                self.step(op.name, dst, *sources, in_place=OPS[op.name].elementwise)
+                self.step(op.name, dst, *sources, in_place=op.traits.elementwise)

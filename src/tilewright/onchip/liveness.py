@@ -5,15 +5,16 @@ from __future__ import annotations
 import bisect
 from dataclasses import dataclass, field
 
+from tilewright.analysis.order import Order
 from tilewright.ir import Block, Op
-from tilewright.onchip.steps import WORKSPACE, Ref, Step, Storage, is_loop
+from tilewright.onchip.steps import WORKSPACE, Ref, Step, Storage, steps_in
 
 
 @dataclass
 class Loop:
     op: Op
     start: int
-    end: int = 0
+    end: int
 
 
 @dataclass
@@ -30,11 +31,23 @@ class Life:
 
 class Liveness:
     def __init__(self, body: Block) -> None:
-        self.steps: list[Step] = []
+        order = Order(body)
+        self.steps = list(steps_in(body))
         self.lives: dict[Storage, Life] = {}  # by root
-        self._loops: list[tuple[Loop, ...]] = []  # around each step
-        self._block_starts: list[int] = []
-        self._number(body, ())
+        positions = [order.start[step] for step in self.steps]
+
+        def time_at(position: int) -> int:
+            return bisect.bisect_left(positions, position)
+
+        loops = {
+            op: Loop(op, time_at(order.start[op]), time_at(order.end[op]) - 1)
+            for op in order.start
+            if op.regions
+        }
+        self._loops = [
+            tuple(loops[op] for op in order.loops(step)) for step in self.steps
+        ]  # around each step
+        self._block_starts = [time_at(order.start[order.block_of[step].ops[0]]) for step in self.steps]
         for time, step in enumerate(self.steps):
             for ref in step.refs:
                 life = self.lives.get(ref.storage)
@@ -47,22 +60,6 @@ class Liveness:
                     life.moved_by.add(step.name)
         for life in self.lives.values():
             self._cover_loops(life)
-
-    def _number(self, block: Block, loops: tuple[Loop, ...]) -> None:
-        start = len(self.steps)
-        for op in block.ops:
-            if isinstance(op, Step):
-                self.steps.append(op)
-                self._loops.append(loops)
-                self._block_starts.append(start)
-            elif is_loop(op):
-                loop = Loop(op, len(self.steps))
-                for region in op.regions:
-                    self._number(region, (*loops, loop))
-                loop.end = len(self.steps) - 1
-            else:
-                for region in op.regions:
-                    self._number(region, loops)
 
     def _cover_loops(self, life: Life) -> None:
         """What is used both inside and outside a loop stays live through all its iterations."""

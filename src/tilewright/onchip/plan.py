@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tilewright.ir import Block, Op
+from tilewright.notes import Note
 from tilewright.onchip.liveness import Life, Liveness
-from tilewright.onchip.report import BufferReport, MemoryReport, Note
+from tilewright.onchip.packing import extent_of, pack
+from tilewright.onchip.report import BufferReport, MemoryReport
 from tilewright.onchip.steps import WORKSPACE, Step, Storage, keep_only
-from tilewright.passes.packing import extent_of, pack
 
 
 def plan_memory(
@@ -64,7 +65,7 @@ def rotate(liveness: Liveness, multibuffer: bool) -> None:
             rotating.append((storage, life, loop))
     for storage, life, loop in rotating:
         loop.op.attrs["depth"] = storage.copies = depths[loop.op]
-        storage.rotor, life.first, life.last = loop.op, loop.start, loop.end
+        storage.rotating_loop, life.first, life.last = loop.op, loop.start, loop.end
 
 
 def describe_storage(storage: Storage, life: Life) -> BufferReport:

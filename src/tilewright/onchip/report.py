@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import MemoryOverflowError, SourceLine
-
-
-def _place(source: SourceLine | None) -> str:
-    return f"{os.path.basename(source.file)}:{source.line}  {source.text.strip()}" if source else ""
+from tilewright.notes import Note, place_of
 
 
 def _source_fields(source: SourceLine | None) -> dict[str, Any]:
@@ -48,21 +44,6 @@ class BufferReport:
 
 
 @dataclass(frozen=True)
-class Note:
-    """Something that the compiler did to a line, such as running it as a scalar loop."""
-
-    message: str
-    source: SourceLine | None = None
-
-    @property
-    def line(self) -> int | None:
-        return self.source.line if self.source else None
-
-    def __str__(self) -> str:
-        return f"{self.message}: {_place(self.source)}" if self.source else self.message
-
-
-@dataclass(frozen=True)
 class VendorEstimate:
     bytes: int  # that its first attempt needs
     fits: bool
@@ -83,7 +64,7 @@ def live_at_peak(buffers: list[BufferReport]) -> list[BufferReport]:
 
 def buffer_lines(buffers: list[BufferReport]) -> list[str]:
     width = max((len(buffer.label) for buffer in buffers), default=0)
-    return [f"  {b.bytes:>9,} B  {b.label:<{width}}  {_place(b.source)}".rstrip() for b in buffers]
+    return [f"  {b.bytes:>9,} B  {b.label:<{width}}  {place_of(b.source)}".rstrip() for b in buffers]
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from tilewright.analysis.flow import needed
 from tilewright.errors import SourceLine
-from tilewright.ir import Block, ElementType, Op, Value, carried_slots, has_effects
+from tilewright.ir import Block, ElementType, Op, Value
 
 WORKSPACE = "workspace"  # a program's own stretch of global memory
 
@@ -29,7 +30,7 @@ class Storage:
     copies: int = 1
     merged: Storage | None = None  # the storage that it shares, as an in-place result does
     offset: int = 0
-    rotor: Op | None = None  # the loop whose iterations take the copies in turn
+    rotating_loop: Op | None = None  # the loop whose iterations take the copies in turn
 
     @property
     def root(self) -> Storage:
@@ -111,52 +112,26 @@ def steps_in(scope: Block | Op) -> Iterator[Step]:
     return (op for op in scope.walk() if isinstance(op, Step))
 
 
-def is_loop(op: Op) -> bool:
-    return op.name in ("for", "while")
-
-
-def needed(body: Block, is_root: Callable[[Op], bool], through_storage: bool) -> set[Op | Value | Storage]:
+def needed_steps(
+    body: Block, is_root: Callable[[Op], bool], through_storage: bool
+) -> set[Op | Value | Storage]:
     """The ops and scalars that the root ops depend on, and with `through_storage` the steps that feed them."""
-    uses: dict[Op | Value | Storage, list[Op | Value | Storage]] = {}
-    pending: list[Op | Value | Storage] = []
-
-    def visit(block: Block, parent: list[Op]) -> None:
-        for op in block.ops:
-            carried = len(op.results) if is_loop(op) else 0
-            uses[op] = [*parent, *op.operands[: len(op.operands) - carried]]
-            uses.update((result, [op]) for result in op.results)
-            if op.name == "while":
-                uses[op] += op.regions[0].yields
-            for sources, names in carried_slots(op):
-                uses.update((name, [op, *sources, *names]) for name in names)
-            if isinstance(op, Step):
-                uses[op] += [n for ref in op.refs for n in ref.numbers]
-                if through_storage:
-                    uses[op] += [ref.storage for ref in op.srcs]
-                    if op.dst:
-                        uses.setdefault(op.dst.storage, []).append(op)
-            if is_root(op):
-                pending.append(op)
-            for region in op.regions:
-                visit(region, [op])
-
-    visit(body, [])
-    found = set(pending)
-    while pending:
-        for item in uses.get(pending.pop(), ()):
-            if item not in found:
-                found.add(item)
-                pending.append(item)
-    return found
+    more: list[tuple[Step | Storage, Step | Storage | Value]] = []
+    for step in steps_in(body):
+        more += [(step, n) for ref in step.refs for n in ref.numbers]
+        if through_storage:
+            more += [(step, ref.storage) for ref in step.srcs]
+            more += [(step.dst.storage, step)] if step.dst else []
+    return needed(body, is_root, more)
 
 
 def remove_dead_steps(body: Block) -> None:
     def matters(op: Op) -> bool:
         if isinstance(op, Step):
             return bool(op.writes) or op.name == "wait"
-        return not op.regions and has_effects(op)
+        return not op.regions and op.has_effects
 
-    alive = needed(body, matters, through_storage=True)
+    alive = needed_steps(body, matters, through_storage=True)
     keep_only(body, alive.__contains__)
 
 

@@ -47,34 +47,36 @@ class Tracer:
     def trace(self, block: Block) -> None:
         for op in block.ops:
             self.loc = op.loc
-            if op.name in ("for", "while", "if"):
+            if op.traits.control:
                 self._control(op)
             else:
                 self.visit(op)
 
     def _control(self, op: Op) -> None:
         slots = [k for k, result in enumerate(op.results) if self.carries(result)]
-        homes = [self.allocate(op.results[k]) for k in slots]
+        holders = [self.allocate(op.results[k]) for k in slots]
 
         def hand_over(values: Sequence[Value]) -> None:
-            for slot, home in zip(slots, homes):
-                self.step("copy", home, self.ref(values[slot - len(op.results)]), in_place=True)
+            for slot, holder in zip(slots, holders):
+                self.step("copy", holder, self.ref(values[slot - len(op.results)]), in_place=True)
 
-        if op.name != "if":
+        if op.traits.loop:
             hand_over(op.operands)
         outer, regions = self.block, []
         for region in op.regions:
             self.enter(op, region)
             regions.append(self.block)
-            if op.name != "if":
-                self.refs.update((region.params[k - len(op.results)], home) for k, home in zip(slots, homes))
+            if op.traits.loop:
+                self.refs.update(
+                    (region.params[k - len(op.results)], holder) for k, holder in zip(slots, holders)
+                )
             self.trace(region)
-            if op.name == "if" or region is op.regions[-1]:
+            if not op.traits.loop or region is op.body:
                 hand_over(region.yields)
             self.leave()
             self.block = outer
         self.block.ops.append(Op(op.name, [], dict(op.attrs), regions, op.loc))
-        self.refs.update((op.results[k], home) for k, home in zip(slots, homes))
+        self.refs.update((op.results[k], holder) for k, holder in zip(slots, holders))
 
     def enter(self, op: Op, region: Block) -> None:
         self.block = Block()

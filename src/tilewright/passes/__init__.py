@@ -1,11 +1,13 @@
-"""Analyses and rewrites of the IR. A pass is a function from one `Function` to another."""
+"""Rewrites of the IR. A pass is a function from one `Function` to another."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 
 from tilewright.ir import Function, verify
+from tilewright.passes import dumps
 
 Pass = Callable[[Function], Function]
 
@@ -15,6 +17,7 @@ def run_passes(function: Function, *passes: Pass) -> Function:
     checking = os.environ.get("TILEWRIGHT_VERIFY") == "1"
     for step in passes:
         function = step(function)
+        dumps.write_ir((step.func if isinstance(step, functools.partial) else step).__name__, function)
         if checking:
             verify(function)
     return function

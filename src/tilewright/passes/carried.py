@@ -37,7 +37,7 @@ def _steps(last: Value, first: Value) -> Steps | None:
 def _moving_slots(op: Op) -> dict[int, Steps]:
     if op.name != "for":
         return {}
-    slots = enumerate(zip(op.regions[0].params[1:], op.regions[0].yields))
+    slots = enumerate(zip(op.carried, op.body.yields))
     found = {
         k: _steps(last, first) for k, (first, last) in slots if first.shape and not first.dtype.is_floating()
     }
@@ -49,7 +49,7 @@ class _Carrier(Rewriter):
         moving = _moving_slots(op)
         if not moving:
             return self.copy(op, operands)
-        body, initial = op.regions[0], operands[3:]
+        body, initial = op.body, operands[3:]
 
         def restored(carried: Sequence[Value]) -> list[Value]:
             return [

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from tilewright.ir import OPS, ElementType, Function, Op, Rewriter, Value, types
-
-_ONLY_MOVES = ("select", "cast", "bitcast", "hint")
-_ALONG_AN_AXIS = ("reduce", "scan", "sort")
+from tilewright.ir import ElementType, Function, Op, Rewriter, Value, types
 
 
 def widen_float_arithmetic(function: Function, dtypes: Collection[ElementType]) -> Function:
@@ -30,6 +27,6 @@ class _Widener(Rewriter):
             return self.copy(op, [self.cast(operands[0], types.fp32)])
         if op.name == "dot":
             operands = [*operands[:2], self._wide(operands[2])]
-        elif op.name in _ALONG_AN_AXIS or (OPS[op.name].elementwise and op.name not in _ONLY_MOVES):
+        elif op.traits.computes or op.name in ("reduce", "scan", "sort"):
             operands = [self._wide(value) for value in operands]
         return [self.cast(new, old.dtype) for new, old in zip(self.copy(op, operands), op.results)]

@@ -16,6 +16,15 @@ from tilewright.ir.arithmetic import identity_of
 
 Shape = tuple[int, ...]
 
+_KEEP_PADDING_APART = (
+    "permute",
+    "join",
+    "split",
+    "scan",
+    "scan_with",
+    "print",
+)  # no real lane reads an added one
+
 
 def pad_tiles(function: Function) -> Function:
     return _Padder().run(function) if any(map(_is_odd, function.walk())) else function
@@ -46,6 +55,9 @@ def _runs(shape: Shape) -> list[int]:
 class _Padder(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         handler = getattr(self, f"_{op.name}", None) if _is_odd(op) else None
+        is_harmless = op.traits.elementwise or op.traits.control or op.name in _KEEP_PADDING_APART
+        if _is_odd(op) and not handler and not is_harmless:
+            raise CompileError(f"'{op.name}' needs extents that are powers of two on this target", op.loc)
         try:
             return handler(op, *operands) if handler else self.copy(op, operands)
         except CompileError as error:

@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir import OPS, Block, Function, Op, Rewriter, Value, constant_of, mask_of, splat_source
+from tilewright.ir import OPS, Block, Function, Op, Rewriter, Value, constant_of, splat_source
 from tilewright.ir.ops import REDUCTIONS
 from tilewright.passes.dead_code import remove_dead_code
 
 # For each op, the right operand that leaves the left one as it is, and the one that decides the result.
 _NEUTRAL = {"add": 0, "sub": 0, "addptr": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "mul": 1, "quot": 1}
 _ABSORBING = {"mul": 0, "and": 0}
-_COMMUTATIVE = ("add", "mul", "and", "or", "xor")
-_LAYOUT = ("broadcast", "reshape", "permute")
 
 
 def simplify(function: Function) -> Function:
@@ -48,19 +46,17 @@ class _Simplifier(Rewriter):
             "space" in op.attrs or "tag" in op.attrs
         ):  # a tile that its author placed, or a copy that is awaited
             return self.copy(op, operands)
-        if len(op.results) == 1 and (OPS[op.name].evaluate or op.name in ("program_id", "num_programs")):
+        if len(op.results) == 1 and (op.traits.evaluate or op.traits.asks_grid):
             return [self.value(op.name, *operands, **op.attrs)]
-        if (mask := mask_of(op)) and (active := constant_of(self.new[mask])) is not None:
+        if (mask := op.mask) and (active := constant_of(self.new[mask])) is not None:
             if active:
-                return self.copy(op, operands[: 1 if op.name == "load" else 2])
-            return (
-                operands[2:] if op.name == "load" else [self.const(0, r.dtype, r.shape) for r in op.results]
-            )
+                return self.copy(op, operands[: op.traits.mask_at])
+            return operands[2:] if op.other else [self.const(0, r.dtype, r.shape) for r in op.results]
         if op.name == "if":
             return self._branch(op, operands[0])
         if op.name == "for":
             return self._loop(op, operands)
-        if op.name in ("reduce_with", "scan_with") and (kind := _plain_combiner(op.regions[0])):
+        if op.regions and not op.traits.control and (kind := _plain_combiner(op.regions[0])):
             return [self.value(op.name.removesuffix("_with"), *operands, kind=kind, **op.attrs)]
         return self.copy(op, operands)
 
@@ -87,7 +83,7 @@ class _Simplifier(Rewriter):
         return self.copy(op, operands)
 
     def _fold(self, name: str, operands: Sequence[Value], attrs: dict[str, Any]) -> Value | None:
-        if name in _LAYOUT:
+        if OPS[name].layout:
             return self._fold_layout(name, operands[0], attrs)
         if not OPS[name].elementwise or name == "hint":
             return None
@@ -103,7 +99,7 @@ class _Simplifier(Rewriter):
             return operands[0]
         if len(operands) != 2:
             return None
-        for left, right in ((0, 1), (1, 0)) if name in _COMMUTATIVE else ((0, 1),):
+        for left, right in ((0, 1), (1, 0)) if OPS[name].commutative else ((0, 1),):
             if numbers[right] is not None and (
                 folded := self._fold_identity(name, operands[left], numbers[right])
             ):

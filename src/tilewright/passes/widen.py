@@ -7,13 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.ir import Block, Function, Op, Rewriter, TileType, Value, carried_slots, mask_of, types
-from tilewright.ir.ops import COMPARISONS
+from tilewright.analysis.flow import feeding
+from tilewright.ir import Block, Function, Op, Rewriter, TileType, Value, types
 from tilewright.ir.rewriter import region_params
 
 _ARITHMETIC = {"add", "sub", "mul", "quot", "rem", "min", "max", "abs", "select", "reduce", "scan"}
-_ARITHMETIC |= {"broadcast", "reshape", "permute", "hint"}
-_LOGIC = {"and", "or", "xor", *COMPARISONS}
+_ADDRESSING = ("addptr", "view", "view_mask")
 
 
 def widen_offsets(function: Function) -> Function:
@@ -21,33 +20,32 @@ def widen_offsets(function: Function) -> Function:
 
 
 def _is_arithmetic(op: Op) -> bool:
-    if op.name in _LOGIC:
+    if op.traits.compares or op.name in ("and", "or", "xor"):
         return op.result.dtype.is_bool()
     is_bitwise = op.attrs.get("kind") in ("and", "or", "xor")
-    return (op.name in _ARITHMETIC and not is_bitwise) or "promoted" in op.attrs
+    return (
+        (op.name in _ARITHMETIC and not is_bitwise)
+        or op.traits.layout
+        or op.name == "hint"
+        or "promoted" in op.attrs
+    )
 
 
 def _feeding_offsets(function: Function) -> set[Value]:
-    linked: dict[Value, list[Value]] = {}
-    pending: list[Value] = []
+    roots: list[Value] = []
     for op in function.walk():
-        for sources, names in carried_slots(op):
-            linked |= dict.fromkeys(names, sources + names)
-        if op.name == "for":
-            pending += op.operands[:3]
         # A branch or a loop's test around an access guards it just as a mask does.
-        guards = {"addptr": op.operands[1:], "if": op.operands}.get(op.name, [])
-        pending += op.regions[0].yields if op.name == "while" else guards
-        pending += filter(None, [mask_of(op)])
-    found: set[Value] = set()
-    while pending:
-        value = pending.pop()
-        if value not in found and value.dtype in (types.i1, types.i32, types.i64):
-            found.add(value)
-            pending += linked.get(value) or (
-                value.op.operands if value.op and _is_arithmetic(value.op) else []
-            )
-    return found
+        roots += op.steering if op.traits.control else op.operands if op.name in _ADDRESSING else []
+        roots += filter(None, [op.mask])
+
+    def through(op: Op) -> list[Value]:
+        return list(filter(_can_widen, op.operands)) if _is_arithmetic(op) else []
+
+    return feeding(function.body, filter(_can_widen, roots), through)
+
+
+def _can_widen(value: Value) -> bool:
+    return value.dtype in (types.i1, types.i32, types.i64)
 
 
 class _Widener(Rewriter):
@@ -61,7 +59,7 @@ class _Widener(Rewriter):
         return self.cast(new, types.i64 if wide and old.dtype is types.i32 else old.dtype)
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name in ("for", "while", "if"):
+        if op.traits.control:
             return self._control(op, operands)
         wide = op.name == "addptr" or (_is_arithmetic(op) and op.result in self.found)
         operands = [self._fitted(new, old, wide) for new, old in zip(operands, op.operands)]

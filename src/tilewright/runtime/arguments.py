@@ -179,7 +179,7 @@ def _unused(name: str, taken: Mapping[str, Any]) -> str:
 
 def _descriptor_fields(host: Any) -> TensorDescriptor:
     origin, block = constexpr((0,) * len(host.shape)), constexpr(tuple(host.block_shape))
-    fields: Any = (host.base, tuple(host.shape), tuple(host.strides), origin, block)
+    fields: Any = (host.base, tuple(host.shape), tuple(host.strides), origin, block, constexpr(()))
     return TensorDescriptor(BlockPointer(*fields), getattr(host, "padding", "zero"))
 
 

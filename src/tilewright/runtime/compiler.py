@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilewright.backends import get_backend
 from tilewright.backends.base import Executable, Options
 from tilewright.ir import Function
+from tilewright.passes import dumps
 
 _counter_lock = threading.Lock()
 _compiles = 0
@@ -24,7 +25,10 @@ def cache_info() -> CacheInfo:
 
 def compile_function(function: Function, target: str, options: Options) -> Executable:
     global _compiles
-    executable = get_backend(target).compile(function, options)
+    with dumps.dumping(f"{function.name}-{target}"):
+        dumps.write_ir("given", function)
+        executable = get_backend(target).compile(function, options)
+        dumps.write_files(executable.files)
     with _counter_lock:
         _compiles += 1
     return executable

@@ -11,14 +11,14 @@ from dataclasses import replace
 from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from tilewright.analysis.footprint import footprint_of
 from tilewright.backends.base import Executable, LaunchRecord, NativeEntry
 from tilewright.buffers import Buffer
 from tilewright.errors import CompileError, Error, LaunchError
 from tilewright.frontend import Guard, KernelSource, Lowered, adopt, lower
 from tilewright.ir import ElementType, Function, PointerType, ScalarType, format_function
 from tilewright.ir.types import parse_type
-from tilewright.passes import run_passes
-from tilewright.passes.addresses import accessed_parameters
+from tilewright.passes import dumps, run_passes
 from tilewright.passes.simplify import simplify
 from tilewright.passes.widen import widen_offsets
 from tilewright.runtime import context, native
@@ -170,14 +170,16 @@ class Kernel(Launchable):
         with self._compiling:
             found = self._variants.get(key)
             if found is None or not all(guard.holds() for guard in found.guards):
-                lowered = self._lower(seen)
-                executable = compile_function(lowered.function, target, options)
+                with dumps.dumping(f"{self.name}-{target}"):
+                    lowered = self._lower(seen)
+                    executable = compile_function(lowered.function, target, options)
                 found = CompiledKernel(self, seen, target, options, declared, lowered, executable)
                 self._variants[key] = found
         return found
 
     def _lower(self, seen: Specialization) -> Lowered:
         lowered = lower(self.source, seen.signature, seen.constants, seen.aligned)
+        dumps.write_ir("front_end", lowered.function)
         # Widening comes first, since folding would wrap products of constants.
         passes = (widen_offsets, simplify) if seen.wide else (simplify,)
         return replace(lowered, function=run_passes(lowered.function, *passes))
@@ -227,7 +229,7 @@ class CompiledKernel(Launchable):
         self.executable, self.signature, self.constants = executable, seen.signature, seen.constants
         self.function = lowered.function  # before the target's passes
         self.guards: tuple[Guard, ...] = lowered.guards
-        self.written = accessed_parameters(lowered.function)[1]
+        self.written = footprint_of(lowered.function).written
         self._declared = declared
         self.bound = {n: v for n, v in seen.constants.items() if declared or n in kernel.policy.constexprs}
         free = [p for name, p in kernel.parameters.parameters.items() if name not in self.bound]
@@ -250,6 +252,11 @@ class CompiledKernel(Launchable):
     def memory(self) -> MemoryReport:
         """The plan of on-chip memory, on a target that has one."""
         return self.executable.memory
+
+    @property
+    def notes(self) -> list[str]:
+        """What runs slowly and why, and which hints had no effect, each with its source line."""
+        return [str(note) for note in self.executable.notes]
 
     @property
     def runs_on(self) -> str:

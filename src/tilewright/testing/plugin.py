@@ -66,7 +66,7 @@ class _Checker:
         self.findings: dict[str, str] = {}
 
     def observe(self, compiled: CompiledKernel, grid: tuple[int, int, int]) -> None:
-        from tilewright.onchip.analysis import analyze_function
+        from tilewright.onchip.planning import analyze_function
 
         if compiled in self.seen:
             return

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.analysis.footprint import footprint_of
 from tilewright.backends.base import Executable, LaunchRecord, Options
 from tilewright.buffers import Buffer
 from tilewright.errors import BindingError
 from tilewright.footprints import EVERYWHERE, Footprint
 from tilewright.ir import Function, types
-from tilewright.passes.addresses import accessed_parameters
 from tilewright.runtime import context
 from tilewright.workloads.expressions import Expr, whole
 from tilewright.workloads.nodes import LaunchCall, TileCall
@@ -36,7 +36,7 @@ from tilewright.workloads.sites import Site
 from tilewright.workloads.tensors import Tensor
 from tilewright.workloads.view_kernel import ViewKernel
 
-_accessed = functools.lru_cache(maxsize=512)(accessed_parameters)
+_footprint_of = functools.lru_cache(maxsize=512)(footprint_of)
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,7 +194,8 @@ def _bind_launch(
         name: symbolic.get(name, _argument(values.get(name), x))
         for name, x in zip(compiled.signature, record.arguments)
     }
-    read, written = _accessed(compiled.function)
+    footprint = _footprint_of(compiled.function)
+    read, written = footprint.read, footprint.written
     names = [name for name in (*arguments, None) if name in read or name in written]
     accesses = [ViewUse(name or "any address", arguments.get(name), name in written) for name in names]
     grid = tuple(whole(site.scope(extent), "a grid's extent") for extent in call.grid)

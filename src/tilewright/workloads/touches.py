@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.backends.base import LaunchRecord
 from tilewright.buffers import Buffer
-from tilewright.ir import OPS, Block, Function, Value, mask_of
+from tilewright.ir import Block, Function, Value
 from tilewright.workloads.binding import Bound, ViewUse
 from tilewright.workloads.series import Shape
 
@@ -61,8 +61,8 @@ def _first_program(function: Function, record: LaunchRecord) -> Iterator[_Touch]
     def follow(block: Block) -> Iterator[_Touch]:
         for op in block.ops:
             given = [known.get(v) for v in op.operands]
-            evaluate, mask = OPS[op.name].evaluate, mask_of(op)
-            if op.name in ("program_id", "num_programs"):
+            evaluate, mask = op.traits.evaluate, op.mask
+            if op.traits.asks_grid:
                 known[op.result] = np.int32(0 if op.name == "program_id" else record.grid[op.attrs["axis"]])
             elif op.name in ("load", "store") and given[0] is not None and (mask is None or mask in known):
                 lanes = np.asarray(given[0])[True if mask is None else np.asarray(known[mask])]

@@ -94,7 +94,7 @@ def test_too_few_copies_for_the_events_are_caught():
     body = streaming(2).executable.program.body
     for step in (op for op in body.walk() if isinstance(op, Step)):
         for ref in step.refs:
-            ref.storage.root.rotor = None
+            ref.storage.root.rotating_loop = None
     with pytest.raises(Hazard, match="may still be"):
         check_hazards(body, "A2A3")
 

@@ -110,4 +110,4 @@ def test_without_fusion_a_product_is_added_in_one_step():
 def test_avx512_builds_even_where_it_cannot_run():
     signature = dict.fromkeys(attention_kernel.arg_names[:4], "*bf16") | {"length": "i32", "scale": "fp32"}
     function = attention_kernel.lower(signature, {"D": 64, "BLOCK_Q": 64, "BLOCK_K": 64})
-    assert CpuExecutable(function, ISAS["avx512"], fuse=True).body
+    assert CpuExecutable(function, ISAS["avx512"], {}).body

@@ -14,7 +14,8 @@ from tests.backends.gpu.cases import CASES
 from tests.fuzz.differential import failure
 from tests.fuzz.generator import generate
 from tests.ops.attention_cases import make_case
-from tilewright.backends.gpu.printer import print_triton
+from tilewright.backends.gpu.pipeline import as_written
+from tilewright.backends.gpu.printer import triton_module
 from tilewright.ops.attention import paged, tilings
 from tilewright.runtime.arguments import OPTIONS, specialize
 from tilewright.runtime.context import recording
@@ -77,7 +78,7 @@ def scale(x, out, n, BLOCK: tl.constexpr):
 
 
 def test_the_source_reads_like_the_kernel():
-    assert print_triton(scale.lower(SIGNATURE, {"BLOCK": 64})).endswith(
+    assert triton_module(as_written(scale.lower(SIGNATURE, {"BLOCK": 64}), pad=False)).text.endswith(
         "def scale(x, out, n):\n"
         "    i = tl.program_id(0) * 64 + tl.arange(0, 64)\n"
         "    v = i < n\n"

@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from tilewright.analysis.footprint import footprint_of
+from tilewright.analysis.hints import idle_hints
 from tilewright.backends.aie.core import HEADERS, CoreProgram
 from tilewright.backends.aie.design import COLUMNS, WORD, Design
 from tilewright.backends.aie.resources import check_resources, describe_usage
@@ -22,7 +24,6 @@ from tilewright.buffers import Buffer
 from tilewright.errors import LaunchError
 from tilewright.ir import Function, Names
 from tilewright.onchip.retiling import Fitted, fit
-from tilewright.passes.addresses import pointer_origins
 from tilewright.targets import ChipTarget
 from tilewright.toolchain import c_compiler, load_library
 
@@ -39,7 +40,7 @@ design.xclbin: design.mlir kernels.o
 
 kernels.o: kernels.cc {headers}
 \t$(PEANO_INSTALL_DIR)/bin/clang++ --target={core}-none-unknown-elf -std=c++17 -O2 \\
-\t\t-fwrapv -fno-strict-aliasing -c $< -o $@
+\t\t-fwrapv -fno-strict-aliasing -ffp-contract=off -c $< -o $@
 """
 _seeds = itertools.count()  # each run steps the cores in another order
 
@@ -56,6 +57,7 @@ class AieExecutable(Executable):
 
     def __init__(self, fitted: Fitted, given: Function, target: ChipTarget, multibuffer: bool) -> None:
         self.function, self.memory, self._fitted = fitted.planned.function, fitted.planned.report, fitted
+        self.notes = [*self.memory.notes, *idle_hints(given, target.name, ("num_stages", "depth"))]
         self.program = CoreProgram(self.function, target, multibuffer)
         self._files = self.files_of(
             self.design([(0, LaunchRecord(self, (1, 1, 1), _sample_arguments(given)))], False)[0]
@@ -74,7 +76,7 @@ class AieExecutable(Executable):
         """The programs of a grid go to the cores after their launch's own."""
         tasks = []
         for worker, record in launches:
-            self._fitted.check_apart(record.arguments)
+            self._fitted.check(record.grid, record.arguments)
             ids = itertools.product(*map(range, record.grid))
             tasks += [
                 Task(worker + k * (not serial), (x, y, z), record.grid, record.arguments)
@@ -106,10 +108,12 @@ class AieExecutable(Executable):
 
 def _sample_arguments(function: Function) -> tuple[Argument, ...]:
     """A design is made for given tasks. Alone, a kernel gets one: on views as wide as its tiles, with scalars of 4."""
-    origins, numbers = pointer_origins(function), dict[str, int]()
-    for pointers in (op.operands[0] for op in function.walk() if op.name in ("load", "store")):
-        for operand in origins[pointers]:
-            numbers.update(zip(function.attrs.get("strides", {}).get(operand, ()), (*pointers.shape[-1:], 1)))
+    footprint, numbers = footprint_of(function), dict[str, int]()
+    for op in footprint.accesses:
+        for operand in footprint.through(op):
+            numbers.update(
+                zip(function.attrs.get("strides", {}).get(operand, ()), (*op.pointer.shape[-1:], 1))
+            )
     return tuple(
         Buffer(None, k << 40, p.dtype.element_ty, (), ()) if p.dtype.is_ptr() else numbers.get(p.name, WORD)
         for k, p in enumerate(function.params, 1)

@@ -7,19 +7,21 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.lanes import source_position
 from tilewright.backends.aie.design import CORE, STACK_BYTES, WORD
 from tilewright.backends.aie.streams import OWN_MATH, split, streams_inside
 from tilewright.backends.c import scalars
-from tilewright.backends.c.plan import Plan
+from tilewright.backends.c.loops import loop_clauses
+from tilewright.backends.c.plan import TilePlan
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
 from tilewright.errors import SourceLine
 from tilewright.ir import Block, Function, Op, Value, constant_of
 from tilewright.ir.arithmetic import identity_of
-from tilewright.onchip.analysis import Planned, capacities
+from tilewright.onchip.packing import extent_of, pack
+from tilewright.onchip.planning import Planned, capacities
 from tilewright.onchip.report import BufferReport, MemoryReport
-from tilewright.passes.affine import axis_mapping
-from tilewright.passes.packing import extent_of, pack
 from tilewright.targets import ChipTarget
 
 HEADERS = ("scalars.h", "core_math.h")
@@ -35,14 +37,15 @@ class CoreProgram:
 
     def __init__(self, function: Function, target: ChipTarget, multibuffer: bool) -> None:
         self.split, self.target = split(function, multibuffer), target
-        self.code, self.plan = Writer(), Plan(self.split.core)
+        self.facts = Facts(self.split.core)
+        self.code, self.plan = Writer(), TilePlan(self.facts)
         self.functions: dict[str, tuple[str, ...]] = {}  # those that are not empty, with their parameters
         self.given: list[
             str | tuple[str, int]
         ] = []  # what `begin` takes: parameters, and queries of the grid
         self._fields: list[str] = ["uint32_t moved"]
         self._tiles: list[BufferReport] = []
-        self._homes: dict[Value, str] = {}
+        self._locations: dict[Value, str] = {}
         self._open = contextlib.ExitStack()
         self._now = 0
         self._begin()
@@ -98,15 +101,14 @@ class CoreProgram:
 
     def _begin(self) -> None:
         core = self.split.core
-        used = {v for op in core.walk() for v in (*op.operands, *(y for r in op.regions for y in r.yields))}
-        values = [p for p in core.params if p in used]
-        queries = [op for op in core.walk() if op.name in ("program_id", "num_programs")]
+        values = [p for p in core.params if p in self.facts.uses]
+        queries = [op for op in core.walk() if op.traits.asks_grid]
         self.given = [*(p.name for p in values), *((op.name, op.attrs["axis"]) for op in queries)]
         with self._function("begin", *(f"int64_t bits{k}" for k in range(len(self.given)))):
             self.code.line("s.moved = 0;")
             for k, value in enumerate([*values, *(op.result for op in queries)]):
                 bits = f"float_of_bits((uint32_t)bits{k})" if c_type(value.dtype) == "float" else f"bits{k}"
-                self.code.line(f"{self._home(value)} = {bits};")
+                self.code.line(f"{self._new_location(value)} = {bits};")
 
     def _place(self, like: Value, last: int, loc: SourceLine | None) -> str:
         """New memory for a value like this one, from now to the position `last`."""
@@ -120,10 +122,10 @@ class CoreProgram:
         self._tiles.append(BufferReport(name, self.target.vector_space, like.type.nbytes, 0, *life, loc))
         return f"(({c_type(like.dtype)} *)(s.tiles + TILE{len(self._tiles) - 1}))"
 
-    def _home(self, value: Value, until: int = 0) -> str:
+    def _new_location(self, value: Value, until: int = 0) -> str:
         last = max(self.plan.last_use(value), until)
-        self._homes[value] = self._place(value, last, value.op.loc if value.op else None)
-        return self._homes[value]
+        self._locations[value] = self._place(value, last, value.op.loc if value.op else None)
+        return self._locations[value]
 
     @contextlib.contextmanager
     def _each(self, shape: Sequence[int]) -> Iterator[list[str]]:
@@ -136,13 +138,13 @@ class CoreProgram:
             yield names
 
     @staticmethod
-    def _cell(home: str, shape: Sequence[int], index: Sequence[str]) -> str:
+    def _cell(location: str, shape: Sequence[int], index: Sequence[str]) -> str:
         terms = [f"{i} * {math.prod(shape[axis + 1 :])}" for axis, i in enumerate(index) if shape[axis] > 1]
-        return f"{home}[{' + '.join(terms).removesuffix(' * 1') or 0}]" if shape else home
+        return f"{location}[{' + '.join(terms).removesuffix(' * 1') or 0}]" if shape else location
 
     def _lane(self, value: Value, index: Sequence[str]) -> str:
-        if value in self._homes:
-            return self._cell(self._homes[value], value.shape, index)
+        if value in self._locations:
+            return self._cell(self._locations[value], value.shape, index)
         known, key = self.code.scopes[-1].known, (value, *index)
         if key not in known:
             known[key] = self._computed(value, index)
@@ -155,29 +157,26 @@ class CoreProgram:
             return scalars.literal(op.attrs["value"], value.dtype)
         if op.name == "arange":
             return f"({index[0]} + {op.attrs['start']})"
-        if op.name in ("broadcast", "reshape", "permute"):
-            axes, source = axis_mapping(op) or {}, op.operands[0]
-            return self._lane(
-                source, [index[axes[a]] if a in axes else "0" for a in range(len(source.shape))]
-            )
+        if op.traits.layout:
+            return self._lane(op.operands[0], source_position(op, index, "0"))
         operands = [self._lane(operand, index) for operand in op.operands]
         expression = (
             f"core_{op.name}({operands[0]})" if op.name in OWN_MATH else scalars.expression(op, operands)
         )
         return self.code.declare(c_type(value.dtype), value.name, expression)
 
-    def _fill(self, home: str, value: Value) -> None:
+    def _fill(self, location: str, value: Value) -> None:
         with self._each(value.shape) as index:
-            self.code.line(f"{self._cell(home, value.shape, index)} = {self._lane(value, index)};")
+            self.code.line(f"{self._cell(location, value.shape, index)} = {self._lane(value, index)};")
 
     def _block(self, block: Block) -> None:
         for op in block.ops:
             self._now = self.plan.start[op]
-            if op in self.plan.lazy or op.name in ("const", "program_id", "num_programs"):
+            if op in self.plan.lazy or op.name == "const" or op.traits.asks_grid:
                 continue
-            if op.name == "print":
+            if op.name == "aie.step":
                 self._open.close()
-                self._open.enter_context(self._function(op.attrs["prefix"]))
+                self._open.enter_context(self._function(op.attrs["function"]))
             elif op.name in ("load", "store", "for", "if", "dot", "reduce", "scan"):
                 getattr(self, f"_{op.name}")(op)
             else:
@@ -185,24 +184,24 @@ class CoreProgram:
         self._now = self.plan.end[block]
 
     def _keep(self, op: Op) -> None:
-        home = self._place(op.result, self.plan.last_use(op.result), op.loc)
+        location = self._place(op.result, self.plan.last_use(op.result), op.loc)
         regroups = op.name == "reshape" and op.result.shape and op.operands[0].shape
-        self._fill(home, op.operands[0] if regroups else op.result)
-        self._homes[op.result] = home
+        self._fill(location, op.operands[0] if regroups else op.result)
+        self._locations[op.result] = location
 
     def _load(self, op: Op) -> None:
-        self._move(op, self._home(op.result), op.result, "{tile}, object")
+        self._move(op, self._new_location(op.result), op.result, "{tile}, object")
 
     def _store(self, op: Op) -> None:
         value = op.operands[1]
-        if (home := self._homes.get(value)) is None:
-            self._fill(home := self._place(value, 0, op.loc), value)
-        self._move(op, home, value, "object, {tile}")
+        if (location := self._locations.get(value)) is None:
+            self._fill(location := self._place(value, 0, op.loc), value)
+        self._move(op, location, value, "object, {tile}")
 
-    def _move(self, op: Op, home: str, value: Value, direction: str) -> None:
+    def _move(self, op: Op, location: str, value: Value, direction: str) -> None:
         self._open.close()
-        size = self.split.object_words(op.name == "load") * WORD
-        tile = f"(char *){'' if value.shape else '&'}{home} + s.moved"
+        size = self.split.object_words(op.traits.reads) * WORD
+        tile = f"(char *){'' if value.shape else '&'}{location} + s.moved"
         with self._function(f"move{op.attrs['stream']}", "int32_t *object"):
             self.code.comment(f"line {op.loc.line}: {op.loc.text}" if op.loc else op.name)
             self.code.line(f"__builtin_memcpy({direction.format(tile=tile)}, {size});")
@@ -210,15 +209,20 @@ class CoreProgram:
 
     def _dot(self, op: Op) -> None:
         a, b, initial = op.operands
-        self._fill(home := self._home(op.result), initial)
+        self._fill(location := self._new_location(op.result), initial)
         with self._each(a.shape) as (*batch, i, k):
             factor = self.code.declare(c_type(a.dtype), "a", self._lane(a, [*batch, i, k]))
             with self._each(b.shape[-1:]) as (j,):
                 product = f"{factor} * {self._lane(b, [*batch, k, j])}"
-                self.code.line(f"{self._cell(home, op.result.shape, [*batch, i, j])} += {product};")
+                self.code.line(f"{self._cell(location, op.result.shape, [*batch, i, j])} += {product};")
 
     def _reduce(self, op: Op) -> None:
-        (x,), axis, kind, home = op.operands, op.attrs["axis"], op.attrs["kind"], self._home(op.result)
+        (x,), axis, kind, location = (
+            op.operands,
+            op.attrs["axis"],
+            op.attrs["kind"],
+            self._new_location(op.result),
+        )
         with self._each(x.shape[:axis] + x.shape[axis + 1 :]) as rest:
             total = self.code.declare(
                 c_type(x.dtype), "total", scalars.literal(identity_of(kind, x.dtype), x.dtype)
@@ -229,23 +233,25 @@ class CoreProgram:
                     f"{total} = {scalars.arithmetic(kind, x.dtype, [total, self._lane(x, index)])};"
                 )
                 self.code.line(
-                    f"{self._cell(home, op.result.shape, index if op.name == 'scan' else rest)} = {total};"
+                    f"{self._cell(location, op.result.shape, index if op.traits.scans else rest)} = {total};"
                 )
 
     _scan = _reduce
 
-    def _assign(self, homes: Sequence[str], values: Sequence[Value], loc: SourceLine | None) -> None:
-        """All at once. Whatever may still read one of the homes goes through a copy."""
+    def _assign(self, locations: Sequence[str], values: Sequence[Value], loc: SourceLine | None) -> None:
+        """All at once. Whatever may still read one of the locations goes through a copy."""
         staged = []
-        for home, value in zip(homes, values):
-            is_settled = constant_of(value) is not None or self._homes.get(value, home) not in homes
+        for location, value in zip(locations, values):
+            is_settled = (
+                constant_of(value) is not None or self._locations.get(value, location) not in locations
+            )
             if not is_settled:
                 copy = Value(value.type, value.name)
-                self._homes[copy] = self._place(value, 0, loc)
-                self._fill(self._homes[copy], value)
+                self._locations[copy] = self._place(value, 0, loc)
+                self._fill(self._locations[copy], value)
             staged.append(value if is_settled else copy)
-        for home, value in zip(homes, staged):
-            self._fill(home, value)
+        for location, value in zip(locations, staged):
+            self._fill(location, value)
 
     def _region(self, op: Op, header: str) -> contextlib.AbstractContextManager[None]:
         """Control flow around a transfer is the design's, so it has no C++ of its own."""
@@ -253,26 +259,25 @@ class CoreProgram:
 
     def _for(self, op: Op) -> None:
         (body,), end = op.regions, self.plan.end[op]
-        homes, index = [self._home(result, end) for result in op.results], self._home(body.params[0])
-        for home, first in zip(homes, op.operands[3:]):
-            self._fill(home, first)
-        self._homes.update(zip(body.params[1:], homes))
-        start, stop, step = (self._lane(bound, ()) for bound in op.operands[:3])
-        goes_on = (
-            f"{index} > {stop}"
-            if (constant_of(op.operands[2]) or 0) < 0
-            else f"{step} > 0 && {index} < {stop}"
+        locations, index = (
+            [self._new_location(result, end) for result in op.results],
+            self._new_location(op.index),
         )
-        self.code.line(f"{index} = {start};")
-        with self._region(op, f"while ({goes_on})"):
+        for location, first in zip(locations, op.initial):
+            self._fill(location, first)
+        self._locations.update(zip(op.carried, locations))
+        bounds = [self._lane(bound, ()) for bound in op.bounds]
+        test, advance = loop_clauses(op, index, bounds)
+        self.code.line(f"{index} = {bounds[0]};")
+        with self._region(op, f"while ({test})"):
             self._block(body)
-            self._assign(homes, body.yields, op.loc)
-            self.code.line(f"{index} += {step};")
+            self._assign(locations, body.yields, op.loc)
+            self.code.line(f"{advance};")
 
     def _if(self, op: Op) -> None:
-        homes = [self._home(result, self.plan.end[op]) for result in op.results]
+        locations = [self._new_location(result, self.plan.end[op]) for result in op.results]
         for header, arm in zip((f"if ({self._lane(op.operands[0], ())})", "else"), op.regions):
             with self._region(op, header):
                 self._block(arm)
-                for home, value in zip(homes, arm.yields):
-                    self._fill(home, value)
+                for location, value in zip(locations, arm.yields):
+                    self._fill(location, value)

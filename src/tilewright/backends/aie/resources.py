@@ -96,7 +96,7 @@ def _core_problems(
     design: Design, tile: Tile, steps: Sequence[Step], times: int, words: Words
 ) -> Iterator[str]:
     held: dict[str, int] = {}
-    own = {name: size for name, (home, size) in design.buffers.items() if home == tile}
+    own = {name: size for name, (owner, size) in design.buffers.items() if owner == tile}
     for step in steps:
         if isinstance(step, Repeat):
             yield from _core_problems(design, tile, step.body, times * step.count, words)

@@ -132,13 +132,12 @@ class _Trace(Program):
         self.steps, self.iterations = before + _rolled(self.iterations), outer
         return results
 
-    def _print(self, op: Op, *pointers: Array) -> None:
-        if not pointers:
-            self.steps += (Call(op.attrs["prefix"], (self.state,)),) * (
-                op.attrs["prefix"] in self.program.functions
-            )
-            return
-        stream, addresses = self.program.split.streams[op.attrs["stream"]], np.atleast_1d(pointers[0])
+    def _aie_step(self, op: Op) -> None:
+        if op.attrs["function"] in self.program.functions:
+            self.steps += (Call(op.attrs["function"], (self.state,)),)
+
+    def _aie_transfer(self, op: Op, pointers: Array) -> None:
+        stream, addresses = self.program.split.streams[op.attrs["stream"]], np.atleast_1d(pointers)
         fifo, port = self.fifos[stream.operand, stream.is_input], "Consume" if stream.is_input else "Produce"
         one = (
             Acquire(fifo, port),

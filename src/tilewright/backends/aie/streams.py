@@ -6,20 +6,28 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.flow import depending_on
+from tilewright.analysis.footprint import footprint_of
 from tilewright.backends.aie.design import WORD
-from tilewright.backends.c.prepare import prepare
+from tilewright.backends.c.pipeline import prepare
 from tilewright.errors import CompileError, SourceLine
-from tilewright.ir import OPS, Block, Function, Op, Rewriter, TileType, Value, carried_slots, mask_of, types
+from tilewright.ir import Block, Function, Op, Rewriter, TileType, Value, types
 from tilewright.ir.ops import BINARY_MATH, UNARY_MATH
-from tilewright.passes.addresses import pointer_origins, view_of
-from tilewright.passes.affine import AffineForms
+from tilewright.ir.traits import define
 from tilewright.passes.dead_code import remove_dead_code
 
 OWN_MATH = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "floor", "ceil")  # in core_math.h
 _NO_LIBRARY = {*UNARY_MATH, *BINARY_MATH, "fma"} - {*OWN_MATH}
-_OTHER_OPS = {"const", "arange", "broadcast", "reshape", "permute", "reduce", "scan", "dot", "load", "store"}
-_OTHER_OPS |= {"for", "if", "program_id", "num_programs", "wait", "assume", "assert", "barrier"}
+_OTHER_OPS = {"const", "arange", "view", "view_mask", "reduce", "scan", "dot", "load", "store"}
+_OTHER_OPS |= {"for", "if", "wait", "assume", "assert", "barrier"}
 _LARGEST_OBJECT = 2048  # bytes; a tile crosses a FIFO in as many objects as it takes
+
+
+@define("aie.step", ordered=True)  # aie.step() {function}: a function of the core begins
+@define("aie.transfer", ordered=True)  # aie.transfer(pointer) {stream}: the host moves a tile
+def _no_results(op: Op) -> list[TileType]:
+    return []
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,6 @@ class Stream:
 
 @dataclass(frozen=True)
 class Split:
-    """In both halves a `print` marks where a core function begins; in `addresses` it also stands for a stream."""
-
     core: Function
     addresses: Function
     streams: tuple[Stream, ...]
@@ -64,12 +70,8 @@ def split(function: Function, multibuffer: bool) -> Split:
     return Split(next(halves), next(halves), tuple(marker.streams), _depths(function, multibuffer))
 
 
-def _is_transfer(op: Op) -> bool:
-    return op.name in ("load", "store")
-
-
 def streams_inside(op: Op) -> bool:
-    return any(map(_is_transfer, op.walk()))
+    return any(inner.traits.accesses for inner in op.walk())
 
 
 def check_ops(function: Function) -> None:
@@ -83,43 +85,27 @@ def check_ops(function: Function) -> None:
             raise CompileError(
                 f"an AIE core has no {op.name}; its functions are {', '.join(OWN_MATH)}", op.loc
             )
-        if not OPS[op.name].elementwise and op.name not in _OTHER_OPS:
+        if not (op.traits.elementwise or op.traits.layout or op.traits.asks_grid or op.name in _OTHER_OPS):
             raise CompileError(f"'{op.name}' is not supported on an AIE core", op.loc)
 
 
-def _loaded_values(function: Function) -> set[Value]:
-    """Those that depend on data, which only the core ever sees."""
-    loaded: set[Value] = set()
-    size = -1
-    while size < len(loaded):
-        size = len(loaded)
-        for op in function.walk():
-            steered = not loaded.isdisjoint(op.operands[:3] if op.regions else op.operands)
-            if op.name == "load" or steered:
-                loaded.update(op.results, *(region.params for region in op.regions))
-            for sources, names in carried_slots(op):
-                loaded.update(() if loaded.isdisjoint(sources) else names)
-    return loaded
-
-
 def _check_addresses(function: Function) -> None:
-    loaded, forms, fixed = (
-        _loaded_values(function),
-        AffineForms(),
-        "the host lists every transfer before the run",
-    )
-    transfers = [op for op in function.walk() if _is_transfer(op)]
-    for op in (op for op in transfers if op.operands[0] in loaded):
+    facts, fixed = Facts(function), "the host lists every transfer before the run"
+    transfers = facts.footprint.accesses
+    loaded = depending_on(
+        function.body, (v for op in transfers for v in op.results)
+    )  # only the core sees these
+    for op in (op for op in transfers if op.pointer in loaded and op not in loaded):
         raise CompileError(f"the address of this {op.name} is data-dependent, but {fixed}", op.loc)
     for op in function.walk():
-        if op.regions and streams_inside(op) and not loaded.isdisjoint(op.operands[:3]):
+        if op.regions and streams_inside(op) and not loaded.isdisjoint(op.steering):
             raise CompileError(f"this '{op.name}' around a transfer is data-dependent, but {fixed}", op.loc)
-    origins = pointer_origins(function)
+    origins = facts.footprint.origins
     for op in transfers:
-        pointer, element = op.operands[0], op.operands[0].dtype.element_ty
-        if mask_of(op):
+        pointer, element = op.pointer, op.pointer.dtype.element_ty
+        if op.mask:
             raise CompileError(f"a FIFO moves whole tiles, so this {op.name} cannot have a mask", op.loc)
-        if view_of(op, forms).offset.index_tiles or len(origins[pointer]) != 1 or None in origins[pointer]:
+        if facts.view(op).offset.index_tiles or len(origins[pointer]) != 1 or None in origins[pointer]:
             raise CompileError(
                 f"a DMA steps evenly through one argument, but this {op.name} does not", op.loc
             )
@@ -131,18 +117,18 @@ def _check_addresses(function: Function) -> None:
 
 def _depths(function: Function, multibuffer: bool) -> dict[tuple[str, bool], int]:
     depths: dict[tuple[str, bool], int] = {}
-    origins, declared = pointer_origins(function), function.attrs.get("tiles", {})
+    origins, declared = footprint_of(function).origins, function.attrs.get("tiles", {})
 
     def visit(block: Block, stages: int) -> None:
         for op in block.ops:
             for region in op.regions:
                 visit(region, max(stages, op.attrs.get("num_stages") or 1))
-            if _is_transfer(op):
-                tile = op.result if op.name == "load" else op.operands[1]
+            if op.traits.accesses:
+                tile = op.result if op.traits.reads else op.operands[1]
                 own = (tile.op.attrs if tile.op else {}).get("depth") or declared.get(tile.name, {}).get(
                     "depth", 1
                 )
-                key = (str(next(iter(origins[op.operands[0]]))), op.name == "load")
+                key = (str(next(iter(origins[op.pointer]))), op.traits.reads)
                 depths[key] = max(depths.get(key, 1), stages, own)
 
     visit(function.body, 2 if multibuffer else 1)
@@ -154,7 +140,7 @@ class _Marker(Rewriter):
 
     def __init__(self, function: Function) -> None:
         super().__init__()
-        self.origins = pointer_origins(function)
+        self.origins = footprint_of(function).origins
         self.streams: list[Stream] = []
         self.marked_blocks = {
             function.body,
@@ -163,7 +149,7 @@ class _Marker(Rewriter):
         self.steps = 0
 
     def _mark(self) -> None:
-        self.append("print", [], prefix=f"step{self.steps}")
+        self.append("aie.step", [], function=f"step{self.steps}")
         self.steps += 1
 
     def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
@@ -172,11 +158,11 @@ class _Marker(Rewriter):
         return super().inline(block, arguments)
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if _is_transfer(op):
-            (operand,), pointer = self.origins[op.operands[0]], operands[0]
+        if op.traits.accesses:
+            (operand,), pointer = self.origins[op.pointer], operands[0]
             results = self.append(op.name, operands, stream=len(self.streams)).results
             tile = TileType(pointer.dtype.element_ty, pointer.shape)
-            self.streams.append(Stream(str(operand), op.name == "load", tile, op.loc))
+            self.streams.append(Stream(str(operand), op.traits.reads, tile, op.loc))
         else:
             results = self.copy(op, operands)
         if streams_inside(op):
@@ -186,14 +172,14 @@ class _Marker(Rewriter):
 
 class _CoreHalf(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if _is_transfer(op):
+        if op.traits.accesses:
             operands[0] = self.const(0, operands[0].dtype, operands[0].shape)
         return self.copy(op, operands)
 
 
 class _AddressHalf(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if not _is_transfer(op):
+        if not op.traits.accesses:
             return self.copy(op, operands)
-        self.append("print", operands[:1], prefix="", stream=op.attrs["stream"])
+        self.append("aie.transfer", operands[:1], stream=op.attrs["stream"])
         return [self.const(0, result.dtype, result.shape) for result in op.results]

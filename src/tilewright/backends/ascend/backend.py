@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from tilewright.analysis.footprint import footprint_of
+from tilewright.analysis.hints import idle_hints
 from tilewright.backends.ascend import host, simulator, toolchain
 from tilewright.backends.ascend.dispatch import dispatch_files
 from tilewright.backends.ascend.program import CORES, Program
@@ -16,11 +19,11 @@ from tilewright.backends.dispatch import Dispatch
 from tilewright.backends.interpreter import InterpreterExecutable
 from tilewright.errors import LaunchError
 from tilewright.ir import Function
-from tilewright.onchip.analysis import with_vendor_estimate
+from tilewright.onchip.planning import with_vendor_estimate
 from tilewright.onchip.retiling import Fitted, fit
-from tilewright.passes.addresses import accessed_parameters
 from tilewright.targets import ChipTarget
 
+_HINTS = ("num_stages", "overlap", "depth", "tag")
 _VERIFIED = (
     "never built by the vendor's compiler or run on a chip; "
     "values are checked on the simulator, and events by a hazard check"
@@ -47,12 +50,13 @@ class AscendExecutable(Executable):
         self.memory = with_vendor_estimate(fitted.planned, target, multibuffer)
         self.program = Program(fitted.planned, target)
         self.source = self.program.source()
-        self._read, self._written = accessed_parameters(self.function)
+        self._footprint = footprint_of(self.function)
+        self.notes = [*self.memory.notes, *idle_hints(self.function, target.name, _HINTS)]
         self._bf16 = "bfloat16_t" in self.source
 
     @property
     def _lacking(self) -> str:
-        if None in self._read | self._written:
+        if None in self._footprint.read | self._footprint.written:
             return "a way to follow addresses made from integers into the simulator's process"
         return _obstacle(self.target.name, self._bf16)
 
@@ -95,7 +99,7 @@ class AscendExecutable(Executable):
         return InterpreterExecutable(self.function)
 
     def launch(self, grid: Grid, arguments: Sequence[Argument]) -> None:
-        self._fitted.check_apart(arguments)
+        self._fitted.check(grid, arguments)
         if lacking := self._lacking:
             _warn_once(
                 f"{self.target.name}: no NPU is used; the IR runs on the interpreter, for want of {lacking}"
@@ -105,7 +109,7 @@ class AscendExecutable(Executable):
             _warn_once(
                 f"{self.target.name}: no NPU is used; the emitted code runs on PTO-ISA's CPU simulator"
             )
-            simulator.run(self._built(), self.program, grid, arguments, self._written)
+            simulator.run(self._built(), self.program, grid, arguments, self._footprint.written)
 
 
 class AscendBackend(Backend):
@@ -113,6 +117,9 @@ class AscendBackend(Backend):
 
     def compile(self, function: Function, options: Options) -> Executable:
         multibuffer = bool(options.get("multibuffer", False))
+        function = replace(
+            function, attrs=function.attrs | {"enable_fp_fusion": bool(options.get("enable_fp_fusion", True))}
+        )
         fitted = fit(function, self.target, multibuffer, retile=options.get("fit", True))
         return AscendExecutable(fitted, self.target, multibuffer)
 

@@ -55,8 +55,8 @@ def _rows(
         words = []
         for param, argument in zip(params, task.record.arguments):
             if isinstance(argument, Buffer):
-                home = region_of(argument, regions)
-                words.append((regions.index(home), argument.address - home.low))
+                region = region_of(argument, regions)
+                words.append((regions.index(region), argument.address - region.low))
             else:
                 words.append((-1, host.slot_bits(argument, param.dtype)))
         yield (

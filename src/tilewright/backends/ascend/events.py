@@ -21,7 +21,7 @@ from tilewright.backends.ascend.pipes import (
     usable_ids,
 )
 from tilewright.ir import Block, Op
-from tilewright.onchip.steps import Step, is_loop
+from tilewright.onchip.steps import Step
 
 Clock = dict[str, int]  # the last node of each pipe that is known to have finished
 Id = tuple[tuple[str, str], int]
@@ -64,7 +64,7 @@ def _distance(a: Touch, b: Touch, loop: Op) -> int:
         return 0
     if a.storage is None:
         return int(meet_across_iterations(a.through, b.through, loop))
-    return loop.attrs["depth"] if a.storage is b.storage and a.storage.rotor is loop else 1
+    return loop.attrs["depth"] if a.storage is b.storage and a.storage.rotating_loop is loop else 1
 
 
 def _synchronize(block: Block, loop: Op | None, arch: str) -> tuple[_Node, list[Op], list[Op]]:
@@ -76,7 +76,7 @@ def _synchronize(block: Block, loop: Op | None, arch: str) -> tuple[_Node, list[
         for touch in touches(op) if isinstance(op, Step) else ():
             node.touches[touch.unit].add(touch)
         for region in op.regions:
-            inner, *pair = _synchronize(region, op if is_loop(op) else None, arch)
+            inner, *pair = _synchronize(region, op if op.traits.loop else None, arch)
             around[op] = (pair[0], pair[1])
             _absorb(node, inner)
         if node.touches:
@@ -222,7 +222,7 @@ class _Placer:
         return then
 
     def place(self, edge: _Edge) -> None:
-        def event(name: str, id: int = 0, rotor: Op | None = None) -> Event:
+        def event(name: str, id: int = 0, rotating_loop: Op | None = None) -> Event:
             return Event(
                 name,
                 [],
@@ -231,7 +231,7 @@ class _Placer:
                 source=edge.source,
                 target=edge.target,
                 id=id,
-                rotor=rotor,
+                rotating_loop=rotating_loop,
             )
 
         first, then = self.nodes[edge.first].op, self.nodes[edge.then].op
@@ -250,9 +250,9 @@ class _Placer:
             return
         for id in ids:
             self.spans[on, id].append((low, high))
-        rotor = self.loop if edge.distance > 1 else None
-        self.after[first].append(event("set", ids[0], rotor))
-        self.before[self._waiting_place(edge)].append(event("await", ids[0], rotor))
+        rotating_loop = self.loop if edge.distance > 1 else None
+        self.after[first].append(event("set", ids[0], rotating_loop))
+        self.before[self._waiting_place(edge)].append(event("await", ids[0], rotating_loop))
         if edge.distance:
             self.prologue += [event("set", id) for id in ids]
             self.epilogue += [event("await", id) for id in ids]

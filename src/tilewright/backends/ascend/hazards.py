@@ -21,7 +21,7 @@ from tilewright.backends.ascend.pipes import (
 )
 from tilewright.errors import CompileError
 from tilewright.ir import Block, Op
-from tilewright.onchip.steps import Step, is_loop
+from tilewright.onchip.steps import Step
 
 Flag = tuple[tuple[str, str], int]
 Seen = frozenset[Any]  # the pipes that know an access to have ended, and the set flags that will tell others
@@ -31,7 +31,7 @@ class Hazard(CompileError):
     """The lowered program could go wrong on a chip."""
 
 
-class _Access(NamedTuple):
+class _Touch(NamedTuple):
     unit: str
     writes: bool
     space: str  # empty for global memory
@@ -43,7 +43,7 @@ class _Access(NamedTuple):
 
 @dataclass
 class _State:
-    open: dict[_Access, frozenset[Seen]] = field(default_factory=dict)  # one `Seen` for each kind of path
+    open: dict[_Touch, frozenset[Seen]] = field(default_factory=dict)  # one `Seen` for each kind of path
     flags: dict[Flag, str] = field(default_factory=dict)  # that are set, each with the pipe that it is for
 
     def copy(self) -> _State:
@@ -84,7 +84,7 @@ class _Checker:
             elif isinstance(op, Step):
                 self._step(op, state)
             elif op.regions and any(isinstance(inner, Event | Step) for inner in op.walk()):
-                after = self._loop(op, state) if is_loop(op) else self._branch(op, state)
+                after = self._loop(op, state) if op.traits.loop else self._branch(op, state)
                 state.open, state.flags = after.open, after.flags
 
     def _branch(self, op: Op, state: _State) -> _State:
@@ -110,7 +110,7 @@ class _Checker:
         return _relabelled(state, op, None)
 
     def _event(self, event: Event, state: _State) -> None:
-        flag = event.channel, event.id + self.copy_of.get(event.rotor, 0)
+        flag = event.channel, event.id + self.copy_of.get(event.rotating_loop, 0)
         name = f"event {flag[1]} from {_named(event.source)} to {_named(event.target)}"
         if event.name != "fence" and flag[1] not in usable_ids(event.source, event.target):
             raise Hazard(f"{name} does not exist, or is reserved", event.loc)
@@ -139,9 +139,11 @@ class _Checker:
     def _step(self, step: Step, state: _State) -> None:
         mine = []
         for unit, writes, storage, through in touches(step):
-            low = storage.offset + storage.nbytes * self.copy_of.get(storage.rotor, 0) if storage else 0
+            low = (
+                storage.offset + storage.nbytes * self.copy_of.get(storage.rotating_loop, 0) if storage else 0
+            )
             mine.append(
-                _Access(
+                _Touch(
                     unit,
                     writes,
                     storage.space if storage else "",
@@ -166,7 +168,7 @@ class _Checker:
         state.open.update(dict.fromkeys(mine, frozenset([frozenset()])))
 
 
-def _conflict(old: _Access, new: _Access) -> bool:
+def _conflict(old: _Touch, new: _Touch) -> bool:
     if old.earlier_in is not None and not meet_across_iterations(old.through, new.through, old.earlier_in):
         return False
     return (old.writes or new.writes) and old.space == new.space and old.low < new.high and new.low < old.high
@@ -174,7 +176,7 @@ def _conflict(old: _Access, new: _Access) -> bool:
 
 def _relabelled(state: _State, before: Op | None, after: Op | None) -> _State:
     """Marks accesses of global memory as those of an earlier iteration, or takes that mark off."""
-    relabelled: dict[_Access, frozenset[Seen]] = {}
+    relabelled: dict[_Touch, frozenset[Seen]] = {}
     for access, paths in state.open.items():
         if not access.space and access.earlier_in is before:
             access = access._replace(earlier_in=after)

@@ -74,7 +74,8 @@ def makefile(library: str, sources: Mapping[str, Program | None]) -> str:
 # Builds lib{library}.so with CANN's compiler. This file has not been run against a CANN install.
 ASCEND_HOME_PATH ?= /usr/local/Ascend/ascend-toolkit/latest
 PTO_ISA_INCLUDE ?= $(ASCEND_HOME_PATH)/include
-FLAGS = -std=c++17 -O2 -fPIC -I$(PTO_ISA_INCLUDE) -I$(ASCEND_HOME_PATH)/include -I$(ASCEND_HOME_PATH)/pkg_inc
+FLAGS = -std=c++17 -O2 -ffp-contract=off -fPIC
+FLAGS += -I$(PTO_ISA_INCLUDE) -I$(ASCEND_HOME_PATH)/include -I$(ASCEND_HOME_PATH)/pkg_inc
 
 lib{library}.so: {objects}
 \tbisheng --cce-fatobj-link -shared $^ -L$(ASCEND_HOME_PATH)/lib64 -lruntime -lascendcl -o $@

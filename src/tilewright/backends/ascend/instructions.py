@@ -45,8 +45,8 @@ class Instructions:
     def address(self, ref: Ref) -> str:
         storage = ref.storage.root
         terms = [str(storage.offset + (ref.at * ref.dtype.itemsize if isinstance(ref.at, int) else 0))]
-        if storage.rotor in self.copy_of:
-            terms.append(f"{self.copy_of[storage.rotor]} * {storage.nbytes}")
+        if storage.rotating_loop in self.copy_of:
+            terms.append(f"{self.copy_of[storage.rotating_loop]} * {storage.nbytes}")
         if isinstance(ref.at, Value):
             terms.append(f"{self.text_of(ref.at)} * {ref.dtype.itemsize}")
         return " + ".join(terms)

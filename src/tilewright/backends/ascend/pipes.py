@@ -49,7 +49,7 @@ class Event(Op):
     source: str = ""
     target: str = ""
     id: int = 0
-    rotor: Op | None = None  # the loop whose current copy is added to the id
+    rotating_loop: Op | None = None  # the loop whose current copy is added to the id
 
     @property
     def crosses_cores(self) -> bool:

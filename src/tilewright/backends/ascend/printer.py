@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from tilewright.backends.ascend.instructions import Instructions
 from tilewright.backends.ascend.pipes import PIPES, Event, core_of
 from tilewright.backends.c import scalars
+from tilewright.backends.c.loops import loop_header
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
 from tilewright.errors import CompileError, SourceLine
 from tilewright.ir import Block, Op, Value, constant_of, types
-from tilewright.onchip.steps import Step, needed, steps_in
+from tilewright.onchip.steps import Step, needed_steps, steps_in
 
 
 def print_core(body: Block, core: str, names: dict[Value, str]) -> str:
@@ -36,7 +37,7 @@ def _belongs(op: Op, core: str) -> bool:
 class _Printer:
     def __init__(self, body: Block, core: str, names: dict[Value, str]) -> None:
         self.code, self.texts = Writer(), dict(names)
-        self.needed = needed(body, lambda op: _belongs(op, core), through_storage=False)
+        self.needed = needed_steps(body, lambda op: _belongs(op, core), through_storage=False)
         self.copy_of: dict[Op, str] = {}
         self.instructions = Instructions(self.code, self.texts.__getitem__, self.copy_of)
         self.loc: SourceLine | None = None
@@ -89,7 +90,7 @@ class _Printer:
 
     def _event(self, event: Event) -> None:
         source, target = (f"PIPE_{PIPES[unit]}" for unit in (event.source, event.target))
-        id = f"{event.id} + {self.copy_of[event.rotor]}" if event.rotor else str(event.id)
+        id = f"{event.id} + {self.copy_of[event.rotating_loop]}" if event.rotating_loop else str(event.id)
         if event.name == "fence":
             self.code.line(f"pipe_barrier({source});")
         elif event.crosses_cores:
@@ -97,7 +98,7 @@ class _Printer:
                 f"TW_SIGNAL_CORE({source}, {id});" if event.name == "set" else f"TW_AWAIT_CORE({id});"
             )
         else:
-            id = f"event_t({id})" if event.rotor else f"EVENT_ID{id}"
+            id = f"event_t({id})" if event.rotating_loop else f"EVENT_ID{id}"
             self.code.line(f"{'set' if event.name == 'set' else 'wait'}_flag({source}, {target}, {id});")
 
     def _variables(self, op: Op, initial: Sequence[Value | None]) -> dict[int, str]:
@@ -134,22 +135,17 @@ class _Printer:
         if not op.attrs.get("programs"):
             self.instructions.has_stored |= any(step.writes for step in steps_in(op))
         with self.code.block(header):
-            self._region(op.regions[-1], variables)
+            self._region(op.body, variables)
             if copy := self.copy_of.get(op):
                 self.code.line(f"{copy} = ({copy} + 1) % {op.attrs['depth']};")
 
     def _for(self, op: Op) -> None:
-        variables, index = self._variables(op, op.operands[3:]), op.regions[0].params[0]
-        start, stop, step = (self.texts[bound] for bound in op.operands[:3])
-        known = constant_of(op.operands[2])
-        i = "program" if op.attrs.get("programs") else self.code.fresh(index.name)
-        test = f"{i} > {stop}" if known is not None and known < 0 else f"{i} < {stop}"
-        if not known and i != "program":
-            test = f"{step} > 0 && {test}"
-        # A wider counter cannot wrap past its end.
-        counter = c_type(index.dtype) if known == 1 else "int64_t"
-        self.texts[index] = i if counter == c_type(index.dtype) else f"{c_type(index.dtype)}({i})"
-        self._loop(op, f"for ({counter} {i} = {start}; {test}; {i} += {step})", variables)
+        variables = self._variables(op, op.initial)
+        bounds = [self.texts[bound] for bound in op.bounds]
+        header, self.texts[op.index] = loop_header(
+            self.code, op, bounds, "program" * op.attrs.get("programs", False)
+        )
+        self._loop(op, header, variables)
 
     def _while(self, op: Op) -> None:
         variables = self._variables(op, op.operands)

@@ -14,7 +14,7 @@ from tilewright.backends.c import scalars
 from tilewright.backends.c.scalars import c_type
 from tilewright.errors import CompileError
 from tilewright.ir import Block, Names, OpBuilder, TileType, Value, types
-from tilewright.onchip.analysis import Planned
+from tilewright.onchip.planning import Planned
 from tilewright.onchip.steps import steps_in
 from tilewright.targets import ChipTarget
 
@@ -51,8 +51,8 @@ class Program:
         builder, program = OpBuilder(Block()), Block([Value(TileType(types.i64))], body.ops)
         loop = builder.append("for", self._bounds, [program], programs=True)
         storages = {ref.storage.root for step in steps_in(body) for ref in step.refs}
-        for storage in (s for s in storages if s.copies > 1 and s.rotor is None):
-            storage.rotor, loop.attrs["depth"] = (
+        for storage in (s for s in storages if s.copies > 1 and s.rotating_loop is None):
+            storage.rotating_loop, loop.attrs["depth"] = (
                 loop,
                 min(storage.copies, loop.attrs.get("depth", storage.copies)),
             )

@@ -53,8 +53,8 @@ def run(
 
     def word(argument: Argument, dtype: Any) -> str:
         if isinstance(argument, Buffer):
-            home = region_of(argument, regions)
-            return f"@{home.start + argument.address - home.low}"
+            region = region_of(argument, regions)
+            return f"@{region.start + argument.address - region.low}"
         return str(host.slot_bits(argument, dtype))
 
     words = [word(argument, param.dtype) for param, argument in zip(program.params, arguments)]

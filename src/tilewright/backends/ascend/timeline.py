@@ -7,8 +7,8 @@ from collections import defaultdict
 from typing import Any
 
 from tilewright.backends.ascend.pipes import PIPES, Event, core_of
-from tilewright.ir import Block, Op, constant_of
-from tilewright.onchip.steps import Step, is_loop
+from tilewright.ir import Block, Op
+from tilewright.onchip.steps import Step
 
 # Cycles to start an instruction, and the bytes that a pipe then handles in each cycle.
 _COSTS = {
@@ -42,8 +42,7 @@ def _cycles(step: Step) -> int:
 def _trips(loop: Op) -> int:
     if loop.attrs.get("programs"):
         return 1
-    bounds = [constant_of(bound) for bound in loop.operands[:3]]
-    return len(range(*bounds)) if loop.name == "for" and None not in bounds and bounds[2] else _UNKNOWN_TRIPS
+    return _UNKNOWN_TRIPS if loop.trip_count is None else loop.trip_count
 
 
 class Timeline:
@@ -59,7 +58,7 @@ class Timeline:
         free = self._free
         for op in block.ops:
             if isinstance(op, Event):
-                flag = op.channel, op.id + self._copy_of.get(op.rotor, 0)
+                flag = op.channel, op.id + self._copy_of.get(op.rotating_loop, 0)
                 if op.name == "set":
                     free[flag] = free[op.source]
                 elif op.name == "await":
@@ -69,10 +68,12 @@ class Timeline:
                 free[op.unit] = start + _cycles(op)
                 tile = next((ref.storage.name for ref in op.refs), "")
                 self.slices.append((op.unit, f"{op.name} {tile}".strip(), start, free[op.unit], op))
-            elif is_loop(op):
+            elif op.traits.loop:
                 self._loop(op)
             elif op.regions:
-                self._run(max(op.regions, key=lambda arm: len(arm.ops)))
+                self._run(
+                    op.regions[0] if op.attrs.get("usual") else max(op.regions, key=lambda arm: len(arm.ops))
+                )
 
     def _loop(self, loop: Op) -> None:
         trips = _trips(loop)
@@ -80,7 +81,7 @@ class Timeline:
         before: dict[Any, int] = {}
         for trip in range(drawn):
             self._copy_of[loop], before = trip % loop.attrs.get("depth", 1), dict(self._free)
-            self._run(loop.regions[-1])
+            self._run(loop.body)
         if trips > drawn:  # the rest go at the pace of the last one
             moved = {key: time for key, time in self._free.items() if time != before.get(key, 0)}
             rest = (trips - drawn) * max(

@@ -7,15 +7,16 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tilewright.backends.ascend.downloads import install_once, run_installer, tool_folder
+from tilewright.backends.gpu.pipeline import as_written
 from tilewright.backends.gpu.printer import triton_module
 from tilewright.errors import CompileError, LaunchError
-from tilewright.ir import Function, Op, Rewriter, Value
+from tilewright.ir import Function
 
 PACKAGES = ("triton-ascend==3.2.0", "ascendnpu-ir==1.2.0", "pybind11")
 CHIPS = {"A2A3": "Ascend910B3"}
@@ -49,20 +50,8 @@ def vendor_python() -> Path:
     return install_once(_FOLDER, fill) / "bin/python"
 
 
-class _WithoutTf32(Rewriter):
-    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        return self.copy(
-            replace(op, attrs={**op.attrs, "precision": "ieee"}) if op.name == "dot" else op, operands
-        )
-
-
-def without_tf32(function: Function) -> Function:
-    """TF32 is a permission on NVIDIA's GPUs, and the vendor's compiler refuses the word."""
-    return _WithoutTf32().run(function)
-
-
 def ask_about_function(function: Function, arch: str, multibuffer: bool) -> VendorVerdict:
-    module = triton_module(without_tf32(function), libdevice="triton.language.extra.ascend")
+    module = triton_module(as_written(function, pad=False), libdevice="triton.language.extra.ascend")
     signature = {name: str(param.dtype) for name, param in zip(module.params, function.params)}
     return ask_about_source(module.text, module.kernel, signature, {}, multibuffer, arch)
 

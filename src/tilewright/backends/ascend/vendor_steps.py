@@ -4,25 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.ir import (
-    OPS,
-    Block,
-    Function,
-    Op,
-    Value,
-    carried_slots,
-    constant_of,
-    mask_of,
-    splat_source,
-    types,
-)
+from tilewright.analysis.affine import AffineForms
+from tilewright.analysis.flow import closure
+from tilewright.analysis.lanes import long_axes, origin
+from tilewright.analysis.views import View, view_of
+from tilewright.ir import Block, Function, Op, Value, constant_of, splat_source, types
 from tilewright.ir.arithmetic import is_narrow_float
-from tilewright.ir.ops import COMPARISONS
-from tilewright.onchip.broadcasts import origin
-from tilewright.onchip.steps import Ref, Step, Storage, keep_only, matrix_shape, needed
+from tilewright.onchip.steps import Ref, Step, Storage, keep_only, matrix_shape, needed_steps
 from tilewright.onchip.tracing import Tracer
-from tilewright.passes.addresses import View, view_of
-from tilewright.passes.affine import AffineForms, long_axes
 from tilewright.targets import ChipTarget
 
 # Tiles of the operand's size that an expansion keeps live beside it.
@@ -45,7 +34,7 @@ def vendor_steps(function: Function, target: ChipTarget) -> Block:
     tracer = _VendorTracer(function, target)
     tracer.trace(function.body)
     body = Block(ops=[*tracer.constants, *tracer.block.ops])
-    alive = needed(body, lambda op: isinstance(op, Step) and op.dst is None, through_storage=True)
+    alive = needed_steps(body, lambda op: isinstance(op, Step) and op.dst is None, through_storage=True)
     keep_only(body, alive.__contains__)
     return body
 
@@ -83,7 +72,7 @@ class _VendorTracer(Tracer):
         self.filled = {key: ref for key, ref in self.filled.items() if key[0] != depth}
         self.blocks.pop()
 
-    def _home(self, values: Sequence[Value]) -> int:
+    def _hoisted_depth(self, values: Sequence[Value]) -> int:
         """How far out of its loops an op on these values is hoisted."""
         depth, bound = len(self.blocks), max((self.depth_of.get(v, 0) for v in values), default=0)
         while depth > bound and self.blocks[depth - 1][1]:
@@ -94,19 +83,19 @@ class _VendorTracer(Tracer):
         return self.blocks[depth][0] if depth < len(self.blocks) else self.block
 
     def visit(self, op: Op) -> None:
-        movable = not (OPS[op.name].reads or OPS[op.name].writes)
-        depth, here = self._home(op.operands) if movable else len(self.blocks), self.block
+        movable = not op.traits.accesses
+        depth, here = self._hoisted_depth(op.operands) if movable else len(self.blocks), self.block
         self.depth_of.update(dict.fromkeys(op.results, depth))
         if all(v.type.size == 1 for v in (*op.operands, *op.results)):
             return
         self.block = self._block_at(depth)
         if not movable:
             self._access(op)
-        elif op.name in ("broadcast", "reshape", "hint", "bitcast", "addptr"):
+        elif op.name in ("broadcast", "reshape", "hint", "bitcast", "addptr", "view", "view_mask"):
             pass  # no instruction, unless a user needs the whole tile
         elif op.name == "add" and op.result in self.in_cube:
             pass
-        elif OPS[op.name].elementwise:
+        elif op.traits.elementwise:
             self.refs[op.result] = self._elementwise(op)
         else:
             self._other(op)
@@ -130,7 +119,7 @@ class _VendorTracer(Tracer):
     def _filled(self, scalar: Value, like: Value) -> Ref:
         """A scalar as a whole tile."""
         number = constant_of(scalar)
-        depth = self._home([scalar]) if number is None else 0
+        depth = self._hoisted_depth([scalar]) if number is None else 0
         key = (scalar if number is None else number, like.type)
         for level in range(len(self.blocks) + 1):
             if (level, *key) in self.filled:
@@ -152,6 +141,8 @@ class _VendorTracer(Tracer):
             return self.refs[value]
         if scalar := splat_source(value):
             return self._filled(scalar, value)
+        if value.made_by("view_mask"):
+            return self._apply(value, 1)
         if value.dtype.is_ptr() or value.type.size == 1:
             return self._apply(value, 64)
         source = self.ref(origin(value)[0] if value.op is None else value.op.operands[0])
@@ -177,7 +168,7 @@ class _VendorTracer(Tracer):
         bits = 32 if dtype is types.bf16 else dtype.bits
         if op.name == "cast":
             return self._cast(first, result)
-        if op.name in COMPARISONS:
+        if op.traits.compares:
             return self._compare(op)
         if op.name == "select":
             arms = [self.ref(x) for x in op.operands[1:] if not splat_source(x)]
@@ -198,7 +189,7 @@ class _VendorTracer(Tracer):
         if dtype is types.bf16:
             refs = [self._as_float32(result, ref) for ref in refs]
         if op.name == "rem":  # a select patches division by zero
-            outer, self.block = self.block, self._block_at(self._home(op.operands[1:]))
+            outer, self.block = self.block, self._block_at(self._hoisted_depth(op.operands[1:]))
             divisor = self.ref(op.operands[1])
             by_zero = self._wide_mask(result, divisor) if bits == 64 else None
             self.block, rest = outer, self._like(result, bits)
@@ -222,7 +213,7 @@ class _VendorTracer(Tracer):
         """Outside loops, a scalar that an instruction cannot take is spread right before it."""
         return (
             self.ref(x)
-            if self._home([]) < len(self.blocks)
+            if self._hoisted_depth([]) < len(self.blocks)
             else self._apply(x, x.dtype.bits, name="(scalar as a tile)")
         )
 
@@ -280,7 +271,7 @@ class _VendorTracer(Tracer):
                 )
             return
         refs, scratch = [self.ref(x) for x in op.operands if x.type.size > 1], 0
-        if op.name.startswith("reduce") and (searched := _searched_tile(op)):  # a second run looks for NaN
+        if op.traits.reduces and (searched := _searched_tile(op)):  # a second run looks for NaN
             whole = self.ref(searched)
             refs = [whole, self._apply(searched, searched.dtype.bits, whole, in_place=False)]
         elif op.name == "reduce":
@@ -301,16 +292,14 @@ class _VendorTracer(Tracer):
         return whole if op.attrs["axis"] != long_axes(x.shape)[-1] else whole // 2 if cols > 32 else 0
 
     def _access(self, op: Op) -> None:
-        view, mask = view_of(op, self.forms), mask_of(op)
+        view, mask = view_of(op, self.forms), op.mask
         tiles = [
             self.ref(lanes.tile)
             for lanes in view.offset.index_tiles
             if lanes.tile and self._is_read(lanes.tile)
         ]
         indirect = bool(view.offset.index_tiles)
-        by_select = mask is not None and (
-            (bool(view.residue) and not _is_uniform(view)) or (indirect and op.name == "load")
-        )
+        by_select = mask is not None and (_needs_select(view) or (indirect and op.name == "load"))
         if op.name == "load":
             self.refs[op.result] = self._load(op.result, view, tiles, indirect)
             if by_select and mask:
@@ -341,14 +330,8 @@ class _VendorTracer(Tracer):
 
     def _is_read(self, index: Value) -> bool:
         """A scalar loop works out again what comes from indices alone."""
-        pending, seen = [index], set()
-        while pending:
-            op = pending.pop().op
-            if op is None or op.name == "load" or op.regions:
-                return True
-            pending += [x for x in op.operands if x.type.size > 1 and x not in seen]
-            seen.update(op.operands)
-        return False
+        made_from = closure([index], lambda v: (x for x in v.op.operands if x.type.size > 1) if v.op else ())
+        return any(v.op is None or v.op.name == "load" or v.op.regions for v in made_from)
 
     def _strided_bytes(self, view: View, value: Value) -> int:
         """What an element takes when its neighbours are not adjacent, as each then has a block of its own."""
@@ -391,7 +374,7 @@ def _accumulators(function: Function) -> set[Value]:
     """The sums of products that a loop keeps in the cube core."""
     found: set[Value] = set()
     for loop in (op for op in function.walk() if op.name == "for"):
-        for (_, last), names in carried_slots(loop):
+        for (_, last), names in loop.slots:
             terms = last.op.operands if last.op and last.op.name in ("add", "dot") else []
             products = [x for x in (last, *terms) if x.made_by("dot")]
             if products and names[1] in terms:
@@ -399,5 +382,7 @@ def _accumulators(function: Function) -> set[Value]:
     return found
 
 
-def _is_uniform(view: View) -> bool:
-    return not any(condition.axes for condition in view.residue)
+def _needs_select(view: View) -> bool:
+    """Its transfers take upper bounds and a block pointer's, and conditions that hold for all lanes or none."""
+    rest = [c for c in view.conditions if not c.value.made_by("view_mask")]
+    return any(c.axes and not any(c.upper(axis) for axis in range(len(view.shape))) for c in rest)

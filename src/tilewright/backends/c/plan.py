@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from tilewright.ir import OPS, Block, Function, Op, Value, constant_of
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.lanes import regroups
+from tilewright.ir import Block, Op, Value
 from tilewright.ir.ops import BINARY_MATH, UNARY_MATH
-from tilewright.passes.affine import axis_mapping
 
 _COSTS = dict.fromkeys([*UNARY_MATH, *BINARY_MATH], 12) | {"div": 5, "quot": 6, "rem": 6, "umulhi": 6}
 _WORTH_SHARING = 5  # between loops
@@ -30,57 +30,43 @@ class Sink:
 def can_be_lazy(op: Op) -> bool:
     if not op.results or not op.results[0].shape:
         return False
-    if op.name == "reshape":
-        return axis_mapping(op) is not None
-    return OPS[op.name].elementwise or op.name in ("arange", "broadcast", "permute", "split")
+    return op.traits.elementwise or (op.traits.layout and not regroups(op)) or op.name in ("arange", "split")
 
 
 def _own_cost(op: Op) -> int:
     """Index arithmetic is free: an access evaluates it once a row, not once a lane."""
-    is_float = OPS[op.name].elementwise and any(v.dtype.is_floating() for v in (op.operands[-1], op.result))
+    is_float = op.traits.elementwise and any(v.dtype.is_floating() for v in (op.operands[-1], op.result))
     return _COSTS.get(op.name, int(is_float))
 
 
-class Plan:
-    def __init__(self, function: Function) -> None:
-        self.start: dict[Op, int] = {}
-        self.end: dict[Op | Block, int] = {}
+class TilePlan:
+    def __init__(self, facts: Facts, always_lazy: Collection[Op] = ()) -> None:
+        self.start, self.end, self._loops = facts.order.start, facts.order.end, facts.order.loops
         self.lazy: set[Op] = set()
         self.sinks: dict[Value, set[Sink]] = {}
-        self._loops: dict[Op | Block | Value, tuple[Op, ...]] = {}
+        self._always_lazy = always_lazy
         self._cost: dict[Value, int] = {}
-        self._depth: dict[Value, int] = {}
         self._stretched: set[Value] = set()
-        self._clock = 0
-        self._number(function.body, ())
-        self._decide(function.body)
+        self._weigh(filter(can_be_lazy, self.start))
+        self._decide(facts.function.body)
 
-    def _number(self, block: Block, loops: tuple[Op, ...]) -> None:
-        self._loops |= dict.fromkeys([block, *block.params], loops)
-        for op in block.ops:
-            self._clock += 1
-            self.start[op] = self._clock
-            self._loops |= dict.fromkeys([op, *op.results], loops)
-            for region in op.regions:
-                self._number(region, loops if op.name == "if" else (*loops, op))
-            self.end[op] = self._clock
-            if can_be_lazy(op):
-                depth = 1 + max((self._depth.get(v, 0) for v in op.operands), default=0)
-                cost = min(_own_cost(op) + sum(self._cost.get(v, 0) for v in op.operands), 100)
-                if depth < _MAX_DEPTH or op.name == "split":
-                    self._depth |= dict.fromkeys(op.results, depth)
-                    self._cost |= dict.fromkeys(op.results, cost)
-        self._clock += 1
-        self.end[block] = self._clock
+    def _weigh(self, ops: Iterable[Op]) -> None:
+        depths: dict[Value, int] = {}
+        for op in ops:
+            depth = 1 + max((depths.get(v, 0) for v in op.operands), default=0)
+            cost = min(_own_cost(op) + sum(self._cost.get(v, 0) for v in op.operands), 100)
+            if depth < _MAX_DEPTH or op.name == "split":
+                depths |= dict.fromkeys(op.results, depth)
+                self._cost |= dict.fromkeys(op.results, cost)
 
     def _decide(self, block: Block) -> None:
         """Goes backwards, so that the last of several shared values is the one that is kept."""
         for slot, value in enumerate(block.yields):
-            self.sinks.setdefault(value, set()).add(Sink((block, slot), self.end[block], self._loops[block]))
+            self.sinks.setdefault(value, set()).add(Sink((block, slot), self.end[block], self._loops(block)))
         for op in reversed(block.ops):
             for region in op.regions:
                 self._decide(region)
-            sinks = {Sink(op, self.start[op], self._loops[op])}
+            sinks = {Sink(op, self.start[op], self._loops(op))}
             if op.results and op.results[0] in self._cost and not self._worth_keeping(op):
                 self.lazy.add(op)
                 sinks = set().union(*(self.sinks.get(result, ()) for result in op.results))
@@ -91,17 +77,17 @@ class Plan:
                     self.sinks.setdefault(operand, set()).update(sinks)
 
     def _worth_keeping(self, op: Op) -> bool:
-        if not _own_cost(op):
+        if not _own_cost(op) or op in self._always_lazy:
             return False
         cost, sinks = self._cost[op.result], self.sinks.get(op.result, set())
-        repeated = op.result in self._stretched or any(len(s.loops) > len(self._loops[op]) for s in sinks)
+        repeated = op.result in self._stretched or any(len(s.loops) > len(self._loops(op)) for s in sinks)
         if op.name == "cast" and op.result.dtype.bits > op.operands[0].dtype.bits:
             cost -= 1  # reading the narrow form again is as cheap as reading a copy
         return (repeated and cost >= _WORTH_HOISTING) or (len(sinks) > 1 and cost >= _WORTH_SHARING)
 
     def last_use(self, value: Value) -> int:
         """A use in a loop that began after the value was made lasts to that loop's end."""
-        depth = len(self._loops[value])
+        depth = len(self._loops(value))
         uses = (
             self.end[s.loops[depth]] if len(s.loops) > depth else s.position
             for s in self.sinks.get(value, ())
@@ -112,7 +98,7 @@ class Plan:
         """The op that may write a yielded tile straight to where it is going."""
         value = block.yields[slot]
         op = value.op
-        if op is None or op in self.lazy or not (op.name == "dot" or OPS[op.name].elementwise):
+        if op is None or op in self.lazy or not (op.name == "dot" or op.traits.elementwise):
             return None
         return op if block.yields.count(value) == 1 and op in block.ops else None
 
@@ -137,7 +123,7 @@ class Plan:
                 seen.add(item)
                 yield item
                 if value.op in self.lazy:
-                    roots += [(v, aligned and OPS[value.op.name].elementwise) for v in value.op.operands]
+                    roots += [(v, aligned and value.op.traits.elementwise) for v in value.op.operands]
 
 
 def estimate_nanoseconds(block: Block, lanes: int) -> float:
@@ -146,9 +132,8 @@ def estimate_nanoseconds(block: Block, lanes: int) -> float:
     for op in block.ops:
         size = max((v.type.size for v in (*op.operands, *op.results)), default=1)
         if op.regions:
-            bounds: list[Any] = [constant_of(v) for v in op.operands[:3]] if op.name == "for" else [None]
-            trips = _ASSUMED_TRIPS if None in bounds or not bounds[2] else len(range(*bounds))
-            repeats = {"if": 1, "for": trips, "while": trips}.get(op.name, size)
+            trips = _ASSUMED_TRIPS if op.trip_count is None else op.trip_count
+            repeats = trips if op.traits.loop else 1 if op.traits.control else size
             total += repeats * max(estimate_nanoseconds(region, lanes) for region in op.regions)
         elif op.name == "dot":
             total += op.result.type.size * op.operands[0].shape[-1] / lanes * _NANOSECONDS_PER_STEP

@@ -52,9 +52,11 @@ class Writer:
         self.scopes[-1].lines += [f"{header} {{".lstrip(), *(f"    {line}" for line in lines), "}"]
 
     @contextmanager
-    def loop(self, hint: str, stop: int | str, step: int = 1, unroll_below: int = 0) -> Iterator[str]:
+    def loop(
+        self, hint: str, stop: int | str, step: int = 1, unroll_below: int = 0, start: int | str = 0
+    ) -> Iterator[str]:
         i = self.fresh(hint)
-        with self.block(f"for (int64_t {i} = 0; {i} < {stop}; {i} += {step})", unroll_below):
+        with self.block(f"for (int64_t {i} = {start}; {i} < {stop}; {i} += {step})", unroll_below):
             yield i
 
     @property

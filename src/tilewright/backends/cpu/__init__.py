@@ -9,13 +9,14 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
+from tilewright.analysis.hints import idle_hints
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, NativeEntry, Options
 from tilewright.backends.c.plan import estimate_nanoseconds
-from tilewright.backends.c.prepare import prepare
 from tilewright.backends.c.scalars import header_text, with_headers
 from tilewright.backends.cpu import threads
-from tilewright.backends.cpu.emitter import HEADERS, generate
+from tilewright.backends.cpu.emitter import HEADERS
 from tilewright.backends.cpu.isa import Isa, chosen_isa
+from tilewright.backends.cpu.pipeline import to_c
 from tilewright.buffers import Buffer
 from tilewright.errors import Error, LaunchError
 from tilewright.ir import Function
@@ -39,10 +40,14 @@ _SLOT_FORMATS = {"float": "d", "uint": "Q"}
 class CpuExecutable(Executable):
     runs_on = "hardware"
 
-    def __init__(self, function: Function, isa: Isa, fuse: bool) -> None:
-        self.function = prepare(function, fuse)
-        generated = generate(self.function, isa)
-        self.source, self.arena_bytes = generated.source, generated.arena_bytes
+    def __init__(self, function: Function, isa: Isa, options: Options) -> None:
+        generated = to_c(function, isa, options)
+        self.function, self.source, self.arena_bytes = (
+            generated.function,
+            generated.source,
+            generated.arena_bytes,
+        )
+        self.notes = [*generated.notes, *idle_hints(function, "cpu", ())]
         self.cost = estimate_nanoseconds(self.function.body, isa.lanes)
         self.flags = [*_FLAGS, *isa.flags, *shlex.split(os.environ.get("TILEWRIGHT_CFLAGS", ""))]
         self.body = _address(load_library(with_headers(self.source, _FOLDER), self.flags).body)
@@ -78,7 +83,7 @@ def _address(function: ctypes._CFuncPtr) -> int:  # type: ignore[name-defined]
 
 class CpuBackend(Backend):
     def compile(self, function: Function, options: Options) -> Executable:
-        return CpuExecutable(function, chosen_isa(), bool(options.get("enable_fp_fusion", True)))
+        return CpuExecutable(function, chosen_isa(), options)
 
     def availability(self) -> Availability:
         try:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright.analysis.facts import Facts
 from tilewright.backends.c import scalars
-from tilewright.backends.c.plan import Plan
+from tilewright.backends.c.loops import loop_header
+from tilewright.backends.c.plan import TilePlan
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
-from tilewright.backends.cpu.accesses import Accesses
+from tilewright.backends.cpu.accesses import Accesses, ops_of_runs
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.products import Product
 from tilewright.backends.cpu.reductions import reduce
@@ -17,20 +19,24 @@ from tilewright.backends.cpu.serial import Serial
 from tilewright.backends.cpu.storage import ZERO, Dense, dense_strides, last_long_axis
 from tilewright.backends.cpu.tiles import Tiles, scalar_expression
 from tilewright.errors import SourceLine
-from tilewright.ir import OPS, Block, Function, Op, Value, constant_of, types
+from tilewright.ir import Block, Function, Op, Value, types
+from tilewright.notes import Note
 
-HEADERS = ("scalars.h", "vectors.h", "functions.h", "transfers.h")
+HEADERS = ("scalars.h", "vectors.h", "functions.h", "transfers.h", "runs.h")
+_LANE_BY_LANE = ("atomic", "atomic_cas", "scan", "scan_with", "reduce_with", "gather", "histogram", "sort")
 _SIGNATURE = (
     "void body(const int64_t *slots, const int32_t grid[3], int64_t first, int64_t last, char *arena)"
 )
 
-Home = Dense | str  # of a value that control flow carries: memory for a tile, a variable for a scalar
+Location = Dense | str  # of a value that control flow carries: memory for a tile, a variable for a scalar
 
 
 @dataclass(frozen=True)
 class Generated:
+    function: Function
     source: str
     arena_bytes: int
+    notes: list[Note]
 
 
 def generate(function: Function, isa: Isa) -> Generated:
@@ -42,13 +48,19 @@ def generate(function: Function, isa: Isa) -> Generated:
         f"#define USE_{isa.name.upper()}",
         *(f'#include "{h}"' for h in HEADERS),
     ]
-    return Generated("\n".join([*preamble, "", *slots, "", emitter.code.text]), arena_bytes)
+    return Generated(
+        function,
+        "\n".join([*preamble, "", *slots, "", emitter.code.text]),
+        arena_bytes,
+        list(emitter.tiles.notes),
+    )
 
 
 class _Emitter:
     def __init__(self, function: Function, isa: Isa) -> None:
-        self.function, self.code, self.plan = function, Writer(), Plan(function)
-        self.tiles = Tiles(self.code, self.plan, isa)
+        facts = Facts(function)
+        self.function, self.code, self.plan = function, Writer(), TilePlan(facts, ops_of_runs(facts))
+        self.tiles = Tiles(self.code, facts, self.plan, isa)
         self.accesses, self.serial = Accesses(self.tiles), Serial(self.tiles, self._call)
         self.destinations: dict[Value, Dense] = {}  # of the tiles that are computed where they are yielded to
         self.last_line: SourceLine | None = None
@@ -93,6 +105,8 @@ class _Emitter:
         return [self.tiles.scalars[value] for value in block.yields]
 
     def _op(self, op: Op) -> None:
+        if op.name in _LANE_BY_LANE and op.operands[0].type.size > 1:
+            self.tiles.note(op, f"{op.name.removesuffix('_with')} has no vector form")
         match op.name:
             case "const":
                 self.tiles.scalars[op.result] = scalars.literal(op.attrs["value"], op.result.dtype)
@@ -115,7 +129,7 @@ class _Emitter:
                 getattr(self, f"_{op.name}")(op)
             case _ if op.results[0].shape:
                 self._keep(op)
-            case _ if OPS[op.name].elementwise:
+            case _ if op.traits.elementwise:
                 self._name(op.result, scalar_expression(op, [self.tiles.scalars[v] for v in op.operands]))
             case _:  # a tile of one or two lanes becomes scalars
                 for result in op.results:
@@ -125,85 +139,88 @@ class _Emitter:
 
     def _keep(self, op: Op) -> None:
         tiles, result = self.tiles, op.result
-        home = self.destinations.get(result) or tiles.allocate(
+        location = self.destinations.get(result) or tiles.allocate(
             result.type, result.name, self.plan.last_use(result)
         )
         if op.name == "dot":
-            Product(tiles, op, home).emit()
+            Product(tiles, op, location).emit()
         elif op.name == "reshape" and op.operands[0].shape:
             source = op.operands[0]
             tiles.fill(
-                Dense(home.pointer, source.type, dense_strides(source.shape, last_long_axis(source.shape))),
+                Dense(
+                    location.pointer, source.type, dense_strides(source.shape, last_long_axis(source.shape))
+                ),
                 source,
             )
         else:
-            tiles.fill(home, result)
-        tiles.storage[result] = home
+            tiles.fill(location, result)
+        tiles.storage[result] = location
 
     def _join(self, op: Op) -> None:
-        home = self.tiles.allocate(op.result.type, op.result.name, self.plan.last_use(op.result))
+        location = self.tiles.allocate(op.result.type, op.result.name, self.plan.last_use(op.result))
         for half, source in enumerate(op.operands):
             if source.shape:
-                self.tiles.fill(Dense(f"({home.pointer} + {half})", source.type, home.strides[:-1]), source)
+                self.tiles.fill(
+                    Dense(f"({location.pointer} + {half})", source.type, location.strides[:-1]), source
+                )
             else:
-                self.code.line(f"{home.pointer}[{half}] = {self.tiles.scalars[source]};")
-        self.tiles.storage[op.result] = home
+                self.code.line(f"{location.pointer}[{half}] = {self.tiles.scalars[source]};")
+        self.tiles.storage[op.result] = location
 
-    def _home(self, op: Op, result: Value) -> Home:
+    def _new_location(self, op: Op, result: Value) -> Location:
         if not result.shape:
             return self.code.declare(c_type(result.dtype), result.name)
         return self.tiles.allocate(
             result.type, result.name, max(self.plan.end[op], self.plan.last_use(result))
         )
 
-    def _bind(self, values: Sequence[Value], homes: Sequence[Home]) -> None:
-        for value, home in zip(values, homes, strict=True):
-            if isinstance(home, Dense):
-                self.tiles.storage[value] = home
+    def _bind(self, values: Sequence[Value], locations: Sequence[Location]) -> None:
+        for value, location in zip(values, locations, strict=True):
+            if isinstance(location, Dense):
+                self.tiles.storage[value] = location
             else:
-                self.tiles.scalars[value] = home
+                self.tiles.scalars[value] = location
 
-    def _assign(self, homes: Sequence[Home], values: Sequence[Value]) -> None:
+    def _assign(self, locations: Sequence[Location], values: Sequence[Value]) -> None:
         """All at once: a scalar that is yielded may be another slot's variable, and lazy tiles read them."""
-        for home, value in zip(homes, values, strict=True):
-            if isinstance(home, Dense):
-                self.tiles.fill(home, value)
-        pairs = [(home, value) for home, value in zip(homes, values) if isinstance(home, str)]
+        for location, value in zip(locations, values, strict=True):
+            if isinstance(location, Dense):
+                self.tiles.fill(location, value)
+        pairs = [(location, value) for location, value in zip(locations, values) if isinstance(location, str)]
         copies = [self.code.declare(c_type(v.dtype), "next", self.tiles.scalars[v]) for _, v in pairs]
-        for (home, _), copy in zip(pairs, copies):
-            self.code.line(f"{home} = {copy};")
+        for (location, _), copy in zip(pairs, copies):
+            self.code.line(f"{location} = {copy};")
 
-    def _run_into(self, block: Block, homes: Sequence[Home]) -> None:
-        for slot, home in enumerate(homes):
-            if isinstance(home, Dense) and self.plan.producer(block, slot):
-                self.destinations[block.yields[slot]] = home
+    def _run_into(self, block: Block, locations: Sequence[Location]) -> None:
+        for slot, location in enumerate(locations):
+            if isinstance(location, Dense) and self.plan.producer(block, slot):
+                self.destinations[block.yields[slot]] = location
         self._block(block)
-        self._assign(homes, block.yields)
+        self._assign(locations, block.yields)
 
     def _if(self, op: Op) -> None:
-        homes = [self._home(op, result) for result in op.results]
+        locations = [self._new_location(op, result) for result in op.results]
         for header, arm in zip((f"if ({self.tiles.scalars[op.operands[0]]})", "else"), op.regions):
             with self.code.block(header):
-                self._run_into(arm, homes)
-        self._bind(op.results, homes)
+                self._run_into(arm, locations)
+        self._bind(op.results, locations)
 
-    def _enter_loop(self, op: Op) -> tuple[list[Home], list[Home]]:
+    def _enter_loop(self, op: Op) -> tuple[list[Location], list[Location]]:
         """Where an iteration finds the carried values, and where it puts the next ones."""
-        body, first = op.regions[-1], len(op.operands) - len(op.results)
-        params = body.params[len(body.params) - len(op.results) :]
-        current = [self._home(op, result) for result in op.results]
+        body, params = op.body, op.carried
+        current = [self._new_location(op, result) for result in op.results]
         following = [
-            home
+            location
             if not param.shape or self.plan.updates_in_place(body, slot, param)
-            else self._home(op, result)
-            for slot, (home, param, result) in enumerate(zip(current, params, op.results))
+            else self._new_location(op, result)
+            for slot, (location, param, result) in enumerate(zip(current, params, op.results))
         ]
-        self._assign(current, op.operands[first:])
+        self._assign(current, op.initial)
         self._bind(params, current)
         self._bind(op.results, current)
         return current, following
 
-    def _iterate(self, body: Block, current: Sequence[Home], following: Sequence[Home]) -> None:
+    def _iterate(self, body: Block, current: Sequence[Location], following: Sequence[Location]) -> None:
         self._run_into(body, following)
         for a, b in zip(current, following):
             if isinstance(a, Dense) and isinstance(b, Dense) and a is not b:
@@ -212,19 +229,12 @@ class _Emitter:
                 )
 
     def _for(self, op: Op) -> None:
-        (body,), code, dtype = op.regions, self.code, op.operands[0].dtype
         current, following = self._enter_loop(op)
-        start, stop, step = (self.tiles.scalars[bound] for bound in op.operands[:3])
-        down = (constant_of(op.operands[2]) or 0) < 0
-        low, high, stride = (stop, start, f"-(uint64_t){step}") if down else (start, stop, step)
-        # Counting the distance covered cannot overflow, as the index would just short of its type's end.
-        runs = f"{low} < {high}" + f" && {step} > 0" * (not down)
-        span = code.declare("uint64_t", "span", f"{runs} ? (uint64_t){high} - (uint64_t){low} : 0")
-        done = code.fresh("done")
-        advance = f"{done} = {span} - {done} > (uint64_t){stride} ? {done} + {stride} : {span}"
-        with code.block(f"for (uint64_t {done} = 0; {done} < {span}; {advance})"):
-            self._name(body.params[0], f"({c_type(dtype)})({start} {'-' if down else '+'} {done})")
-            self._iterate(body, current, following)
+        header, self.tiles.scalars[op.index] = loop_header(
+            self.code, op, [self.tiles.scalars[v] for v in op.bounds]
+        )
+        with self.code.block(header):
+            self._iterate(op.body, current, following)
 
     def _while(self, op: Op) -> None:
         test, body = op.regions

@@ -62,16 +62,14 @@ def combine(name: str, dtype: ScalarType, a: str, total: str) -> str:
     return select(dtype, compare("gt" if name == "max" else "lt", dtype, a, total), a, total)
 
 
-def expression(op: Op, operands: Sequence[str]) -> str:
-    """`operands` are the names of vectors."""
-    if whole := _whole(op, operands):
-        return whole
+def lane_by_lane(op: Op, operands: Sequence[str]) -> str:
     lanes = [f"({x}[l] != 0)" if v.dtype.is_bool() else f"{x}[l]" for x, v in zip(operands, op.operands)]
     sign = "-" * op.result.dtype.is_bool()
     return f"LANEWISE({vector_type(op.result.dtype)}, W, {sign}{scalars.expression(op, lanes)})"
 
 
-def _whole(op: Op, operands: Sequence[str]) -> str | None:
+def whole(op: Op, operands: Sequence[str]) -> str | None:
+    """`operands` are the names of vectors."""
     name, dtype, a, b = op.name, op.operands[0].dtype, operands[0], operands[-1]
     if name in INFIX:
         return f"({a} {INFIX[name]} {b})"

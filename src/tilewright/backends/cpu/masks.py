@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tilewright.analysis.masks import Condition, conditions_of
 from tilewright.backends.cpu.storage import ZERO, Index, Position, moved_to
 from tilewright.backends.cpu.tiles import Tiles
 from tilewright.ir import Value
-from tilewright.passes.addresses import Condition, conditions_of
 
 _WORTH_TWO_LOOPS = 256  # lanes
 
 
 def scalar_at(tiles: Tiles, value: Value, condition: Condition, position: Position) -> str:
     """The condition, or one of its sides, at a position of the mask."""
-    axes = condition.axes
-    return tiles.scalar(value, [position[axes[a]] if a in axes else ZERO for a in range(len(value.shape))])
+    return tiles.scalar(value, condition.position(position, ZERO))
 
 
 def is_monotonic(condition: Condition, axis: int) -> bool:
@@ -31,7 +30,7 @@ def holds_up_to(tiles: Tiles, condition: Condition, row: Position, axis: int, la
     own_axis = next(own for own, theirs in condition.axes.items() if theirs == axis)
     for side in condition.value.op.operands:
         first, final = (scalar_at(tiles, side, condition, end) for end in ends)
-        stride = tiles.forms[side].constant_stride(own_axis)
+        stride = tiles.facts.forms[side].constant_stride(own_axis)
         tests.append(
             "0"
             if stride is None or abs(stride) >> 31
@@ -44,7 +43,7 @@ def with_and_without_masks(tiles: Tiles, value: Value, row: Position, axis: int)
     """Yields once, or in both arms of a test that every `select` in this row takes its first choice."""
     tests, masks = [], set()
     for mask in _selecting_masks(tiles, value) if value.shape[axis] >= _WORTH_TWO_LOOPS else ():
-        conditions = conditions_of(mask, tiles.forms)
+        conditions = conditions_of(mask, tiles.facts.forms)
         if all(is_monotonic(c, axis) or not c.varies_along(axis) for c in conditions):
             masks.add(mask)
             last = Index(str(value.shape[axis] - 1))

@@ -16,14 +16,14 @@ class Serial:
     def __init__(self, tiles: Tiles, call: Callable[[Block, Sequence[str]], list[str]]) -> None:
         self.tiles, self.code, self.call = tiles, tiles.code, call
 
-    def _home(self, value: Value, last: int = 0) -> Dense:
+    def _new_location(self, value: Value, last: int = 0) -> Dense:
         """Memory for a result; a scalar's is its variable."""
         if not value.shape:
             self.tiles.scalars[value] = self.code.declare(c_type(value.dtype), value.name)
             return Dense(f"&{self.tiles.scalars[value]}", value.type, ())
-        home = self.tiles.allocate(value.type, value.name, max(last, self.tiles.plan.last_use(value)))
-        self.tiles.storage[value] = home
-        return home
+        location = self.tiles.allocate(value.type, value.name, max(last, self.tiles.plan.last_use(value)))
+        self.tiles.storage[value] = location
+        return location
 
     def _dense(self, value: Value) -> Dense:
         if value.shape:
@@ -37,7 +37,7 @@ class Serial:
         inputs = [tiles.allocate(x.type, x.name, end) for x in op.operands]
         for copy, x in zip(inputs, op.operands):
             tiles.fill(copy, x)
-        outputs = [self._home(result, end) for result in op.results]
+        outputs = [self._new_location(result, end) for result in op.results]
         with tiles.each(op.operands[0].shape, but=axis) as row, code.block():
             totals = [code.declare(c_type(x.type.element), "total", f"*{x.address(row)}") for x in inputs]
             with code.loop("j", op.operands[0].shape[axis]) as j:
@@ -52,7 +52,7 @@ class Serial:
                         merged = [scalars.arithmetic(op.attrs["kind"], op.result.dtype, totals + given)]
                     merged = [code.declare(c_type(x.dtype), "merged", m) for x, m in zip(op.operands, merged)]
                     code.line(" ".join(f"{total} = {m};" for total, m in zip(totals, merged)))
-                place = [*row[:axis], *row[axis + 1 :]] if op.name == "reduce_with" else here
+                place = [*row[:axis], *row[axis + 1 :]] if op.traits.reduces else here
                 code.line(
                     " ".join(f"*{out.address(place)} = {total};" for out, total in zip(outputs, totals))
                 )
@@ -61,7 +61,7 @@ class Serial:
         source, indices, out = (
             self.tiles.dense(op.operands[0]),
             self.tiles.dense(op.operands[1]),
-            self._home(op.result),
+            self._new_location(op.result),
         )
         last = source.type.shape[op.attrs["axis"]] - 1
         with self.tiles.each(op.result.shape) as position:
@@ -72,7 +72,7 @@ class Serial:
             self.code.line(f"*{out.address(position)} = *{source.address(clamped)};")
 
     def histogram(self, op: Op) -> None:
-        source, out = self.tiles.dense(op.operands[0]), self._home(op.result)
+        source, out = self.tiles.dense(op.operands[0]), self._new_location(op.result)
         self.code.line(f"__builtin_memset({out.pointer}, 0, {op.result.type.nbytes});")
         with self.tiles.each(source.type.shape) as position:
             bin = f"*{source.address(position)}"
@@ -80,7 +80,7 @@ class Serial:
 
     def sort(self, op: Op) -> None:
         """Shell's sort, with NaN above everything."""
-        out, code, axis = self._home(op.result), self.code, len(op.result.shape) - 1
+        out, code, axis = self._new_location(op.result), self.code, len(op.result.shape) - 1
         self.tiles.fill(out, op.operands[0])
         n, element = op.result.shape[axis], c_type(op.result.dtype)
         low, high = ("row[k - gap]", "x") if op.attrs["descending"] else ("x", "row[k - gap]")
@@ -94,7 +94,11 @@ class Serial:
                 code.line("row[k] = x;")
 
     def atomic(self, op: Op) -> None:
-        operands, out, dtype = [self._dense(v) for v in op.operands], self._home(op.result), op.result.dtype
+        operands, out, dtype = (
+            [self._dense(v) for v in op.operands],
+            self._new_location(op.result),
+            op.result.dtype,
+        )
         unsigned = types.integer_type(dtype.bits, signed=False)
         with self.tiles.each(op.result.shape) as position, self.code.block():
             pointer, value, *rest = (f"(*{x.address(position)})" for x in operands)

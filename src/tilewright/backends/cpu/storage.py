@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.backends.c.scalars import c_type
 from tilewright.ir import TileType
-from tilewright.passes.packing import Interval, extent_of, pack
+from tilewright.onchip.packing import Interval, extent_of, pack
 
 _ALIGNMENT = 64
 _SLACK = 128  # a whole vector may be read where only its first lanes belong to the tile

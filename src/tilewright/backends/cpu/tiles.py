@@ -6,8 +6,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.lanes import source_position
 from tilewright.backends.c import scalars
-from tilewright.backends.c.plan import Plan
+from tilewright.backends.c.plan import TilePlan
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
 from tilewright.backends.cpu import lanes
@@ -25,14 +27,14 @@ from tilewright.backends.cpu.storage import (
     moved_to,
 )
 from tilewright.ir import ElementType, Op, TileType, Value, types
-from tilewright.passes.affine import AffineForms, axis_mapping
+from tilewright.notes import Note
 
 _LONG_ROW = 512
 _SHORT_BODY = 10  # lines, below which a loop's own overhead shows
 
 
 @dataclass(frozen=True)
-class Term:
+class Variable:
     """A C variable that holds a scalar or a vector, valid from `level` inwards."""
 
     code: str
@@ -47,14 +49,18 @@ def scalar_expression(op: Op, operands: Sequence[str]) -> str:
 
 
 class Tiles:
-    def __init__(self, code: Writer, plan: Plan, isa: Isa) -> None:
+    def __init__(self, code: Writer, facts: Facts, plan: TilePlan, isa: Isa) -> None:
         self.code, self.plan, self.isa = code, plan, isa
-        self.arena, self.forms = Arena(), AffineForms()
+        self.arena, self.facts = Arena(), facts
+        self.notes: dict[Note, None] = {}
         self.scalars: dict[Value, str] = {}
         self.storage: dict[Value, Dense | Rows] = {}
         self.now = 0  # the plan's position of what is being emitted
         self._floor = 0  # nothing is hoisted further out, since memory may have changed there
         self._true: set[Value] = set()  # masks that are known to hold here
+
+    def note(self, op: Op, reason: str) -> None:
+        self.notes[Note(f"lane by lane, as {reason}", op.loc)] = None
 
     def allocate(
         self, tile: TileType, hint: str, last: int = 0, inner: int | None = None, padding: int = 0
@@ -105,28 +111,28 @@ class Tiles:
                 yield Index(str(whole), self.code.level, str(extent - whole))
 
     def scalar(self, value: Value, position: Position) -> str:
-        return self.term(value, position).code
+        return self.variable(value, position).code
 
     def vector(self, value: Value, position: Position) -> str:
-        return self._as_vector(self.term(value, position), value.dtype).code
+        return self._as_vector(self.variable(value, position), value.dtype).code
 
-    def term(self, value: Value, position: Position) -> Term:
+    def variable(self, value: Value, position: Position) -> Variable:
         if not value.shape:
-            return Term(self.scalars[value])
+            return Variable(self.scalars[value])
         position = [ZERO if extent == 1 else index for extent, index in zip(value.shape, position)]
         key = (value, *position)
         for scope in self.code.scopes[self._floor :]:
             if key in scope.known:
                 return scope.known[key]
         if value in self.storage:
-            term = self.read(self.storage[value], position, value.name)
-            self._fetch_ahead(value, position, term)
+            found = self.read(self.storage[value], position, value.name)
+            self._fetch_ahead(value, position, found)
         else:
-            term = self.compute(value, position)
-        self.code.scopes[max(term.level, self._floor)].known[key] = term
-        return term
+            found = self.compute(value, position)
+        self.code.scopes[max(found.level, self._floor)].known[key] = found
+        return found
 
-    def _fetch_ahead(self, value: Value, position: Position, term: Term) -> None:
+    def _fetch_ahead(self, value: Value, position: Position, found: Variable) -> None:
         """A second pass over one long row leaves memory idle, so it asks for the bytes that follow the row."""
         rows, passes = self.storage[value], sorted({sink.position for sink in self.plan.sinks.get(value, ())})
         if (
@@ -136,22 +142,26 @@ class Tiles:
         ):
             if position[rows.axis].count == "W":
                 ahead = f"{self._row(rows, position)} + {position[rows.axis].code} + {rows.extent}"
-                self.code.line(f"__builtin_prefetch({ahead}, 0, 2);", term.level)
+                self.code.line(f"__builtin_prefetch({ahead}, 0, 2);", found.level)
 
-    def _define(self, expression: str, dtype: ElementType, hint: str, level: int, is_vector: bool) -> Term:
+    def _define(
+        self, expression: str, dtype: ElementType, hint: str, level: int, is_vector: bool
+    ) -> Variable:
         level = max(level, self._floor)
         declared = lanes.vector_type(dtype) if is_vector else c_type(dtype)
-        return Term(self.code.declare(declared, hint, expression, level), level, is_vector)
+        return Variable(self.code.declare(declared, hint, expression, level), level, is_vector)
 
-    def _as_vector(self, term: Term, dtype: ElementType) -> Term:
-        if term.is_vector:
-            return term
-        known = self.code.scopes[max(term.level, self._floor)].known
-        if (term, dtype) not in known:
-            known[term, dtype] = self._define(lanes.splat(term.code, dtype), dtype, "all", term.level, True)
-        return known[term, dtype]
+    def _as_vector(self, found: Variable, dtype: ElementType) -> Variable:
+        if found.is_vector:
+            return found
+        known = self.code.scopes[max(found.level, self._floor)].known
+        if (found, dtype) not in known:
+            known[found, dtype] = self._define(
+                lanes.splat(found.code, dtype), dtype, "all", found.level, True
+            )
+        return known[found, dtype]
 
-    def compute(self, value: Value, position: Position) -> Term:
+    def compute(self, value: Value, position: Position) -> Variable:
         """Evaluates the op that makes `value`, whether or not it is kept in memory."""
         op = value.op
         assert op is not None
@@ -165,34 +175,40 @@ class Tiles:
                 index.level,
                 bool(index.count),
             )
-        if op.name in ("broadcast", "reshape", "permute", "split"):
-            return self.term(op.operands[0], self._source_position(value, position))
+        if op.traits.layout or op.name == "split":
+            return self.variable(op.operands[0], self._source_position(value, position))
         if op.name == "select" and op.operands[0] in self._true:
-            return self.term(op.operands[1], position)
+            return self.variable(op.operands[1], position)
         if (inner := op.name == "cast" and op.operands[0].made_by("cast")) and inner in self.plan.lazy:
-            wide = self.term(inner.operands[0], position)
+            wide = self.variable(inner.operands[0], position)
             if inner.result.dtype is types.bf16 and wide.is_vector:  # rounds without packing and unpacking
                 return self._define(
                     f"vector_through_bf16({wide.code})", value.dtype, value.name, wide.level, True
                 )
-        terms = [self.term(operand, position) for operand in op.operands]
-        level = max(term.level for term in terms)
-        if not any(term.is_vector for term in terms):
+        inputs = [self.variable(operand, position) for operand in op.operands]
+        level = max(found.level for found in inputs)
+        if not any(found.is_vector for found in inputs):
             return self._define(
-                scalar_expression(op, [t.code for t in terms]), value.dtype, value.name, level, False
+                scalar_expression(op, [t.code for t in inputs]), value.dtype, value.name, level, False
             )
-        vectors = [self._as_vector(term, operand.dtype).code for term, operand in zip(terms, op.operands)]
-        return self._define(lanes.expression(op, vectors), value.dtype, value.name, level, True)
+        vectors = [self._as_vector(found, operand.dtype).code for found, operand in zip(inputs, op.operands)]
+        whole = lanes.whole(op, vectors)
+        if whole is None:
+            self.note(
+                op,
+                f"{op.name} has no vector form for {op.operands[0].dtype.long_name}"
+                + (f" to {value.dtype.long_name}" if op.name == "cast" else ""),
+            )
+        return self._define(whole or lanes.lane_by_lane(op, vectors), value.dtype, value.name, level, True)
 
     def _source_position(self, value: Value, position: Position) -> list[Index]:
         op = value.op
         assert op is not None
         if op.name == "split":
             return [*position, Index(str(op.results.index(value)))]
-        axes = axis_mapping(op) or {}
-        return [position[axes[axis]] if axis in axes else ZERO for axis in range(len(op.operands[0].shape))]
+        return source_position(op, position, ZERO)
 
-    def read(self, storage: Dense | Rows, position: Position, hint: str = "") -> Term:
+    def read(self, storage: Dense | Rows, position: Position, hint: str = "") -> Variable:
         dtype, axis = storage.type.element, lane_axis_of(position)
         level = max((index.level for index in position), default=0)
         if axis is None:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.analysis.hints import CACHE_HINTS, LOOP_HINTS, VALUE_HINTS, idle_hints
 from tilewright.backends.base import Argument, Executable, Grid, NativeEntry, Options
 from tilewright.backends.gpu.devices import Gpu, find_gpu, is_installed
 from tilewright.backends.gpu.driver import LoadedKernel, find_driver, plain_parameter_count
@@ -28,6 +29,7 @@ class GpuExecutable(Executable):
         self.program = TritonProgram(function, target, options)
         self.function, self.source = self.program.function, self.program.source
         self._given = function
+        self.notes = idle_hints(function, target.name, (*LOOP_HINTS, *CACHE_HINTS, *VALUE_HINTS))
         self._slots = struct.Struct("".join(_SLOT_FORMATS.get(p.dtype.kind, "q") for p in function.params))
         self._loaded: dict[str, LoadedKernel | None] = {}
         self._thread = threading.local()

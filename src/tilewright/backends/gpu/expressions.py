@@ -209,11 +209,15 @@ def _cast(op: Op, x: Expr) -> Expr:
 def _hint(op: Op, x: Expr) -> Expr:
     if x.constant is not None:
         return x
-    if op.attrs["kind"] == "opaque":  # PTX, for an i32
-        move = f'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [{x.text}], tl.int32, True, 1)'
-        return _lanewise(op, move, [x])
     values = list(op.attrs["values"])
     return _call(op, f"tl.{op.attrs['kind']}", x.whole.text, values if len(values) > 1 else values[0])
+
+
+@_spells("gpu.opaque")
+def _opaque(op: Op, x: Expr) -> Expr:
+    return _lanewise(
+        op, f'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [{x.text}], tl.int32, True, 1)', [x]
+    )
 
 
 @_spells("const")
@@ -274,7 +278,7 @@ def _rearrange(op: Op, *xs: Expr) -> Expr:
 
 @_spells("reduce", "scan")
 def _along_axis(op: Op, x: Expr) -> Expr:
-    names = {"add": "sum"} if op.name == "reduce" else {"add": "cumsum", "mul": "cumprod"}
+    names = {"add": "sum"} if op.traits.reduces else {"add": "cumsum", "mul": "cumprod"}
     return _call(
         op, f"tl.{names.get(op.attrs['kind'], op.attrs['kind'])}", x.whole.text, *keywords(op, "axis")
     )
@@ -296,9 +300,31 @@ def _dot(op: Op, a: Expr, b: Expr, acc: Expr) -> Expr:
     return _call(op, "tl.dot", *arguments, *keywords(op, "max_num_imprecise_acc"))
 
 
+@_spells("view")
+def _block_pointer(op: Op, base: Expr, *numbers: Expr) -> Expr:
+    rank = len(op.attrs["block"])
+    texts = [
+        x.bare.text if k < 2 * rank or x.constant is not None else f"{x.at_least(_ATOM)}.to(tl.int32)"
+        for k, x in enumerate(numbers)
+    ]
+    shape, strides, offsets = (f"[{', '.join(texts[k : k + rank])}]" for k in range(0, 3 * rank, rank))
+    order = list(op.attrs.get("order") or reversed(range(rank)))
+    return _call(op, "tl.make_block_ptr", base.text, shape, strides, offsets, list(op.attrs["block"]), order)
+
+
+@_spells("view_mask")
+def _boundary_check(op: Op, *numbers: Expr) -> Expr:
+    return Expr(str(op.attrs["axes"]), op.result.type, op.result.shape)
+
+
 @_spells("load")
 def _load(op: Op, pointer: Expr, mask: Expr | None = None, other: Expr | None = None) -> Expr:
     masked = [f"mask={mask.text}", f"other={other.converted}"] if mask and other else []
+    if mask and other and op.pointer.made_by("view"):
+        masked = [
+            f"boundary_check={mask.text}",
+            f'padding_option="{"zero" if other.constant == 0 else "nan"}"',
+        ]
     hints = keywords(op, "cache_modifier", "eviction_policy", "volatile")
     return _call(op, "tl.load", pointer.whole.text, *masked, *hints)
 
@@ -307,6 +333,10 @@ def _load(op: Op, pointer: Expr, mask: Expr | None = None, other: Expr | None = 
 def _store(op: Op, pointer: Expr, x: Expr, mask: Expr | None = None) -> Expr:
     name = "tl.store" if op.name == "store" else f"tl.atomic_{op.attrs['kind']}"
     hints = keywords(op, "cache_modifier", "eviction_policy", "sem", "scope")
+    if op.pointer.made_by("view"):
+        return _call(
+            op, name, pointer.text, x.whole.text, *([f"boundary_check={mask.text}"] if mask else []), *hints
+        )
     return _call(op, name, pointer.whole.text, x.converted, *([f"mask={mask.text}"] if mask else []), *hints)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.ir import OPS, Function, Op, Rewriter, Value, carried_slots, constant_of, splat_source, types
+from tilewright.analysis.flow import feeding
+from tilewright.ir import Function, Op, Rewriter, Value, constant_of, splat_source, types
 from tilewright.ir.arithmetic import is_narrow_float
 
 
@@ -14,25 +15,15 @@ def guard_edge_cases(function: Function) -> Function:
 
 def _written_values(function: Function) -> set[Value]:
     """The values that flow into memory, unlike those that only form addresses, masks and conditions."""
-    sources: dict[Value, list[Value]] = {}
-    pending: list[Value] = []
+    roots: list[Value] = []
     for op in function.walk():
-        if OPS[op.name].writes:
-            pending += op.operands[1:] if op.name == "atomic_cas" else op.operands[1:2]
-        elif op.name in ("print", "reduce_with", "scan_with"):
-            pending += [*op.operands, *(v for region in op.regions for v in region.yields)]
-        elif op.regions:
-            sources |= {name: flows for flows, names in carried_slots(op) for name in names}
-            if op.name == "for":
-                sources[op.regions[0].params[0]] = op.operands[:3]
-        else:
-            sources |= dict.fromkeys(op.results, op.operands[2:] if op.name == "load" else op.operands)
-    written = set()
-    while pending:
-        if (value := pending.pop()) not in written:
-            written.add(value)
-            pending += sources.get(value, [])
-    return written
+        if op.traits.writes:
+            roots += op.operands[1 : op.traits.mask_at]
+        elif op.name == "print" or (op.regions and not op.traits.control):
+            roots += [*op.operands, *(v for region in op.regions for v in region.yields)]
+    return feeding(
+        function.body, roots, lambda op: filter(None, [op.other]) if op.traits.accesses else op.operands
+    )
 
 
 def _is_positive(x: Value) -> bool:

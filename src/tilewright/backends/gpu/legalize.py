@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from tilewright.ir import OPS, Function, Op, PointerType, Rewriter, TileType, Value, has_effects, types
+from tilewright.ir import Function, Op, PointerType, Rewriter, TileType, Value, types
 from tilewright.ir.arithmetic import is_narrow_float
 from tilewright.ir.ops import COMPARISONS
+from tilewright.ir.rewriter import as_pass
 
 # What Triton computes in 16-bit floats without promoting or refusing them.
 _NARROW_ARITHMETIC = {"add", "sub", "mul", "abs", *COMPARISONS}
-_MOVES = {"select", "cast", "bitcast", "hint"}
 _BUILT_IN = {"reduce": ("add", "max", "min"), "scan": ("add", "mul")}
 
 
@@ -18,16 +19,22 @@ def legalize(function: Function) -> Function:
     return _Legalizer().run(function)
 
 
-def fit_dots(function: Function, has_tf32: bool) -> Function:
-    """Gives each dot an inner extent and a precision that the matrix units take. Run `pad_tiles` first."""
-    return _DotFitter(has_tf32).run(function)
+@as_pass
+def without_tf32(b: Rewriter, op: Op, operands: list[Value]) -> list[Value]:
+    """TF32 is a permission on NVIDIA's GPUs, and other compilers refuse the word."""
+    return b.copy(replace(op, attrs=op.attrs | {"precision": "ieee"}) if op.name == "dot" else op, operands)
+
+
+def fit_dots(function: Function) -> Function:
+    """Gives each dot an inner extent that the matrix units take. Run `pad_tiles` first."""
+    return _DotFitter().run(function)
 
 
 class _Legalizer(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if handler := getattr(self, f"_{op.name}", None):
             return handler(op, *operands)
-        computes = OPS[op.name].elementwise and op.name not in _MOVES and is_narrow_float(operands[0].dtype)
+        computes = op.traits.computes and is_narrow_float(operands[0].dtype)
         if computes and (operands[0].dtype.is_fp8() or op.name not in _NARROW_ARITHMETIC):
             return self._widened(op, operands)
         return self.copy(op, operands)
@@ -119,8 +126,8 @@ class _Legalizer(Rewriter):
     def _while(self, op: Op, *initial: Value) -> list[Value]:
         """Python's loop tests one expression, so a longer test moves before the loop and to its end."""
         test, body = op.regions
-        simple = all(len(o.results) == 1 and not o.regions and not has_effects(o) for o in test.ops)
-        if simple and len(test.ops) <= 8 and not any(OPS[o.name].reads for o in test.ops):
+        simple = all(len(o.results) == 1 and not o.regions and not o.has_effects for o in test.ops)
+        if simple and len(test.ops) <= 8 and not any(o.traits.reads for o in test.ops):
             return self.copy(op, initial)
 
         def tested(carried: Sequence[Value]) -> list[Value]:
@@ -136,10 +143,6 @@ class _Legalizer(Rewriter):
 
 
 class _DotFitter(Rewriter):
-    def __init__(self, has_tf32: bool) -> None:
-        super().__init__()
-        self.precision = {} if has_tf32 else {"precision": "ieee"}
-
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.name != "dot":
             return self.copy(op, operands)
@@ -147,7 +150,7 @@ class _DotFitter(Rewriter):
         factor, rank = (32 if a.dtype.bits == 8 else 16) // a.shape[-1], len(a.shape)
         if factor > 1:
             a, b = self._spread(a, rank - 1, factor), self._spread(b, rank - 2, factor)
-        return [self.value("dot", a, b, acc, **(op.attrs | self.precision))]
+        return [self.value("dot", a, b, acc, **op.attrs)]
 
     def _spread(self, x: Value, axis: int, factor: int) -> Value:
         """Puts `factor - 1` zeros after each element along `axis`."""

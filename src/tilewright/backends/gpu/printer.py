@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tilewright.analysis.hints import LOOP_HINTS
+from tilewright.analysis.order import Order
+from tilewright.analysis.uses import Uses
 from tilewright.backends.gpu.expressions import Expr, expression, keywords, type_name
-from tilewright.backends.gpu.legalize import legalize
 from tilewright.errors import SourceLine
-from tilewright.ir import OPS, Block, Function, Names, Op, Value, has_effects, types
+from tilewright.ir import Block, Function, Names, Op, Value, types
 
 _RESERVED = {*keyword.kwlist, "tl", "triton", "libdevice", "range", "float", "LAUNCH_OPTIONS"}
-_LOOP_HINTS = ("num_stages", "loop_unroll_factor", "disallow_acc_multi_buffer", "flatten", "disable_licm")
 _LONGEST_INLINE = 72  # a longer expression gets a name
 
 Line = tuple[str, SourceLine | None]
@@ -29,16 +29,8 @@ class TritonModule:
     body_origins: tuple[SourceLine | None, ...]  # the user's line for each line of the kernel, from `def` on
 
 
-def print_triton(function: Function, libdevice: str = "triton.language.extra") -> str:
-    """The kernel as a module, with its name and parameters. `libdevice` is the package that has that module.
-
-    Tile sizes stay as they are, and Triton's own rules hold for what it leaves undefined.
-    """
-    return triton_module(function, libdevice).text
-
-
 def triton_module(function: Function, libdevice: str = "triton.language.extra") -> TritonModule:
-    function = legalize(function)
+    """Takes what `pipeline.py` gives. `libdevice` is the package that has that module."""
     printer = _Printer(function)
     printer.block(function.body)
     kernel = [(printer.signature(), function.loc), *(printer.lines or [("    pass", None)])]
@@ -65,18 +57,8 @@ class _Printer:
         self.helpers: list[str] = []  # the combining functions of reductions and scans
         self.depth = 1
         self.loc: SourceLine | None = None
-        self.uses: Counter[Value] = Counter()
-        self.user_block: dict[Value, Block] = {}
-        self._count_uses(function.body)
+        self.uses, self.order = Uses(function.body), Order(function.body)
         self._name(function.params, self.params)
-
-    def _count_uses(self, block: Block) -> None:
-        for value in (*(v for op in block.ops for v in op.operands), *block.yields):
-            self.uses[value] += 1
-            self.user_block[value] = block
-        for op in block.ops:
-            for region in op.regions:
-                self._count_uses(region)
 
     def decorator(self) -> str:
         """Triton would turn the argument 1 into a constant, which has no dtype."""
@@ -119,8 +101,8 @@ class _Printer:
                 getattr(self, f"_{op.name}")(op, operands)
                 continue
             expr = expression(op, operands)
-            if not any(self.uses[v] for v in op.results):
-                if has_effects(op):
+            if not any(v in self.uses for v in op.results):
+                if op.has_effects:
                     self._emit(expr.text)
                 self._name(op.results, ["_"] * len(op.results))
             elif len(op.results) > 1:
@@ -134,10 +116,19 @@ class _Printer:
         return [self.exprs[v].whole.text for v in block.yields]
 
     def _stays_inline(self, op: Op, expr: Expr, block: Block) -> bool:
-        if expr.constant is not None or re.fullmatch(r"\w+(\[[:, None]*\])?", expr.text):
+        if (
+            expr.constant is not None
+            or op.name == "view_mask"
+            or re.fullmatch(r"\w+(\[[:, None]*\])?", expr.text)
+        ):
             return True
         result = op.result
-        if OPS[op.name].reads or self.uses[result] > 1 or self.user_block[result] is not block:
+        user, *others = self.uses.users(result)
+        if (
+            op.traits.reads
+            or others
+            or (user if isinstance(user, Block) else self.order.block_of[user]) is not block
+        ):
             return False
         return result in block.yields or (not result.name and len(expr.text) <= _LONGEST_INLINE)
 
@@ -175,7 +166,7 @@ class _Printer:
             texts[0] = bounds[0].text
         if bounds[2].constant is not None:
             texts[2:] = [] if bounds[2].constant == 1 else [str(bounds[2].constant)]
-        hints = keywords(op, *_LOOP_HINTS, "warp_specialize")
+        hints = keywords(op, *LOOP_HINTS)
         (index,) = self._name(body.params[:1])
         steps = f"{'tl.' if hints else ''}range({', '.join([*texts, *hints])})"
         self._loop_body(f"for {index} in {steps}:", body, names)
@@ -201,7 +192,7 @@ class _Printer:
         self.helpers.append("\n".join(["@triton.jit", *(text for text, _ in self.lines)]))
         (self.lines, self.depth), self.loc = outer, op.loc
         tiles = ", ".join(x.whole.text for x in operands)
-        function = "tl.reduce" if op.name == "reduce_with" else "tl.associative_scan"
+        function = "tl.reduce" if op.traits.reduces else "tl.associative_scan"
         arguments = f"({tiles})" if len(operands) > 1 else tiles
         self._emit(
             f"{', '.join(self._name(op.results))} = {function}({arguments}, {op.attrs['axis']}, {helper})"

@@ -10,16 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.backends.base import Options
-from tilewright.backends.gpu.guards import guard_edge_cases
-from tilewright.backends.gpu.legalize import fit_dots
+from tilewright.backends.gpu.pipeline import for_gpu
 from tilewright.backends.gpu.printer import triton_module
-from tilewright.backends.gpu.short_integers import widen_short_integers
 from tilewright.errors import CompileError, SourceLine
 from tilewright.ir import Function, types
-from tilewright.passes import run_passes
-from tilewright.passes.barriers import insert_barriers
-from tilewright.passes.padding import pad_tiles
-from tilewright.passes.simplify import simplify
 from tilewright.targets import GpuTarget
 
 _DEFAULT_WARPS = 4
@@ -38,15 +32,7 @@ class TritonProgram:
     def __init__(self, function: Function, target: GpuTarget, options: Options) -> None:
         self.target = target
         self.options = launch_options(target, options)
-        self.function = run_passes(
-            function,
-            pad_tiles,
-            functools.partial(fit_dots, has_tf32=target.has_tf32),
-            simplify,
-            functools.partial(insert_barriers, threads=self.options["num_warps"] * target.warp_size),
-            guard_edge_cases,
-            *[widen_short_integers] * target.mispacks_short_integers,
-        )
+        self.function = for_gpu(function, target, self.options["num_warps"])
         self.module = triton_module(self.function)
         self.source = f"{self.module.text}\n\nLAUNCH_OPTIONS = {self.options}\n"
         self._binaries: dict[str, Any] = {}

@@ -8,9 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.ir import ElementType, Function, Op, Rewriter, Value, constant_of, types
+from tilewright.ir import ElementType, Function, Op, Rewriter, TileType, Value, constant_of, types
+from tilewright.ir.traits import define
 
 _PACKABLE = {"add", "sub", "mul", "min", "max", "abs", "quot", "rem"}
+
+
+@define("gpu.opaque", lambda op, x: x, elementwise=True, moves=True)
+def _opaque(op: Op) -> list[TileType]:
+    """gpu.opaque(x): x, an i32, with its history hidden from LLVM."""
+    return [op.operands[0].type]
 
 
 def widen_short_integers(function: Function) -> Function:
@@ -33,8 +40,8 @@ class _Widener(Rewriter):
         return self.copy(op, operands)
 
     def _opaque(self, x: Value) -> Value:
-        """Its value as an i32, or its low 32 bits, with its history hidden."""
+        """Its value as an i32, or its low 32 bits."""
         number = constant_of(x)
         if number is not None:
             return self.const(number, types.i32, x.shape)
-        return self.value("hint", self.cast(x, types.i32), kind="opaque", values=())
+        return self.value("gpu.opaque", self.cast(x, types.i32))

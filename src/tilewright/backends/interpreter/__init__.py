@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilewright.analysis.footprint import footprint_of
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, Options
-from tilewright.backends.interpreter.memory import Accesses, Memory
+from tilewright.backends.interpreter.memory import Memory
 from tilewright.backends.interpreter.program import Program, scalar_values
 from tilewright.buffers import Buffer
 from tilewright.ir import Function, format_function
@@ -20,11 +21,11 @@ class InterpreterExecutable(Executable):
     def __init__(self, function: Function) -> None:
         self.function = function
         self.source = format_function(function)
-        self._accesses = Accesses(function)
+        self._footprint = footprint_of(function)
 
     def launch(self, grid: Grid, arguments: Sequence[Argument]) -> None:
         named = {p.name: a for p, a in zip(self.function.params, arguments) if isinstance(a, Buffer)}
-        memory = Memory(self._accesses, named, grid)
+        memory = Memory(self._footprint, named, grid)
         with np.errstate(all="ignore"):
             values = scalar_values(self.function, arguments)
             for z, y, x in itertools.product(*map(range, reversed(grid))):

@@ -13,29 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.analysis.footprint import Footprint
 from tilewright.backends.base import Grid
 from tilewright.backends.interpreter.races import Race, Shadow
 from tilewright.buffers import Buffer
 from tilewright.errors import KernelFault, LaunchError
-from tilewright.ir import OPS, Function, Op
+from tilewright.ir import Op
 from tilewright.ir.arithmetic import Array
-from tilewright.passes.addresses import pointer_origins
-
-
-class Accesses:
-    """The parameters that each memory operation may go through. None is an address made from an integer."""
-
-    def __init__(self, function: Function) -> None:
-        origins = pointer_origins(function)
-        self.origins = {op: origins[op.operands[0]] for op in function.walk() if _touches_memory(op)}
-
-
-def _touches_memory(op: Op) -> bool:
-    return OPS[op.name].reads or OPS[op.name].writes
 
 
 def _element_size(op: Op) -> int:
-    return int(op.operands[0].dtype.element_ty.itemsize)
+    return int(op.pointer.dtype.element_ty.itemsize)
 
 
 class Region:
@@ -55,8 +43,8 @@ class Region:
 
 
 class Memory:
-    def __init__(self, accesses: Accesses, buffers: Mapping[str, Buffer], grid: Grid) -> None:
-        self.buffers, self.grid, self.origins = buffers, grid, accesses.origins
+    def __init__(self, footprint: Footprint, buffers: Mapping[str, Buffer], grid: Grid) -> None:
+        self.buffers, self.grid, self.footprint = buffers, grid, footprint
         self.program = 0  # counted from 1
         self.on_race = os.environ.get("TILEWRIGHT_RACES") or "error"
         if self.on_race not in ("error", "warn", "off"):
@@ -65,8 +53,10 @@ class Memory:
         self.regions = _merge_overlapping(self.bounds)
         if self.on_race != "off" and math.prod(grid) > 1:
             for region in set(self.regions.values()):
-                ops = [op for op in self.origins if region in map(self.regions.get, self._names(op))]
-                if any(OPS[op.name].writes for op in ops):
+                ops = [
+                    op for op in self.footprint.accesses if region in map(self.regions.get, self._names(op))
+                ]
+                if any(op.traits.writes for op in ops):
                     region.shadow = Shadow(region.high - region.low, min(map(_element_size, ops)))
 
     def begin_program(self) -> None:
@@ -108,7 +98,7 @@ class Memory:
         return old
 
     def _names(self, op: Op) -> list[str]:
-        origins = self.origins[op]
+        origins = self.footprint.through(op)
         return [name for name in self.buffers if name in origins or None in origins]
 
     def _locate(self, op: Op, addresses: Array) -> Iterator[tuple[Region, Array, Array]]:
@@ -122,8 +112,8 @@ class Memory:
         if spans and spans[0][0] <= addresses.min() and addresses.max() <= spans[0][1] - size:
             yield spans[0][2], slice(None), addresses - spans[0][2].low
             return
-        if None in self.origins[op]:  # a table of pointers may lead anywhere in this process
-            spans += [(r.low, r.high, r) for r in _mapped_regions(writable=OPS[op.name].writes)]
+        if None in self.footprint.through(op):  # a table of pointers may lead anywhere in this process
+            spans += [(r.low, r.high, r) for r in _mapped_regions(writable=op.traits.writes)]
         left = np.ones(len(addresses), bool)
         for low, high, region in spans:
             lanes = left & (addresses >= low) & (addresses <= high - size)
@@ -137,7 +127,7 @@ class Memory:
         if race is None:
             return
         problem = f"races with {race.other_access} in program {self._coordinates(race.other_program)}"
-        if any(OPS[other.name].reads and OPS[other.name].writes for other in self.origins):
+        if any(other.traits.atomic for other in self.footprint.accesses):
             problem += "; if a lock or a counter made of atomics orders them, set TILEWRIGHT_RACES=off"
         fault = self._fault(op, int(addresses[race.lane]), problem)
         if self.on_race == "error":
@@ -151,7 +141,7 @@ class Memory:
 
     def _fault(self, op: Op, address: int, problem: str) -> KernelFault:
         place, index, me = f"address {address:#x}", None, self._coordinates(self.program)
-        if names := [name for name in self.buffers if name in self.origins[op]]:
+        if names := [name for name in self.buffers if name in self.footprint.through(op)]:
             name = min(names, key=lambda n: abs(address - self.buffers[n].address))
             low, high, index = (
                 (a - self.buffers[name].address) // _element_size(op) for a in (*self.bounds[name], address)

@@ -11,7 +11,7 @@ from tilewright.backends.base import Argument, Grid
 from tilewright.backends.interpreter.memory import Memory
 from tilewright.buffers import Buffer
 from tilewright.errors import KernelFault
-from tilewright.ir import OPS, Block, Function, Op, Value, constant_of
+from tilewright.ir import OPS, Block, Function, Op, Value
 from tilewright.ir.arithmetic import Array, as_number
 
 
@@ -37,9 +37,11 @@ class Program:
             operands = [values[v] for v in op.operands]
             if self.in_flight and not op.regions:
                 self._check_arrived(op, operands)
-            meaning = OPS[op.name].evaluate
+            meaning = op.traits.evaluate
             if meaning is None:
-                values.update(zip(op.results, getattr(self, f"_{op.name}")(op, *operands) or ()))
+                values.update(
+                    zip(op.results, getattr(self, f"_{op.name.replace('.', '_')}")(op, *operands) or ())
+                )
             elif len(op.results) == 1:
                 values[op.results[0]] = meaning(op, *operands)
             else:
@@ -117,8 +119,8 @@ class Program:
         return self.run(op.regions[0 if condition else 1])
 
     def _for(self, op: Op, start: Array, stop: Array, step: Array, *carried: Array) -> Sequence[Array]:
-        index = op.operands[0].dtype.numpy.type
-        runs = step > 0 or (constant_of(op.operands[2]) or 0) < 0
+        index = op.index.dtype.numpy.type
+        runs = step > 0 or op.counts_down
         for i in range(int(start), int(stop), int(step)) if runs else ():
             carried = tuple(self.run(op.regions[0], [index(i), *carried]))
         return carried
@@ -142,7 +144,7 @@ class Program:
 
     def _combine(self, region: Block, arrays: list[Array]) -> list[Array]:
         shape = arrays[0].shape
-        if all(OPS[op.name].elementwise or op.name == "const" for op in region.ops):
+        if all(op.traits.elementwise or op.name == "const" for op in region.ops):
             return [np.broadcast_to(result, shape) for result in self.run(region, arrays)]
         results = [np.empty(shape, v.dtype.numpy) for v in region.yields]
         for lane in np.ndindex(shape):

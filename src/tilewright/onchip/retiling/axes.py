@@ -5,34 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.ir import OPS, Function, Op, Value, carried_slots, mask_of
-from tilewright.passes.affine import axis_mapping, long_axes
+from tilewright.analysis.lanes import axis_mapping, long_axes
+from tilewright.ir import Function, Op, Value
 
 Place = tuple[Value | Op, int]  # an axis of a tile, or of the lanes of a sink
 
-_LAYOUT = ("broadcast", "reshape", "permute")
-_REDUCTIONS = ("reduce", "reduce_with")
+_FROM_SCALARS = ("arange", "view", "view_mask")
 
 
 def operand_axes(op: Op, axis: int) -> list[int | None]:
     """For an axis of an op's result: the axis of each operand that runs with it, or None if it has none."""
-    if op.name in _LAYOUT:
+    if op.traits.layout:
         return [next((old for old, new in (axis_mapping(op) or {}).items() if new == axis), None)]
-    if op.name in _REDUCTIONS:
+    if op.traits.reduces:
         return [axis + (axis >= op.attrs["axis"])] * len(op.operands)
     if op.name == "dot":
         rank = len(op.result.shape)
         return [None if axis == rank - 1 else axis, None if axis == rank - 2 else axis, axis]
     if op.name == "gather":
         return [None if axis == op.attrs["axis"] else axis, axis]
-    if op.name == "histogram" or (op.name == "join" and axis == len(op.result.shape) - 1):
+    if op.name in ("histogram", *_FROM_SCALARS) or (op.name == "join" and axis == len(op.result.shape) - 1):
         return [None] * len(op.operands)
     return [axis] * len(op.operands)
 
 
 def consumed_axes(op: Op) -> Iterator[list[int | None]]:
     """The axes that end in this op, each as an axis of every operand."""
-    if op.name in _REDUCTIONS:
+    if op.traits.reduces:
         yield [op.attrs["axis"]] * len(op.operands)
     elif op.name == "dot":
         rank = len(op.result.shape)
@@ -62,10 +61,10 @@ class AxisClasses:
         ends: list[tuple[Op, list[int | None], Place]] = []
         self._mark_data(function)
         for op in function.walk():
-            for sources, names in carried_slots(op):
+            for sources, names in op.slots:
                 for axis in long_axes(names[0].shape):
                     self._tie([(v, axis) for v in (*sources, *names) if v in self.data])
-            if op.name in ("for", "while", "if"):
+            if op.traits.control:
                 continue
             for axis in long_axes(op.results[0].shape) if op.results and op.results[0] in self.data else ():
                 self._tie([*((r, axis) for r in op.results), *self._places(op, operand_axes(op, axis))])
@@ -79,9 +78,9 @@ class AxisClasses:
 
     def _mark_data(self, function: Function) -> None:
         for op in function.walk():
-            for _, names in carried_slots(op):
+            for _, names in op.slots:
                 self.data.update(names)
-            derived = OPS[op.name].elementwise or op.name in (*_LAYOUT, "arange")
+            derived = op.traits.elementwise or op.traits.layout or op.name in _FROM_SCALARS
             if not derived or any(x in self.data and x.type.size > 1 for x in op.operands):
                 self.data.update(op.results)
 
@@ -92,7 +91,7 @@ class AxisClasses:
         """Stores under one mask belong in one loop, even if they store unrelated values."""
         first: dict[tuple[Value, int | None], Place] = {}
         for op, axes, place in ends:
-            if mask := mask_of(op):
+            if mask := op.mask:
                 self._tie([first.setdefault((mask, axes[0]), place), place])
 
     def _find(self, place: Place) -> Place:
@@ -117,7 +116,7 @@ class AxisClasses:
             found = self._class(place, op.operands[0].shape[axes[0]])
             found.sinks.setdefault(op, axes)
             found.roles.update(
-                {"dot": ["tk", "reduced"]}.get(op.name, ["reduced"] if op.name in _REDUCTIONS else [])
+                {"dot": ["tk", "reduced"]}.get(op.name, ["reduced"] if op.traits.reduces else [])
             )
             lanes.setdefault(op, []).append(found)
         self.tiles += lanes.values()

@@ -5,22 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tilewright.analysis.lanes import regroups
 from tilewright.ir import (
-    OPS,
     Block,
     Op,
     Rewriter,
     TileType,
     Value,
-    carried_slots,
-    has_effects,
-    mask_of,
     types,
 )
 from tilewright.ir.arithmetic import identity_of, is_narrow_float
 from tilewright.onchip.retiling.axes import operand_axes
-from tilewright.onchip.retiling.ordering import MemoryOrder, Refusal, touches_memory
-from tilewright.passes.affine import axis_mapping
+from tilewright.onchip.retiling.ordering import Refusal
 
 Cut = tuple[Value, int]  # a tile, and the axis along which a piece of it is wanted
 
@@ -48,14 +44,13 @@ class Cone:
             op, slot = self._slots[value]
             if (slot, axis) not in self.carried.setdefault(op, []):
                 self.carried[op].append((slot, axis))
-                self._pending += [(source, axis) for source in carried_slots(op)[slot][0]]
+                self._pending += [(source, axis) for source in op.slots[slot][0]]
             return
         assert value.op is not None
         op = value.op
         whole_axis = op.name == "sort" and axis == len(value.shape) - 1
-        regroups = op.name == "reshape" and axis_mapping(op) is None
         paired = op.name == "join" and axis == len(value.shape) - 1
-        if whole_axis or regroups or paired or op.name in ("histogram", "atomic", "atomic_cas"):
+        if whole_axis or regroups(op) or paired or op.traits.atomic or op.name == "histogram":
             raise Refusal(f"{op.name} makes the whole axis at once", op.loc)
         if axis not in self.cuts.setdefault(op, []):
             self.cuts[op].append(axis)
@@ -63,17 +58,15 @@ class Cone:
 
     @property
     def scans(self) -> list[Op]:
-        return [
-            op for op, axes in self.cuts.items() if op.name.startswith("scan") and op.attrs["axis"] in axes
-        ]
+        return [op for op, axes in self.cuts.items() if op.traits.scans and op.attrs["axis"] in axes]
 
     def accesses(self) -> Iterator[tuple[Op, int | None]]:
         """The memory operations that run once for each piece, each with the axis along which it is cut."""
-        cut = {op: list(axes) for op, axes in self.cuts.items() if touches_memory(op)}
-        cut |= {op: [axes[0] or 0] for op, axes in self.sinks.items() if touches_memory(op)}
+        cut = {op: list(axes) for op, axes in self.cuts.items() if op.traits.accesses}
+        cut |= {op: [axes[0] or 0] for op, axes in self.sinks.items() if op.traits.accesses}
         yield from ((op, axis) for op, axes in cut.items() for axis in axes)
         whole = (
-            op for control in self.carried for op in control.walk() if touches_memory(op) and op not in cut
+            op for control in self.carried for op in control.walk() if op.traits.accesses and op not in cut
         )
         yield from ((op, None) for op in dict.fromkeys(whole))
 
@@ -89,10 +82,8 @@ def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
 class Piece:
     """One iteration of the loop over an axis: the lanes from `start` to `start + size`."""
 
-    def __init__(
-        self, b: Rewriter, cone: Cone, order: MemoryOrder, start: Value, size: int, extent: int
-    ) -> None:
-        self.b, self.cone, self.order = b, cone, order
+    def __init__(self, b: Rewriter, cone: Cone, start: Value, size: int, extent: int) -> None:
+        self.b, self.cone = b, cone
         self.start, self.size, self.extent = start, size, extent
         self.pieces: dict[Cut, Value] = {}
         self.carries: dict[Op, list[Value]] = {}  # of each scan: what the lanes before `start` came to
@@ -108,7 +99,7 @@ class Piece:
             for axis in self.cone.cuts.get(op, ()):
                 for old, new in zip(op.results, self._cut(op, axis)):
                     self.pieces[old, axis], new.name = new, new.name or old.name
-            if op in self.cone.sinks and has_effects(op):
+            if op in self.cone.sinks and op.has_effects:
                 self._masked(op, self.cone.sinks[op])
 
     def inside(self, shape: Sequence[int], axis: int) -> Value | None:
@@ -128,8 +119,7 @@ class Piece:
         if op.name == "assert":
             return b.copy(op, [self.padded(operands[0], axis, True)])
         if inside := self.inside(operands[0].shape, axis):
-            where = 1 if op.name == "load" else 2
-            if mask_of(op):
+            if op.mask and (where := op.traits.mask_at):
                 operands[where] = b.value("and", operands[where], inside)
             else:
                 operands += (
@@ -146,7 +136,12 @@ class Piece:
             return self._masked(op, axes)
         operands = self.operands(op, axes)
         if op.name in ("broadcast", "reshape"):
-            return [getattr(b, op.name)(operands[0], shape)]
+            return [(b.broadcast if op.name == "broadcast" else b.reshape)(operands[0], shape)]
+        if op.name in ("view", "view_mask"):
+            operands[axis - len(shape)] = b.value(
+                "add", operands[axis - len(shape)], b.cast(self.start, types.i64)
+            )
+            return [b.value(op.name, *operands, **(op.attrs | {"block": shape}))]
         if op.name == "hint":
             return operands
         results = b.copy(op, operands)
@@ -183,7 +178,7 @@ class Piece:
         b, (region,), shape = self.b, op.regions, later[0].shape
         values = dict(zip(region.params, [*earlier, *later]))
         for inner in region.ops:
-            if not (OPS[inner.name].elementwise or inner.name == "const"):
+            if not (inner.traits.elementwise or inner.name == "const"):
                 raise Refusal(f"the combining function uses {inner.name}", inner.loc)
             operands = [values[x] if x in values else b.broadcast(b.new[x], shape) for x in inner.operands]
             values[inner.result] = b.broadcast(b.value(inner.name, *operands, **inner.attrs), shape)
@@ -195,7 +190,7 @@ class Piece:
         b, cuts, count = self.b, self.cone.carried[op], len(op.results)
         outer = dict(b.new)
         initial = [b.new[x] for x in op.operands]
-        if op.name != "if":
+        if op.traits.loop:
             initial += [self.pieces[op.operands[slot - count], axis] for slot, axis in cuts]
 
         def region(block: Block, params: Sequence[Value]) -> list[Value]:
@@ -204,7 +199,7 @@ class Piece:
                 self.pieces[block.params[slot - count], axis], param.name = param, op.results[slot].name
             for inner in block.ops:
                 b.loc = inner.loc
-                if not has_effects(inner):
+                if not inner.has_effects:
                     b.bind(inner.results, b.copy(inner, [b.new[x] for x in inner.operands]))
                 elif inner not in self.cone.sinks and inner not in self.cone.carried:
                     raise Refusal(f"the {inner.name} here would run once for each piece", inner.loc)
@@ -223,7 +218,7 @@ class Piece:
         ]
         b.new, b.loc = outer, op.loc
         results = b.append(op.name, initial, regions, **op.attrs).results
-        if has_effects(op):
+        if op.has_effects:
             b.new.update(zip(op.results, results))
         for (slot, axis), result in zip(cuts, results[count:]):
             self.pieces[op.results[slot], axis], result.name = result, op.results[slot].name

@@ -7,20 +7,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tilewright.buffers import Buffer
-from tilewright.errors import LaunchError, SourceLine
+from tilewright.errors import SourceLine
 from tilewright.ir import Function, Op, Rewriter, Value
-from tilewright.onchip.analysis import (
+from tilewright.ir.rewriter import as_pass
+from tilewright.notes import Note
+from tilewright.onchip.planning import (
     Planned,
     estimate_vendor,
     plan_function,
     with_plain_offsets,
     with_vendor_estimate,
 )
-from tilewright.onchip.report import Note
+from tilewright.onchip.retiling.assumptions import Assumption, check_launch
 from tilewright.onchip.retiling.axes import AxisClass, AxisClasses
 from tilewright.onchip.retiling.ordering import Refusal
 from tilewright.onchip.retiling.splitting import split_axis
+from tilewright.passes import dumps
 from tilewright.targets import ChipTarget
 
 _SMALLEST_PIECE = 16  # of a contiguous or multiplied axis; smaller ones are padded to this anyway
@@ -30,24 +32,20 @@ _SMALLEST_PIECE = 16  # of a contiguous or multiplied axis; smaller ones are pad
 class Fitted:
     planned: Planned
     loops: tuple[Note, ...] = ()  # what was split
-    apart: tuple[tuple[str, str], ...] = ()  # pairs of arguments that must not be the same buffer
+    assumptions: tuple[Assumption, ...] = ()
 
-    def check_apart(self, arguments: Sequence[Any]) -> None:
-        function = self.planned.function
-        named = zip((p.name for p in function.params), arguments)
-        places = {name: a.address for name, a in named if isinstance(a, Buffer) and 0 not in a.shape}
-        for a, b in self.apart:
-            if a in places and places[a] == places.get(b):
-                raise LaunchError(
-                    f"{function.name} was re-tiled to fit, so '{a}' and '{b}' cannot be the same buffer"
-                )
+    def check(self, grid: Sequence[int], arguments: Sequence[Any]) -> None:
+        """Refuses a launch for which the pieces would not give what the whole tiles do."""
+        if self.assumptions:
+            names = (p.name for p in self.planned.function.params)
+            check_launch(self.assumptions, grid, dict(zip(names, arguments)))
 
 
 @dataclass
 class _Attempt:
     function: Function
     loops: list[Note] = field(default_factory=list)
-    apart: set[tuple[str, str]] = field(default_factory=set)
+    assumptions: list[Assumption] = field(default_factory=list)
     refusals: dict[Any, Refusal] = field(default_factory=dict)
 
     def can_split(self, axis: AxisClass) -> bool:
@@ -62,26 +60,24 @@ class _Attempt:
                 break
             axis = min(wanted, key=lambda a: ("reduced" in a.roles, "last" in a.roles))
             try:
-                self.function, apart = split_axis(self.function, axis, sizes[axis])
+                self.function, assumptions = split_axis(self.function, axis, sizes[axis])
             except Refusal as refusal:
                 self.refusals[_identity(axis)] = refusal
                 continue
-            self.apart |= apart
+            self.assumptions += assumptions
             self.loops.append(Note(f"an axis of {axis.extent} runs in pieces of {sizes[axis]}", _line(axis)))
         return self
 
 
-class _Synchronous(Rewriter):
-    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "wait":
-            return []
-        attrs = {key: value for key, value in op.attrs.items() if key != "tag"}
-        return self.copy(replace(op, attrs=attrs), operands)
+@as_pass
+def _without_waits(b: Rewriter, op: Op, operands: list[Value]) -> Sequence[Value]:
+    attrs = {key: value for key, value in op.attrs.items() if key != "tag"}
+    return [] if op.name == "wait" else b.copy(replace(op, attrs=attrs), operands)
 
 
 def _splittable(function: Function) -> Function:
     """Pieces are copied where they are used, so the kernel's own waits no longer mark anything."""
-    return with_plain_offsets(_Synchronous().run(function))
+    return with_plain_offsets(_without_waits(function))
 
 
 def _line(axis: AxisClass) -> SourceLine | None:
@@ -174,8 +170,10 @@ def fit(
     plain, fallback, last = _splittable(base.function), None, base
     largest = max((v.type.size for op in plain.walk() for v in op.results), default=1)
     for bits in reversed(range(4, min(largest - 1, max(target.memory.values())).bit_length())):
-        last = attempt = _Attempt(plain, list(base.loops), set(base.apart))
-        attempt.split_all(lambda found: _sizes_within(1 << bits, found, attempt, target))  # noqa: B023
+        last = attempt = _Attempt(plain, list(base.loops), list(base.assumptions))
+        with dumps.dumping(None):
+            attempt.split_all(lambda found: _sizes_within(1 << bits, found, attempt, target))  # noqa: B023
+        dumps.write_ir(f"retile_to_{1 << bits}_lanes", attempt.function)
         planned = plan_function(attempt.function, target, multibuffer)
         if planned.report.fits and suits_vendor(attempt.function):
             return _fitted(planned, attempt)
@@ -203,4 +201,4 @@ def _whole_source(function: Function) -> Refusal | None:
 
 def _fitted(planned: Planned, attempt: _Attempt) -> Fitted:
     report = replace(planned.report, notes=(*attempt.loops, *planned.report.notes))
-    return Fitted(replace(planned, report=report), tuple(attempt.loops), tuple(sorted(attempt.apart)))
+    return Fitted(replace(planned, report=report), tuple(attempt.loops), tuple(attempt.assumptions))

@@ -9,17 +9,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from tilewright.ir import Block, Function, Op, Rewriter, Value, carried_slots, constant_of, has_effects, types
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.flow import slot_owners
+from tilewright.ir import Block, Function, Op, Rewriter, Value, constant_of, types
 from tilewright.ir.arithmetic import identity_of
+from tilewright.onchip.retiling.assumptions import Assumption
 from tilewright.onchip.retiling.axes import AxisClass
-from tilewright.onchip.retiling.ordering import Access, MemoryOrder, Refusal, touches_memory
+from tilewright.onchip.retiling.ordering import CutAccess, MemoryOrder, Refusal
 from tilewright.onchip.retiling.pieces import Cone, Piece, neutral_start
 from tilewright.passes import run_passes
 from tilewright.passes.simplify import simplify
 
 
-def split_axis(function: Function, axis: AxisClass, size: int) -> tuple[Function, set[tuple[str, str]]]:
-    """The new function, and the pairs of arguments that it needs to be different buffers."""
+def split_axis(function: Function, axis: AxisClass, size: int) -> tuple[Function, list[Assumption]]:
+    """The new function, and what it needs of a launch."""
     splitter = _Splitter(function, axis, size)
     result = run_passes(function, splitter.run, simplify)
     for op in result.walk():
@@ -27,39 +30,31 @@ def split_axis(function: Function, axis: AxisClass, size: int) -> tuple[Function
             raise Refusal(
                 f"this {op.name} has effects, and what it computes is needed whole afterwards", op.loc
             )
-    return result, splitter.order.assumed_apart
+    return result, list(splitter.order.assumptions)
 
 
 class _Splitter(Rewriter):
     def __init__(self, function: Function, axis: AxisClass, size: int) -> None:
         super().__init__()
         self.axis, self.size = axis, size
-        self.order = MemoryOrder(function)
-        self.slots = {
-            name: (op, slot)
-            for op in function.walk()
-            for slot, (_, names) in enumerate(carried_slots(op))
-            for name in names
-        }
-        self.parent = {inner: op for op in function.walk() for region in op.regions for inner in region.ops}
+        facts = Facts(function)
+        self.order, self._ancestors = MemoryOrder(facts), facts.order.ancestors
+        self.slots = slot_owners(function.body)
         self.pending: list[Op] = []  # the stores of the current block that wait for their loop
         self.splitting = True
 
     def _cone(self, ops: Sequence[Op]) -> Cone:
         """A loop or branch among `ops` is cut as a whole, with the stores in it."""
-        inner = [o for op in ops for o in op.walk() if o is op or has_effects(o)]
+        inner = [o for op in ops for o in op.walk() if o is op or o.has_effects]
         cone = Cone({op: self.axis.sinks[op] for op in inner if op in self.axis.sinks}, self.slots)
-        cone.carried.update((op, []) for op in inner if op.name in ("for", "while", "if"))
+        cone.carried.update((op, []) for op in inner if op.traits.control)
         return cone.grow()
-
-    def _ancestors(self, op: Op) -> list[Op]:
-        return [self.parent[op], *self._ancestors(self.parent[op])] if op in self.parent else []
 
     def _is_cut_whole(self, op: Op) -> bool:
         """Whether a loop stores pieces of what it carries, or both carries the axis and has effects."""
-        stores = [o for o in op.walk() if o in self.axis.sinks and has_effects(o)]
+        stores = [o for o in op.walk() if o in self.axis.sinks and o.has_effects]
         everything = (
-            self._cone([o for o in self.axis.sinks if has_effects(o)]) if stores and op.results else None
+            self._cone([o for o in self.axis.sinks if o.has_effects]) if stores and op.results else None
         )
         return everything is not None and op in everything.carried
 
@@ -73,7 +68,7 @@ class _Splitter(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not self.splitting:
             return self._without_effects(op, operands)
-        if (op in self.axis.sinks and has_effects(op)) or (op.regions and self._is_cut_whole(op)):
+        if (op in self.axis.sinks and op.has_effects) or (op.regions and self._is_cut_whole(op)):
             if not self._can_share_loop(op):
                 self._flush(op, before=True)
                 self.loc = op.loc
@@ -86,7 +81,7 @@ class _Splitter(Rewriter):
             return self._reduction(op, operands)
         # A whole load that only feeds the pending loop dies, so that is settled when the loop is made.
         if op.name != "load" or not self._is_cut(op):
-            self._flush_before([o for o in op.walk() if touches_memory(o)], op, op.name == "print")
+            self._flush_before([o for o in op.walk() if o.traits.accesses], op, op.name == "print")
         elif self._meets_pending([op]):
             return self.append(op.name, operands, superseded=True).results
         return self.copy(op, operands)
@@ -94,17 +89,17 @@ class _Splitter(Rewriter):
     def _can_share_loop(self, op: Op) -> bool:
         """Stores that may overwrite each other keep their order in loops of their own."""
         ours, theirs = (
-            [Access(o, self.axis.sinks[o][0]) for o in ops if o in self.axis.sinks and o.name == "store"]
+            [CutAccess(o, self.axis.sinks[o][0]) for o in ops if o in self.axis.sinks and o.name == "store"]
             for ops in (op.walk(), self._stores_pending())
         )
         return not any(self.order.may_collide(a, b) for a in theirs for b in ours)
 
     def _is_cut(self, load: Op) -> bool:
-        return bool(self.pending) and load in self._cone([o for o in self.axis.sinks if has_effects(o)]).cuts
+        return bool(self.pending) and load in self._cone([o for o in self.axis.sinks if o.has_effects]).cuts
 
     def _without_effects(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         """Stands in for an op that has moved into a loop. Its results must turn out to be unused."""
-        if not has_effects(op):
+        if not op.has_effects:
             return self.copy(op, operands)
         marks = (self.value("program_id", axis=0, superseded=id(r)) for r in op.results)
         return [self.broadcast(self._as_type(mark, r), r.shape) for mark, r in zip(marks, op.results)]
@@ -117,7 +112,7 @@ class _Splitter(Rewriter):
         )
 
     def _stores_pending(self) -> list[Op]:
-        return [o for op in self.pending for o in op.walk() if touches_memory(o)]
+        return [o for op in self.pending for o in op.walk() if o.traits.accesses]
 
     def _meets_pending(self, accesses: Sequence[Op]) -> bool:
         return any(
@@ -139,22 +134,28 @@ class _Splitter(Rewriter):
                 raise Refusal(
                     "the loop here carries the axis and needs all of it in each iteration", control.loc
                 )
-            if has_effects(control) and not any(control in op.walk() for op in self.pending if included):
+            if control.has_effects and not any(control in op.walk() for op in self.pending if included):
                 raise Refusal(
                     f"this {control.name} has effects, so it cannot run again for each piece", control.loc
                 )
-        accesses = sorted((Access(*found) for found in cone.accesses()), key=lambda a: order.position[a.op])
+        accesses = sorted(
+            (CutAccess(*found) for found in cone.accesses()), key=lambda a: order.position[a.op]
+        )
         own, waiting = {access.op for access in accesses}, set(self._stores_pending())
         for access in (a for a in accesses if a.op.name == "load"):
             for store in order.writers_between(access.op, at):
                 if store not in own and store not in waiting and store is not at:
                     order.require_movable(access.op, store, "would have to run again after")
+            for store in order.writers_in_loops_around(access.op, at):
+                order.require_movable(access.op, store, "would have to run again, in each iteration, after")
         loads = [op for op in order.position if op.name == "load"]
         for store, load in itertools.product(order.writers, loads):
             if store in own or load in own:
                 order.require_own_lanes(store, load)
-        for first, second in itertools.combinations(accesses, 2):
-            order.require_interleavable(first, second)
+        loops = tuple(control for control in cone.carried if control.traits.loop)
+        for first, second in itertools.combinations_with_replacement(accesses, 2):
+            if first != second or not set(loops).isdisjoint(self._ancestors(first.op)):
+                order.require_interleavable(first, second, loops)
         outermost: dict[Op, None] = {}
         for op in (*cone.cuts, *cone.carried, *cone.sinks):
             within = [a for a in self._ancestors(op) if a in cone.carried]
@@ -170,7 +171,7 @@ class _Splitter(Rewriter):
 
         def iteration(start: Value, *carried: Value) -> list[Value]:
             start.name, rest = "start", iter(carried[len(initial) :])
-            piece = Piece(self, cone, self.order, start, self.size, self.axis.extent)
+            piece = Piece(self, cone, start, self.size, self.axis.extent)
             piece.carries = {op: [next(rest) for _ in values] for op, values in zip(scans, starts)}
             for value in itertools.chain(*piece.carries.values()):
                 value.name = "carry"

@@ -65,7 +65,7 @@ class FusedBatch:
             if x.table is not None:
                 table = np.ascontiguousarray((x.table - x.table[origin]) // unit)
                 self._arguments += [describe(upload(table)), *table_steps(table)]
-        one_program = not any(op.name in ("program_id", "num_programs") for op in function.walk())
+        one_program = not any(op.traits.asks_grid for op in function.walk())
         layout = _Layout(
             len(origin), tuple(varying), one_program and bound.grid[0] == 1, batch.count >= 2**31
         )
@@ -149,6 +149,6 @@ class _Fuser(Rewriter):
         )
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name in ("program_id", "num_programs"):
+        if op.traits.asks_grid:
             return [(self.program_ids if op.name == "program_id" else self.grid)[op.attrs["axis"]]]
         return self.copy(op, operands)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilewright.analysis.lanes import origin
+from tilewright.backends.ascend.lowering import transfers
+from tilewright.backends.ascend.lowering.context import Index, label
+from tilewright.backends.ascend.lowering.placement import Placement
+from tilewright.backends.ascend.lowering.selects import SelectLowering
+from tilewright.backends.ascend.lowering.vector import as_column
 from tilewright.ir import ElementType, Op, Value, constant_of, types
-from tilewright.onchip.broadcasts import origin
-from tilewright.onchip.lowering import transfers
-from tilewright.onchip.lowering.context import Index, label
-from tilewright.onchip.lowering.placement import Placement
-from tilewright.onchip.lowering.selects import SelectLowering
-from tilewright.onchip.lowering.vector import as_column
 from tilewright.onchip.steps import WORKSPACE, Number, Ref, Storage, round_up
-from tilewright.passes.addresses import view_of
 from tilewright.targets import MatrixUnit
 
 
@@ -45,23 +44,18 @@ class MatrixCore:
 
     def _block(self, op: Op) -> tuple[transfers.View, transfers.Bounds] | None:
         """The view of a load or store, if it is a rectangle whose place this core can work out."""
-        view, hidden = view_of(op, self.c.forms), self.placement.hidden
+        view, hidden = self.c.facts.view(op), self.placement.hidden
         bounds = transfers.contiguous_bounds(self.c, view)
         if bounds is None or op in hidden or not transfers.is_block(view, bounds):
             return None
-        used: list[Value | None] = [view.base]
-        for condition in view.conditions:
-            used += (
-                [] if condition.slack and any(map(condition.varies_along, bounds.axes)) else [condition.value]
-            )
-        for form in (view.offset, *(condition.slack for condition in view.conditions if condition.slack)):
-            used += [v for scalars, lanes in form.terms for v in (*scalars, lanes.tile if lanes else None)]
+        used: list[Value | None] = [view.base, *(condition.value for condition in view.conditions)]
+        used += [v for scalars, lanes in view.offset.terms for v in (*scalars, lanes.tile if lanes else None)]
         return (view, bounds) if hidden.isdisjoint(used) else None
 
     def load_operand(self, load: Op) -> Ref | None:
         """Loads straight into the matrix core's memory, if nothing else needs the tile."""
         operand = self.placement.as_operand(load.result)
-        if operand is None or (load.operands[2:] and constant_of(load.operands[2]) != 0):
+        if operand is None or (load.other and constant_of(load.other) != 0):
             return None
         if (block := self._block(load)) is None:
             return None

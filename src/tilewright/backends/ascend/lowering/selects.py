@@ -7,15 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.analysis.lanes import long_axes, origin
+from tilewright.analysis.masks import Condition, conditions_of
+from tilewright.backends.ascend.lowering.bounds import Bounds, is_prefix
+from tilewright.backends.ascend.lowering.context import Index
+from tilewright.backends.ascend.lowering.vector import VectorLowering, as_bits, bit_pattern
 from tilewright.ir import Value, constant_of, types
-from tilewright.ir.ops import COMPARISONS
-from tilewright.onchip.broadcasts import origin
-from tilewright.onchip.lowering.bounds import Bounds, is_prefix
-from tilewright.onchip.lowering.context import Index
-from tilewright.onchip.lowering.vector import VectorLowering, as_bits, bit_pattern
 from tilewright.onchip.steps import Number, Ref
-from tilewright.passes.addresses import Condition, conditions_of
-from tilewright.passes.affine import Affine, long_axes
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
@@ -47,9 +45,9 @@ class SelectLowering(VectorLowering):
     def select(self, *operands: Value) -> Ref:
         mask, a, b = operands
         shape, last = a.shape, long_axes(a.shape)[-1]
-        conditions = conditions_of(mask, self.forms)
-        if len(conditions) == 1 and (slack := conditions[0].slack) and slack.constant_stride(last) == 1:
-            conditions, a, b = [replace(conditions[0], slack=Affine.number(1) - slack)], b, a
+        conditions = conditions_of(mask, self.facts.forms)
+        if len(conditions) == 1 and conditions[0].starts(last):
+            conditions, a, b = [conditions[0].negated()], b, a
         tests = [
             self._test(c.value, [c.axes[axis] for axis in long_axes(c.value.shape)], shape)
             for c in conditions
@@ -91,7 +89,7 @@ class SelectLowering(VectorLowering):
             return Test(op.name, tuple(self._test(x, axes, shape) for x in op.operands))
         if op and op.name == "xor" and constant_of(op.operands[1]) is True:
             return ~self._test(op.operands[0], axes, shape)
-        if op and op.name in COMPARISONS and self.has("compare", op.operands[0].dtype):
+        if op and op.traits.compares and self.has("compare", op.operands[0].dtype):
             name, (a, b) = op.name, (_placed(x, axes) for x in op.operands)
             if not a[1]:
                 name, a, b = _MIRRORED[name], b, a

@@ -5,10 +5,12 @@ The forms hold in exact arithmetic: they describe a value as long as its computa
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.ir import ElementType, Op, OpBuilder, Value
+from tilewright.analysis.lanes import axis_mapping
+from tilewright.ir import ElementType, Op, Value
+from tilewright.ir.ops import view_parts
 
 _MAX_TERMS = 48  # larger sums stay opaque, which bounds the cost of expanding products
 
@@ -25,18 +27,23 @@ class Lanes:
     tile: Value | None = None
 
 
-Term = tuple[tuple[Value, ...], Lanes | None]  # a product of opaque scalars, times what varies
+Monomial = tuple[tuple[Value, ...], Lanes | None]  # a product of opaque scalars, times what varies
 
 
 @dataclass(frozen=True)
 class Affine:
     """A sum of terms with integer coefficients. In a pointer's form, the base is a term like any other."""
 
-    terms: Mapping[Term, int]
+    terms: Mapping[Monomial, int]
 
     @staticmethod
     def number(n: int) -> Affine:
         return Affine({((), None): n} if n else {})
+
+    @staticmethod
+    def index(shape: Sequence[int], axis: int) -> Affine:
+        """Each lane's index along an axis."""
+        return Affine({((), Lanes((axis,))): 1} if shape[axis] > 1 else {})
 
     @staticmethod
     def opaque(value: Value) -> Affine:
@@ -106,41 +113,27 @@ class Affine:
 
         return Affine({(scalars, lanes and move(lanes)): c for (scalars, lanes), c in self.terms.items()})
 
-    def emit(self, builder: OpBuilder, dtype: ElementType, new: Mapping[Value, Value] | None = None) -> Value:
-        """Computes a uniform form as a scalar of `dtype`. `new` translates its values, inside a Rewriter."""
-        total = builder.const(0, dtype)
+    def without_base(self) -> tuple[Value | None, Affine]:
+        """Of a pointer: the scalar pointer that every lane starts from, if there is one, and the rest."""
+        base = next((s[0] for s, lanes in self.terms if not lanes and s and s[0].dtype.is_ptr()), None)
+        return base, self if base is None else self - Affine.opaque(base)
+
+    def substituted(self, replacement: Callable[[Value], Affine | None]) -> Affine:
+        """With uniform forms in place of some scalars."""
+        total = Affine.number(0)
         for (scalars, lanes), coefficient in self.terms.items():
-            assert lanes is None, "only a uniform form is a scalar"
-            product = builder.const(coefficient, dtype)
-            for scalar in sorted(scalars, key=lambda v: v.name):
-                product = builder.value("mul", product, builder.cast(new[scalar] if new else scalar, dtype))
-            total = builder.value("add", total, product)
+            term = Affine({((), lanes): coefficient})
+            for scalar in scalars:
+                term *= replacement(scalar) or Affine.opaque(scalar)
+            total += term
         return total
-
-
-def axis_mapping(op: Op) -> dict[int, int] | None:
-    """Where a broadcast, reshape or permute puts its operand's axes of extent over 1.
-
-    None for a reshape that regroups lanes instead of only adding or dropping axes of extent 1.
-    """
-    before, after = op.operands[0].shape, op.result.shape
-    if op.name == "permute":
-        return {old: new for new, old in enumerate(op.attrs["order"]) if before[old] > 1}
-    if op.name == "broadcast":
-        return {axis: axis for axis in long_axes(before)}
-    if [before[a] for a in long_axes(before)] != [after[a] for a in long_axes(after)]:
-        return None
-    return dict(zip(long_axes(before), long_axes(after)))
-
-
-def long_axes(shape: Sequence[int]) -> list[int]:
-    return [axis for axis, extent in enumerate(shape) if extent > 1]
 
 
 class AffineForms:
     """Finds the form of any value of one function, on demand."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Callable[[Value], Affine | None] | None = None) -> None:
+        self._given = given  # what is known of a scalar that would otherwise be opaque
         self._known: dict[Value, Affine] = {}
 
     def __getitem__(self, value: Value) -> Affine:
@@ -155,23 +148,26 @@ class AffineForms:
             pending.pop()
             if top not in self._known:
                 form = self._combine(op) if op else None
+                if form is None and self._given and not top.shape:
+                    form = self._given(top)
                 fits = form is not None and len(form.terms) <= _MAX_TERMS
                 self._known[top] = form if form is not None and fits else Affine.opaque(top)
         return self._known[value]
 
     def _combine(self, op: Op) -> Affine | None:
         forms = [self._known[v] for v in op.operands]
+        if op.traits.layout:
+            mapping = axis_mapping(op)
+            return forms[0] if forms[0].is_uniform else None if mapping is None else forms[0].moved(mapping)
         match op.name:
             case "const":
                 return Affine.number(op.attrs["value"])
             case "arange":
-                index = Affine({((), Lanes((0,))): 1} if op.result.shape[0] > 1 else {})
-                return index + Affine.number(op.attrs["start"])
-            case "broadcast" | "reshape" | "permute":
-                mapping = axis_mapping(op)
-                return (
-                    forms[0] if forms[0].is_uniform else None if mapping is None else forms[0].moved(mapping)
-                )
+                return Affine.index(op.result.shape, 0) + Affine.number(op.attrs["start"])
+            case "view":
+                _, strides, offsets = ([self._known[v] for v in part] for part in view_parts(op))
+                indices = (at + Affine.index(op.result.shape, axis) for axis, at in enumerate(offsets))
+                return sum((index * stride for index, stride in zip(indices, strides)), forms[0])
             case "add" | "addptr":
                 return forms[0] + forms[1]
             case "sub":
@@ -190,8 +186,7 @@ class AffineForms:
         return None
 
 
-_TRANSPARENT = {"const", "arange", "broadcast", "reshape", "permute", "hint", "cast"}
-_TRANSPARENT |= {"add", "addptr", "sub", "mul", "shl"}
+_TRANSPARENT = {"const", "arange", "view", "hint", "cast", "add", "addptr", "sub", "mul", "shl"}
 
 
 def _is_offset(dtype: ElementType) -> bool:
@@ -200,6 +195,4 @@ def _is_offset(dtype: ElementType) -> bool:
 
 
 def _is_transparent(value: Value) -> bool:
-    if value.op is None or value.op.name not in _TRANSPARENT:
-        return False
-    return _is_offset(value.dtype) or value.op.name in ("broadcast", "reshape", "permute")
+    return bool(value.rearranged_by or (value.made_by(*_TRANSPARENT) and _is_offset(value.dtype)))

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tilewright.analysis.lanes import long_axes
+from tilewright.backends.ascend.lowering.context import Index, label, with_axis
+from tilewright.backends.ascend.lowering.vector import VectorLowering, as_column
 from tilewright.ir import Op, Value, types
 from tilewright.ir.arithmetic import identity_of
-from tilewright.onchip.lowering.context import Index, label, with_axis
-from tilewright.onchip.lowering.vector import VectorLowering, as_column
 from tilewright.onchip.steps import Number, Ref, round_up
-from tilewright.passes.affine import long_axes
 
 Combine = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
 

@@ -6,14 +6,9 @@ import pkgutil
 from dataclasses import dataclass, replace
 
 from tilewright.ir import Block, Function
-from tilewright.onchip.broadcasts import delay_broadcasts
-from tilewright.onchip.legalize import legalize
-from tilewright.onchip.lowering import lower
-from tilewright.onchip.plan import plan_memory
 from tilewright.onchip.report import MemoryReport, VendorEstimate
 from tilewright.passes import run_passes
 from tilewright.passes.carried import carry_offsets
-from tilewright.passes.dead_code import remove_dead_code
 from tilewright.passes.simplify import simplify
 from tilewright.targets import ChipTarget
 
@@ -26,7 +21,7 @@ class Planned:
 
 
 def with_plain_offsets(function: Function) -> Function:
-    carries = any(op.name in ("for", "while") and op.results for op in function.walk())
+    carries = any(op.traits.loop and op.results for op in function.walk())
     return run_passes(function, carry_offsets, simplify) if carries else function
 
 
@@ -39,14 +34,7 @@ def capacities(function: Function, target: ChipTarget) -> dict[str, int]:
 
 def plan_function(function: Function, target: ChipTarget, multibuffer: bool = False) -> Planned:
     """Legalises, lowers and places a function as it is written, whether or not it then fits."""
-    if target.planner:
-        return pkgutil.resolve_name(target.planner)(function, target, multibuffer)
-    legal = run_passes(
-        with_plain_offsets(function), delay_broadcasts, lambda f: legalize(f, target), remove_dead_code
-    )
-    body, capacity = lower(legal, target), capacities(function, target)
-    report = plan_memory(function.name, body, target.name, capacity, target.alignment, multibuffer)
-    return Planned(function, body, report)
+    return pkgutil.resolve_name(target.planner)(function, target, multibuffer)
 
 
 def estimate_vendor(function: Function, target: ChipTarget, multibuffer: bool) -> VendorEstimate | None:

@@ -6,22 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.ir import OPS, Function, Op, Rewriter, Value, splat_source
-from tilewright.passes.affine import axis_mapping, long_axes
+from tilewright.analysis.lanes import axis_mapping
+from tilewright.ir import Function, Op, Rewriter, Value, splat_source
 
 
 def delay_broadcasts(function: Function) -> Function:
     return _Delayer().run(function)
-
-
-def origin(value: Value) -> tuple[Value, tuple[int, ...]]:
-    """The value that this one only rearranges or repeats, and the axis here of each of its long axes."""
-    place = {axis: axis for axis in long_axes(value.shape)}
-    while (op := value.made_by("broadcast", "reshape", "permute")) and (
-        moves := axis_mapping(op)
-    ) is not None:
-        value, place = op.operands[0], {old: place[new] for old, new in moves.items()}
-    return value, tuple(place[axis] for axis in long_axes(value.shape))
 
 
 def _unrepeated(value: Value) -> Value:
@@ -34,7 +24,7 @@ class _Delayer(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.name == "hint":
             return operands
-        if OPS[op.name].elementwise and op.name != "addptr":
+        if op.traits.elementwise and op.name != "addptr":
             sources = [_unrepeated(x) for x in operands]
             shape = np.broadcast_shapes(*(x.shape for x in sources))
             if shape != op.result.shape:

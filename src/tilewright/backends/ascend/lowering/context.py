@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from tilewright.ir import OPS, Block, ElementType, Function, Op, OpBuilder, TileType, Value, types
+from tilewright.analysis.affine import Affine
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.lanes import long_axes, regroups, source_position
+from tilewright.ir import Block, ElementType, Function, Op, OpBuilder, TileType, Value, types
 from tilewright.onchip.steps import Number, Ref, Step, Storage, matrix_shape, round_up
-from tilewright.passes.addresses import pointer_origins
-from tilewright.passes.affine import Affine, AffineForms, axis_mapping, long_axes
 from tilewright.targets import ChipTarget
 
 Index = tuple[Number, ...]
@@ -34,8 +35,7 @@ class Context(OpBuilder):
     def __init__(self, function: Function, target: ChipTarget) -> None:
         super().__init__(Block([Value(p.type, p.name) for p in function.params]), function.loc)
         self.function, self.target = function, target
-        self.forms = AffineForms()
-        self.origins = pointer_origins(function)
+        self.facts = Facts(function)
         self.scalars: dict[Value, Value] = dict(zip(function.params, self.block.params))  # and one-lane tiles
         self.indexlike: set[Value] = set()  # lazy tiles that need no storage to be computed
         self.known: dict[Any, Any] = {}  # what the current block can use: stored tiles, lanes and constants
@@ -152,11 +152,13 @@ class Context(OpBuilder):
     def put(self, ref: Ref, position: Number, x: Value) -> None:
         self.step("put", ref, scalars=[self.number(position), x], unit="scalar")
 
-    def lanewise(self, dst: Ref, shape: Sequence[int], lane: Callable[[Index], Value], reason: str) -> Ref:
+    def lanewise(
+        self, dst: Ref, shape: Sequence[int], lane: Callable[[Index], Value], reason: str, when: str = ""
+    ) -> Ref:
         def body(index: Index) -> None:
             self.put(dst, self.position(dst, shape, index), lane(index))
 
-        self.each(shape, long_axes(shape), body, note=f"scalar loop ({reason})")
+        self.each(shape, long_axes(shape), body, note=f"{when}scalar loop ({reason})")
         return dst
 
     def scalar_op(self, op: Op, operands: Sequence[Value]) -> Value:
@@ -189,7 +191,7 @@ class Context(OpBuilder):
         assert op is not None
         if value.dtype.is_ptr() and (address := self._address(value, index)):
             return address
-        if OPS[op.name].elementwise:
+        if op.traits.elementwise:
             return self.scalar_op(op, [self.lane(x, index) for x in op.operands])
         if op.name == "arange":
             return self.number(self.compute("add", index[0], op.attrs["start"]))
@@ -205,10 +207,8 @@ class Context(OpBuilder):
                 "min", self.compute("max", wanted, 0, types.i64), x.shape[axis] - 1, types.i64
             )
             return self.lane(x, with_axis(index, axis, self.number(clamped)))
-        if (moves := axis_mapping(op)) is not None:
-            return self.lane(
-                x, tuple(index[moves[axis]] if axis in moves else 0 for axis in range(len(x.shape)))
-            )
+        if not regroups(op):
+            return self.lane(x, tuple(source_position(op, index, 0)))
         flat = self.linear(value.shape, index, long_axes(value.shape))
         quotients = (
             self.compute("quot", flat, math.prod(x.shape[axis + 1 :])) for axis in range(len(x.shape))
@@ -219,11 +219,10 @@ class Context(OpBuilder):
 
     def _address(self, pointer: Value, index: Index) -> Value | None:
         """A pointer that was advanced many times costs no more than its final form."""
-        form = self.forms[pointer]
-        base = next((s[0] for s, lanes in form.terms if not lanes and s and s[0].dtype.is_ptr()), None)
+        base, form = self.facts.forms[pointer].without_base()
         if base is None or base is pointer:
             return None
-        offset = self.evaluate(form - Affine.opaque(base), index)
+        offset = self.evaluate(form, index)
         start = self.scalars[base]
         return start if offset == 0 else self.value("addptr", start, self.number(offset, types.i64))
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.ir import OPS, Block, Function, Op, TileType, Value, constant_of, types
-from tilewright.onchip.lowering import reductions, transfers
-from tilewright.onchip.lowering.context import Index, label
-from tilewright.onchip.lowering.placement import Placement
-from tilewright.onchip.lowering.products import MatrixCore, multiply_on_vector_unit
-from tilewright.onchip.lowering.selects import SelectLowering
+from tilewright.backends.ascend.lowering import reductions, transfers
+from tilewright.backends.ascend.lowering.context import Index, label
+from tilewright.backends.ascend.lowering.placement import Placement
+from tilewright.backends.ascend.lowering.products import MatrixCore, multiply_on_vector_unit
+from tilewright.backends.ascend.lowering.selects import SelectLowering
+from tilewright.ir import Block, Function, Op, TileType, Value, constant_of, types
 from tilewright.onchip.steps import Ref, remove_dead_steps
 from tilewright.targets import ChipTarget
 
-_REARRANGING = ("arange", "broadcast", "reshape", "permute", "join", "split", "gather")
+_PICKING = ("arange", "join", "split", "gather")  # each lane is an index, or a lane of an operand
 _IGNORED = ("barrier", "assume", "assert")
 _DEEPEST_LAZY = 24  # operations in a chain that is computed lane by lane
 _MOST_HELD = 3  # stored tiles that one lazy tile may keep alive
@@ -37,17 +37,17 @@ def _corner(value: Value) -> Index:
 class _Lowering(SelectLowering):
     def __init__(self, function: Function, target: ChipTarget) -> None:
         super().__init__(function, target)
-        self.placement = Placement(function, target)
+        self.placement = Placement(self.facts, target)
         self.matrix = MatrixCore(self, self.placement, target.matrix) if target.matrix else None
         self.lazy: dict[Value, tuple[int, frozenset[Value]]] = {}  # its depth, and the stored tiles it reads
 
     def run(self, block: Block) -> None:
         for op in block.ops:
             self.loc = op.loc
-            if OPS[op.name].elementwise or op.name in _REARRANGING:
+            if op.traits.elementwise or op.traits.layout or op.name in _PICKING:
                 for result in op.results:
                     self._pure(op, result)
-            elif op.name in ("const", "program_id", "num_programs"):
+            elif op.name == "const" or op.traits.asks_grid:
                 self.scalars[op.result] = self.scalar_op(op, [])
             elif op.name not in _IGNORED:
                 getattr(self, f"_{op.name.removesuffix('_with').removesuffix('_cas')}")(op)
@@ -74,7 +74,7 @@ class _Lowering(SelectLowering):
         parts = [self.lazy.get(x, (0, frozenset([x]))) for x in tiles]
         depth = 1 + max((depth for depth, _ in parts), default=0)
         held = frozenset().union(*(held for _, held in parts))
-        if op.name in _REARRANGING[:4] or (value.dtype.is_ptr() and op.name == "addptr"):
+        if op.traits.layout or op.name in ("arange", "addptr"):
             lazy, depth = True, 0 if value.dtype.is_ptr() else depth
         elif value.dtype.is_floating() or (held and self.can_vectorize(op)):
             lazy = False
@@ -88,13 +88,9 @@ class _Lowering(SelectLowering):
             self.indexlike.add(value)
 
     def _single_lane(self, op: Op, value: Value) -> Value:
-        if OPS[op.name].elementwise:
+        if op.traits.elementwise:
             return self.scalar_op(op, [self.scalars[x] for x in op.operands])
-        return (
-            self.scalars[op.operands[0]]
-            if op.name in _REARRANGING[1:4]
-            else self.computed_lane(value, _corner(value))
-        )
+        return self.scalars[op.operands[0]] if op.traits.layout else self.computed_lane(value, _corner(value))
 
     def _load(self, op: Op) -> None:
         if _is_scalar(op.result):
@@ -152,25 +148,25 @@ class _Lowering(SelectLowering):
 
     # Control flow carries scalars alone. A carried tile has a storage, which each path copies into.
 
-    def _homes(self, values: Sequence[Value]) -> list[Ref | None]:
+    def _holders(self, values: Sequence[Value]) -> list[Ref | None]:
         return [None if _is_scalar(v) else self.allocate(label(v), v.dtype, v.shape) for v in values]
 
-    def _hand_over(self, values: Sequence[Value], homes: Sequence[Ref | None]) -> list[Value]:
-        """Copies the tiles home, all at once, and returns the scalars."""
-        taken = {home.storage for home in homes if home}
-        moves = [(home, self.tile(value)) for value, home in zip(values, homes) if home]
-        moves = [(home, src) for home, src in moves if src.storage is not home.storage]
+    def _hand_over(self, values: Sequence[Value], holders: Sequence[Ref | None]) -> list[Value]:
+        """Copies the tiles to their holders, all at once, and returns the scalars."""
+        taken = {holder.storage for holder in holders if holder}
+        moves = [(holder, self.tile(value)) for value, holder in zip(values, holders) if holder]
+        moves = [(holder, src) for holder, src in moves if src.storage is not holder.storage]
         moves = [(h, self.copy(self.like(s, "(swap)"), s) if s.storage in taken else s) for h, s in moves]
-        for home, src in moves:
-            self.copy(home, src)
-        return [self.scalars[value] for value, home in zip(values, homes) if not home]
+        for holder, src in moves:
+            self.copy(holder, src)
+        return [self.scalars[value] for value, holder in zip(values, holders) if not holder]
 
     def _take_over(
-        self, values: Sequence[Value], homes: Sequence[Ref | None], scalars: Sequence[Value]
+        self, values: Sequence[Value], holders: Sequence[Ref | None], scalars: Sequence[Value]
     ) -> None:
-        self.known.update((value, home) for value, home in zip(values, homes) if home)
+        self.known.update((value, holder) for value, holder in zip(values, holders) if holder)
         for value, scalar in zip(
-            (value for value, home in zip(values, homes) if not home), scalars, strict=True
+            (value for value, holder in zip(values, holders) if not holder), scalars, strict=True
         ):
             self.scalars[value], scalar.name = scalar, value.name
 
@@ -178,12 +174,12 @@ class _Lowering(SelectLowering):
         """The accumulator of a carried tile that can stay in the matrix core."""
         if not self.matrix or not self.placement.accumulates(loop, slot):
             return None
-        initial = loop.operands[3 + slot]
+        initial = loop.initial[slot]
         if initial in self.matrix.accumulators and self.placement.is_consumed_by(initial, loop):
             return self.matrix.accumulators[initial]
-        last = loop.regions[0].yields[slot]
+        last = loop.body.yields[slot]
         while last.op and last.op.name == "for":
-            last = last.op.regions[0].yields[last.op.results.index(last)]
+            last = last.op.body.yields[last.op.results.index(last)]
         assert last.op is not None
         return (
             self.matrix.zeros(loop.results[slot], last.op.operands[0].dtype)
@@ -199,51 +195,51 @@ class _Lowering(SelectLowering):
             return [value for slot, value in enumerate(values) if slot not in resident]
 
         def iteration(index: Value, *scalars: Value) -> list[Value]:
-            self._take_over([body.params[0], *others(body.params[1:])], [None, *homes], [index, *scalars])
+            self._take_over([op.index, *others(op.carried)], [None, *holders], [index, *scalars])
             self.run(body)
             self.loc = op.loc
-            return self._hand_over(others(body.yields), homes)
+            return self._hand_over(others(body.yields), holders)
 
         if self.matrix:
-            self.matrix.accumulators.update((body.params[1 + slot], ref) for slot, ref in resident.items())
-        homes = self._homes(others(op.results))
-        initial = self._hand_over(others(op.operands[3:]), homes)
+            self.matrix.accumulators.update((op.carried[slot], ref) for slot, ref in resident.items())
+        holders = self._holders(others(op.results))
+        initial = self._hand_over(others(op.initial), holders)
         hints = {key: op.attrs[key] for key in ("num_stages", "overlap") if key in op.attrs}
-        bounds = [self.scalars[bound] for bound in op.operands[:3]]
-        self._take_over(others(op.results), homes, self.loop(bounds, initial, iteration, **hints))
+        bounds = [self.scalars[bound] for bound in op.bounds]
+        self._take_over(others(op.results), holders, self.loop(bounds, initial, iteration, **hints))
         for slot, ref in resident.items():
             assert self.matrix is not None
             self.matrix.publish(op.results[slot], ref)
 
     def _while(self, op: Op) -> None:
         """The test moves into the body, so that every loop has one block of steps."""
-        (test, body), homes = op.regions, self._homes(op.results)
-        initial = [self.number(True, types.i1), *self._hand_over(op.operands, homes)]
+        (test, body), holders = op.regions, self._holders(op.results)
+        initial = [self.number(True, types.i1), *self._hand_over(op.operands, holders)]
 
         def iteration(_: Value, *scalars: Value) -> list[Value]:
             def proceed() -> list[Value]:
-                self._take_over(body.params, homes, scalars)
+                self._take_over(body.params, holders, scalars)
                 self.run(body)
                 self.loc = op.loc
-                return self._hand_over(body.yields, homes)
+                return self._hand_over(body.yields, holders)
 
-            self._take_over(test.params, homes, scalars)
+            self._take_over(test.params, holders, scalars)
             self.run(test)
             go_on, self.loc = self.scalars[test.yields[0]], op.loc
             return [go_on, *self.branch(go_on, proceed, lambda: scalars)]
 
         carried = [TileType(value.dtype) for value in initial]
         regions = [self.region(carried, lambda go_on, *_: [go_on]), self.region(carried, iteration)]
-        self._take_over(op.results, homes, self.append("while", initial, regions).results[1:])
+        self._take_over(op.results, holders, self.append("while", initial, regions).results[1:])
 
     def _if(self, op: Op) -> None:
-        homes = self._homes(op.results)
+        holders = self._holders(op.results)
 
         def arm(block: Block) -> list[Value]:
             self.run(block)
             self.loc = op.loc
-            return self._hand_over(block.yields, homes)
+            return self._hand_over(block.yields, holders)
 
         condition = self.scalars[op.operands[0]]
         scalars = self.branch(condition, lambda: arm(op.regions[0]), lambda: arm(op.regions[1]))
-        self._take_over(op.results, homes, scalars)
+        self._take_over(op.results, holders, scalars)

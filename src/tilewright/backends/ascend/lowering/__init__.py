@@ -1,5 +1,5 @@
 """Lowers legal IR to steps on storages."""
 
-from tilewright.onchip.lowering.driver import lower
+from tilewright.backends.ascend.lowering.driver import lower
 
 __all__ = ["lower"]

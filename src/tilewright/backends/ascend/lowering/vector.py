@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir import OPS, ElementType, Op, Value, constant_of, types
-from tilewright.onchip.broadcasts import origin
-from tilewright.onchip.lowering.context import Context, Index, label
+from tilewright.analysis.lanes import long_axes, origin
+from tilewright.backends.ascend.lowering.context import Context, Index, label
+from tilewright.ir import ElementType, Op, Value, constant_of, types
 from tilewright.onchip.steps import Number, Ref, matrix_shape, round_up
-from tilewright.passes.affine import long_axes
 
 _COMMUTATIVE = ("add", "mul", "max", "min")
 _ARITHMETIC = (*_COMMUTATIVE, "sub", "div")
@@ -88,7 +87,7 @@ class VectorLowering(Context):
         elif op.name in ("and", "or"):
             self.step(op.name, dst.viewed(types.i16), *(self.tile(x).viewed(types.i16) for x in op.operands))
         else:
-            assert OPS[op.name].elementwise
+            assert op.traits.elementwise
             self.step(op.name, dst, *map(self.tile, op.operands), in_place=op.name != "cast")
         return dst
 

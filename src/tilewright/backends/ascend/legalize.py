@@ -4,55 +4,37 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.ir import OPS, Block, Function, Op, Rewriter, ScalarType, Value, constant_of, types
+from tilewright.backends.ascend.expansions import EXPANSIONS, Formula
+from tilewright.ir import OPS, Function, Op, Rewriter, ScalarType, Value, constant_of, types
 from tilewright.ir.arithmetic import identity_of, is_narrow_float
-from tilewright.ir.ops import COMPARISONS
-from tilewright.onchip.expansions import EXPANSIONS, Term
 from tilewright.targets import ChipTarget
 
 _EXTREMES = ("max", "min", "max_nan", "min_nan")
 
 
 def legalize(function: Function, target: ChipTarget) -> Function:
-    return _Legalizer(target, count_uses(function.body)).run(function)
-
-
-def count_uses(body: Block) -> Counter[Value]:
-    uses = Counter(v for op in body.walk() for v in op.operands)
-    uses.update(v for op in body.walk() for region in op.regions for v in region.yields)
-    return uses
+    return _Legalizer(target).run(function)
 
 
 class _Legalizer(Rewriter):
-    def __init__(self, target: ChipTarget, uses: Counter[Value]) -> None:
+    def __init__(self, target: ChipTarget) -> None:
         super().__init__()
-        self.target, self.uses = target, uses
+        self.target = target
 
     def _has(self, instruction: str, dtype: Any) -> bool:
         return dtype.name in self.target.vector_ops.get(instruction, ())
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.name == "add" and (fused := self._accumulating_dot(op)):
-            return [fused]
-        if OPS[op.name].elementwise:
+        if op.traits.elementwise:
             return [self._elementwise(op.name, *operands, **op.attrs)]
         if op.name in ("reduce", "scan"):
             return [self._along_axis(op.name, operands[0], **op.attrs)]
         if op.name == "dot":
             return [self._dot(*operands, **op.attrs)]
         return self.copy(op, operands)
-
-    def _accumulating_dot(self, add: Op) -> Value | None:
-        """`acc + dot(a, b)` can stay in the matrix unit."""
-        for product, acc in (add.operands, add.operands[::-1]):
-            dot = product.made_by("dot")
-            if dot and self.uses[product] == 1 and constant_of(dot.operands[2]) == 0:
-                return self._dot(*(self.new[v] for v in (*dot.operands[:2], acc)), **dot.attrs)
-        return None
 
     def _dot(self, *operands: Value, **attrs: Any) -> Value:
         a, b, acc = operands
@@ -93,9 +75,9 @@ class _Legalizer(Rewriter):
             return self.value(name, *xs, **attrs)
         if is_narrow_float(dtype) and not (self._has(name, dtype) and xs[0].type.size > 1):
             wide = self._elementwise(name, *(self._cast(x, types.fp32) for x in xs), **attrs)
-            return wide if name in COMPARISONS else self._cast(wide, dtype)
+            return wide if OPS[name].compares else self._cast(wide, dtype)
         if name in EXPANSIONS and not self._has(name, dtype):
-            return EXPANSIONS[name](*(Term(self._elementwise, x) for x in xs)).value
+            return EXPANSIONS[name](*(Formula(self._elementwise, x) for x in xs)).value
         if name in _EXTREMES and self._has(name[:3], dtype) and xs[0].type.size > 1:
             return self._extreme(name, *xs)
         return self.value(name, *xs, **attrs)

@@ -1,0 +1,50 @@
+"""Which of its parameters a program reads and writes through. `dependence.py` says where within them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.analysis.flow import closure
+from tilewright.ir import Function, Op, Value
+
+Origins = frozenset[str | None]  # parameters by name; None stands for an address made from an integer
+
+
+@dataclass(frozen=True)
+class Footprint:
+    origins: dict[Value, Origins]  # of each pointer
+    accesses: list[Op]  # in program order
+
+    def through(self, access: Op) -> Origins:
+        return self.origins[access.pointer]
+
+    @cached_property
+    def read(self) -> Origins:
+        return frozenset().union(*(self.through(op) for op in self.accesses if op.traits.reads))
+
+    @cached_property
+    def written(self) -> Origins:
+        return frozenset().union(*(self.through(op) for op in self.accesses if op.traits.writes))
+
+
+def footprint_of(function: Function) -> Footprint:
+    roots: dict[str | None, list[Value]] = {p.name: [p] for p in _pointers(function.params)}
+    becomes: dict[Value, list[Value]] = {}
+    for op in function.walk():
+        flows = [(op.operands, [*op.results, *(p for region in op.regions for p in region.params)])]
+        for sources, names in op.slots if op.traits.control else flows:
+            if made := _pointers(names):
+                for source in _pointers(sources):
+                    becomes.setdefault(source, []).extend(made)
+                if not _pointers(sources):
+                    roots.setdefault(None, []).extend(made)
+    origins: dict[Value, Origins] = {}
+    for name, values in roots.items():
+        for value in closure(values, lambda v: becomes.get(v, ())):
+            origins[value] = origins.get(value, frozenset()) | {name}
+    return Footprint(origins, [op for op in function.walk() if op.traits.accesses])
+
+
+def _pointers(values: list[Value]) -> list[Value]:
+    return [value for value in values if value.dtype.is_ptr()]

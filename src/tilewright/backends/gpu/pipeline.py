@@ -1,0 +1,38 @@
+"""From simplified IR to the IR that the printer takes."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from tilewright.backends.gpu.block_pointers import block_pointer_ops
+from tilewright.backends.gpu.guards import guard_edge_cases
+from tilewright.backends.gpu.legalize import fit_dots, legalize, without_tf32
+from tilewright.backends.gpu.short_integers import widen_short_integers
+from tilewright.ir import Function
+from tilewright.passes import run_passes
+from tilewright.passes.barriers import insert_barriers
+from tilewright.passes.padding import pad_tiles
+from tilewright.passes.simplify import simplify
+from tilewright.passes.views import expand_views
+from tilewright.targets import GpuTarget
+
+
+def for_gpu(function: Function, target: GpuTarget, warps: int) -> Function:
+    return run_passes(
+        function,
+        expand_views,
+        pad_tiles,
+        *[without_tf32] * (not target.has_tf32),
+        fit_dots,
+        simplify,
+        partial(insert_barriers, threads=warps * target.warp_size),
+        guard_edge_cases,
+        *[widen_short_integers] * target.mispacks_short_integers,
+        legalize,
+    )
+
+
+def as_written(function: Function, pad: bool) -> Function:
+    """For another compiler of Triton's language: block pointers stay, and so does what Triton leaves undefined."""
+    expand = partial(expand_views, keep=block_pointer_ops(function))
+    return run_passes(function, expand, without_tf32, *[pad_tiles] * pad, legalize)
