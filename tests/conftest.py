@@ -18,6 +18,10 @@ TEST_SECONDS, SWEEP_SECONDS = 300, 3600
 UNCAPTURED_STDERR = pytest.StashKey[int]()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="record the generated code in tests/golden")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "time_limit(seconds): replaces the usual limit on a test's time")
     config.stash[UNCAPTURED_STDERR] = os.dup(sys.__stderr__.fileno())

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from tilewright.analysis.affine import Affine, AffineForms
 from tilewright.analysis.flow import depending_on
-from tilewright.analysis.footprint import Footprint, footprint_of
+from tilewright.analysis.footprint import ProgramFootprint, footprint_of
 from tilewright.analysis.order import Order
 from tilewright.analysis.ranges import Interval, Ranges
 from tilewright.analysis.runs import Runs
@@ -42,7 +42,7 @@ class Facts:
         return Uses(self.function.body)
 
     @cached_property
-    def footprint(self) -> Footprint:
+    def footprint(self) -> ProgramFootprint:
         return footprint_of(self.function)
 
     @cached_property

@@ -12,7 +12,7 @@ Origins = frozenset[str | None]  # parameters by name; None stands for an addres
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ProgramFootprint:
     origins: dict[Value, Origins]  # of each pointer
     accesses: list[Op]  # in program order
 
@@ -28,7 +28,7 @@ class Footprint:
         return frozenset().union(*(self.through(op) for op in self.accesses if op.traits.writes))
 
 
-def footprint_of(function: Function) -> Footprint:
+def footprint_of(function: Function) -> ProgramFootprint:
     roots: dict[str | None, list[Value]] = {p.name: [p] for p in _pointers(function.params)}
     becomes: dict[Value, list[Value]] = {}
     for op in function.walk():
@@ -43,7 +43,7 @@ def footprint_of(function: Function) -> Footprint:
     for name, values in roots.items():
         for value in closure(values, lambda v: becomes.get(v, ())):
             origins[value] = origins.get(value, frozenset()) | {name}
-    return Footprint(origins, [op for op in function.walk() if op.traits.accesses])
+    return ProgramFootprint(origins, [op for op in function.walk() if op.traits.accesses])
 
 
 def _pointers(values: list[Value]) -> list[Value]:

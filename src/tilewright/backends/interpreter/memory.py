@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.analysis.footprint import Footprint
+from tilewright.analysis.footprint import ProgramFootprint
 from tilewright.backends.base import Grid
 from tilewright.backends.interpreter.races import Race, Shadow
 from tilewright.buffers import Buffer
@@ -43,7 +43,7 @@ class Region:
 
 
 class Memory:
-    def __init__(self, footprint: Footprint, buffers: Mapping[str, Buffer], grid: Grid) -> None:
+    def __init__(self, footprint: ProgramFootprint, buffers: Mapping[str, Buffer], grid: Grid) -> None:
         self.buffers, self.grid, self.footprint = buffers, grid, footprint
         self.program = 0  # counted from 1
         self.on_race = os.environ.get("TILEWRIGHT_RACES") or "error"

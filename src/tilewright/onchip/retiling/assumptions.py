@@ -10,6 +10,7 @@ from tilewright.analysis.dependence import Dependence
 from tilewright.analysis.facts import Facts, Launch
 from tilewright.buffers import Buffer
 from tilewright.errors import LaunchError
+from tilewright.footprints import Footprint, byte_offsets, overlap
 from tilewright.ir import Function, Op
 
 
@@ -91,7 +92,12 @@ def check_launch(
 def _overlapping(buffers: Mapping[str, Buffer]) -> dict[str, str]:
     """For each array, one that stands for all those that it is linked to by shared elements."""
     first = {name: name for name in buffers}
-    for a, b in itertools.combinations(buffers, 2):
-        if max(buffers[a].extent[0], buffers[b].extent[0]) < min(buffers[a].extent[1], buffers[b].extent[1]):
+    spans = {
+        name: Footprint.of(x.address, offsets)
+        for name, x in buffers.items()
+        if (offsets := byte_offsets(x.shape, x.strides, x.dtype.itemsize)) is not None
+    }
+    for a, b in itertools.combinations(spans, 2):
+        if overlap(spans[a], spans[b]) is not False:
             first = {name: first[a] if stands == first[b] else stands for name, stands in first.items()}
     return first
