@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -68,6 +69,20 @@ class CompileError(Error):
 
 class BuildError(CompileError, ValueError):
     """A builder call, an annotation or an option is wrong."""
+
+
+def too_deep(loc: SourceLine | None) -> CompileError:
+    """What a RecursionError during a compile becomes."""
+    limit = f"Python's recursion limit of {sys.getrecursionlimit()}"
+    return CompileError(f"this code is nested or chained too deeply to compile within {limit}", loc)
+
+
+@contextmanager
+def recursion_reported(loc: SourceLine | None) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise too_deep(loc) from None
 
 
 class MemoryOverflowError(CompileError):

@@ -34,7 +34,7 @@ CASES = {
     "'x' is fp16.4. in one arm but fp32.4.": "if n > 0: #\n    x = x.to(tl.float16)",
     "does not outlive": "for i in range(n):\n    y = x\ntl.store(p, y) #",
     "one value, not a tile": "if x > 0: #\n    pass",
-    "'break' is not supported": "for i in range(n):\n    break #",
+    "'y' is not defined here": "for i in tl.static_range(2):\n    if n > i:\n        continue\n    y = x\nx = y #",
     "inside a run-time loop": "while n > 0:\n    return #",
     "tiles are immutable": "x[0] = 1 #",
     "is @tw.jit missing": "y = plain(x) #",

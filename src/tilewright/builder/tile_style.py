@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +14,7 @@ from tilewright.builder.annotations import Constexpr, Direction, Scalar
 from tilewright.builder.frame import Frame
 from tilewright.builder.task_kernel import TaskKernel
 from tilewright.callsite import calling_frame, calling_line
-from tilewright.errors import BindingError, BuildError, CompileError
+from tilewright.errors import BindingError, BuildError, CompileError, recursion_reported
 from tilewright.frontend import Guard, KernelSource, adopt
 from tilewright.frontend.lowering import run_function
 from tilewright.frontend.scope import Outside
@@ -58,7 +57,8 @@ class TileKernel(TaskKernel):
                 raise BuildError(
                     f"the parameter '{name}' of a tile-style kernel must be {wanted}", source.loc
                 )
-        source.tree = _ImplicitLoads(kinds).visit(copy.deepcopy(source.tree))
+        with recursion_reported(source.loc):
+            source.tree = _ImplicitLoads(kinds).visit(source.tree)
         defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         return TileKernel(
             source, kinds, {name: x for name, x in defaults.items() if kinds[name] is Constexpr}

@@ -6,7 +6,7 @@ import ast
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright.errors import CompileError, SourceLine
 from tilewright.frontend.foreign import adopt
@@ -18,29 +18,14 @@ from tilewright.language.tensor import Tensor, to_tensor, truth
 
 # The statements and expressions that a kernel may contain. Others may stand in a branch that is never compiled.
 SYNTAX = {
-    ast.Assign,
-    ast.AnnAssign,
-    ast.AugAssign,
-    ast.Expr,
-    ast.If,
-    ast.For,
-    ast.While,
-    ast.Return,
-    ast.Pass,
-}
-SYNTAX |= {
-    ast.Assert,
-    ast.With,
-    ast.Constant,
-    ast.Name,
-    ast.Attribute,
-    ast.Call,
-    ast.BinOp,
-    ast.UnaryOp,
-    ast.Compare,
-}
-SYNTAX |= {ast.BoolOp, ast.IfExp, ast.Tuple, ast.List, ast.Subscript, ast.Slice, ast.ListComp, ast.Starred}
-SYNTAX |= {ast.JoinedStr, ast.FormattedValue}
+    ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.If, ast.For, ast.While, ast.Return, ast.Break,
+    ast.Continue, ast.Pass, ast.Assert, ast.With, ast.Constant, ast.Name, ast.Attribute, ast.Call, ast.BinOp,
+    ast.UnaryOp, ast.Compare, ast.BoolOp, ast.IfExp, ast.Tuple, ast.List, ast.Subscript, ast.Slice,
+    ast.ListComp, ast.Starred, ast.JoinedStr, ast.FormattedValue,
+}  # fmt: skip
+
+Choice = ast.If | ast.IfExp
+C = TypeVar("C", ast.If, ast.IfExp)
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -80,6 +65,19 @@ def unsupported(node: ast.AST) -> CompileError:
     return CompileError(f"{_CONSTRUCTS.get(kind, repr(kind.lower()))} is not supported in a kernel")
 
 
+def _next_link(node: Any) -> Any:
+    """The `elif` after an `if`, or the conditional expression that is another's `else`."""
+    rest = node.orelse if isinstance(node.orelse, list) else [node.orelse]
+    return rest[0] if len(rest) == 1 and type(rest[0]) is type(node) else None
+
+
+def chain_from(node: Choice) -> list[Choice]:
+    chain = [node]
+    while link := _next_link(chain[-1]):
+        chain.append(link)
+    return chain
+
+
 class Expressions(ABC):
     """One call of one jit function."""
 
@@ -95,7 +93,7 @@ class Expressions(ABC):
     def inline(self, callee: KernelSource, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
 
     @abstractmethod
-    def choose(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any: ...
+    def choose(self, condition: Tensor, node: ast.IfExp) -> Any: ...
 
     @abstractmethod
     def assign(self, target: ast.expr, value: Any) -> None: ...
@@ -124,18 +122,25 @@ class Expressions(ABC):
                 return self.outside.attribute(self.evaluate(holder), name)
             case ast.Call():
                 return self._call(node)
-            case ast.BinOp(left, op, right):
-                return self.operate(node, op, self.evaluate(left), self.evaluate(right))
+            case ast.BinOp():
+                chain = [node]  # a + b + ... is as deep as it is long
+                while isinstance(chain[-1].left, ast.BinOp):
+                    chain.append(chain[-1].left)
+                result = self.evaluate(chain[-1].left)
+                for link in reversed(chain):
+                    result = self.operate(link, link.op, result, self.evaluate(link.right))
+                return result
             case ast.UnaryOp(op, operand):
                 return self.operate(node, op, self.evaluate(operand))
             case ast.Compare():
                 return self._compare(node)
             case ast.BoolOp():
                 return self._logical(node)
-            case ast.IfExp(test, body, orelse):
-                if isinstance(condition := self.evaluate(test), Tensor):
-                    return self.choose(condition, lambda: self.evaluate(body), lambda: self.evaluate(orelse))
-                return self.evaluate(body if condition else orelse)
+            case ast.IfExp():
+                condition, choice = self.first_open(node)
+                if isinstance(condition, Tensor):
+                    return self.choose(condition, choice)
+                return self.evaluate(choice.body if condition else choice.orelse)
             case ast.Tuple(items) | ast.List(items):
                 return tuple(self._spread(items))
             case ast.Subscript(holder, index):
@@ -151,6 +156,15 @@ class Expressions(ABC):
                 return format(shown, self.evaluate(spec) or "")
         self.locate(node)
         raise unsupported(node)
+
+    def first_open(self, node: C) -> tuple[Any, C]:
+        """The first link of a chain that no constant rules out, or else the last one, with its condition."""
+        while True:
+            condition = self.evaluate(node.test)
+            self.locate(node)
+            if isinstance(condition, Tensor) or condition or not (link := _next_link(node)):
+                return condition, node
+            node = link
 
     def operate(self, node: ast.expr | ast.stmt, op: ast.AST, *operands: Any) -> Any:
         self.locate(node)

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright import language as tl
-from tilewright.errors import CompileError, Error
-from tilewright.frontend.control import RESULT, RETURNED, Control
+from tilewright.errors import CompileError, Error, too_deep
+from tilewright.frontend.branches import BROKEN, RESULT, RETURNED, SKIPPING
 from tilewright.frontend.expressions import unsupported
 from tilewright.frontend.foreign import adopt
+from tilewright.frontend.loops import Loops
 from tilewright.frontend.scope import Guard, Outside
 from tilewright.frontend.source import KernelSource
-from tilewright.frontend.structures import at_run_time, flatten, mapped
+from tilewright.frontend.structures import at_run_time, flatten, like, mapped
 from tilewright.ir import Block, ElementType, Function, OpBuilder, TileType, Value
 from tilewright.language.constants import static_int
 from tilewright.language.context import building
 from tilewright.language.tensor import Tensor
 
-MAX_OPERATIONS = 200_000
 MAX_CALL_DEPTH = 40
+_EXITS = (ast.Return, ast.Break, ast.Continue)
 
 
 @dataclass(frozen=True)
@@ -73,15 +75,18 @@ def run_function(
     except Error as error:
         error.loc = error.loc or builder.loc
         raise error.with_traceback(None) from None
+    except RecursionError:
+        raise too_deep(builder.loc) from None
     except Exception as error:  # compile-time code is the user's own, and may raise anything
         raise CompileError(f"{type(error).__name__}: {error}", builder.loc) from error
 
 
-class Statements(Control):
+class Statements(Loops):
     call_depth = 0
+    callers_loops = 0
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
-        self.variables = {**arguments, RETURNED: False}
+        self.variables = {**arguments, RETURNED: False, SKIPPING: False, BROKEN: False}
         self.execute(self.source.tree.body)
         if self.variables[RETURNED] is not True and self.variables.get(RESULT) is not None:
             raise CompileError(f"{self.source.name} does not return a value on every path", self.source.loc)
@@ -99,47 +104,43 @@ class Statements(Control):
             raise CompileError(f"in the call of {callee.name}: {error}") from None
         bound.apply_defaults()
         frame = Statements(callee, self.builder, self.outside, call_site)
-        frame.call_depth = self.call_depth + 1
+        frame.call_depth, frame.region_depth = self.call_depth + 1, self.region_depth
+        frame.loop_depth = frame.callers_loops = self.loop_depth
         result = frame.run({name: adopt(value) for name, value in bound.arguments.items()})
         self.builder.loc = call_site
         return result
 
     def execute(self, statements: Sequence[ast.stmt]) -> None:
-        for position, statement in enumerate(statements):
-            if self.variables[RETURNED] is not False:
-                return self._unless_returned(lambda: self.execute(statements[position:]))  # noqa: B023
+        pending = deque(statements)
+
+        def guarded() -> None:
+            """The rest nests inside this guard or, if that gets too deep, leaves to a guard that follows it."""
+            if self.is_deep:
+                return self._run_until_exit(pending)
+            self.execute(_taken(pending))
+
+        self._run_until_exit(pending)
+        while pending and self.unless_left(guarded):
+            pass
+
+    def _run_until_exit(self, pending: deque[ast.stmt]) -> None:
+        while pending and not self.may_have_left:
+            statement = pending.popleft()
             self.locate(statement)
-            self._check_size(0)
-            if not isinstance(statement, ast.If):
+            self.check_size()
+            if isinstance(statement, ast.If):
+                self._if(statement, pending)
+            else:
                 self._statement(statement)
-            elif self._if(statement, statements[position + 1 :]):
-                break
 
-    def _unless_returned(self, run: Callable[[], None]) -> None:
-        def go_on(returned: bool) -> None:
-            self.variables[RETURNED] = returned
-            if not returned:
-                run()
-
-        returned = self.variables[RETURNED]
-        if isinstance(returned, Tensor):
-            self.branch(returned, lambda: go_on(True), lambda: go_on(False))
-        elif not returned:
-            run()
-
-    def _if(self, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
-        """Returns whether it has taken in the rest of the block, which it does if one arm returns."""
-        condition = self.evaluate(node.test)
-        self.locate(node)
+    def _if(self, node: ast.If, rest: deque[ast.stmt]) -> None:
+        """If one arm leaves the block, the other takes in the rest of it."""
+        condition, link = self.first_open(node)
         if not isinstance(condition, Tensor):
-            self.execute(node.body if condition else node.orelse)
-            return False
-        exits = any(arm and isinstance(arm[-1], ast.Return) for arm in (node.body, node.orelse))
-        tail = rest if exits else []
-        self.branch(
-            condition, lambda: self.execute([*node.body, *tail]), lambda: self.execute([*node.orelse, *tail])
-        )
-        return exits
+            return self.execute(link.body if condition else link.orelse)
+        exits = any(arm and isinstance(arm[-1], _EXITS) for arm in (link.body, link.orelse))
+        tail = _taken(rest) if exits and link is node and not self.is_deep else []
+        self.branch_on(condition, link, lambda arm: self.execute([*arm, *tail]))
 
     def _statement(self, node: ast.stmt) -> None:
         match node:
@@ -156,14 +157,12 @@ class Statements(Control):
                 self.assign(
                     target, at_run_time(self.operate(node, op, self.evaluate(target), self.evaluate(value)))
                 )
-            case ast.For(orelse=[]):
-                self._for(node)
-            case ast.While(orelse=[]):
-                self.while_loop(node, lambda: self.execute(node.body))
             case ast.For() | ast.While():
-                raise CompileError("a loop's `else` is not supported in a kernel")
+                self.run_loop(node)
+            case ast.Break() | ast.Continue():
+                self.variables |= {SKIPPING: True, BROKEN: isinstance(node, ast.Break)}
             case ast.Return(value):
-                if self.loop_depth:
+                if self.loop_depth > self.callers_loops:
                     raise CompileError("'return' is not supported inside a run-time loop")
                 result = at_run_time(self.evaluate(value))
                 self.variables |= {RESULT: result, RETURNED: True}
@@ -187,40 +186,20 @@ class Statements(Control):
             self.variables[target.id] = value
             for leaf in flatten(value):
                 leaf.name = leaf.name or target.id
+        elif isinstance(target, ast.Subscript) and isinstance(held := self.evaluate(target.value), tuple):
+            items = list(held)
+            items[static_int(self.evaluate(target.slice), "a tuple's index")] = value
+            self.assign(target.value, like(held, items))
         elif not isinstance(target, ast.Tuple | ast.List):
             raise CompileError(
-                "only names can be assigned to; tiles are immutable, so use tl.store or tl.where"
+                "only names and a tuple's items can be assigned to; tiles are immutable, so use tl.store or tl.where"
             )
-        elif len(items := tuple(value)) != len(target.elts):
+        elif len(items := list(value)) != len(target.elts):
             raise CompileError(f"cannot unpack {len(items)} values into {len(target.elts)} names")
         else:
             for each, item in zip(target.elts, items):
                 self.assign(each, item)
 
-    def unrolled(self, iterable: Any) -> Sequence[Any]:
-        if isinstance(iterable, tuple):
-            return iterable
-        if not isinstance(iterable, tl.range | tl.static_range):
-            raise CompileError(f"a loop runs over range, tl.range or tl.static_range, not {iterable!r}")
-        indices = range(*(static_int(bound, "a bound of this range") for bound in iterable.bounds))
-        self._check_size(len(indices))
-        return indices
 
-    def _for(self, node: ast.For) -> None:
-        iterable = self.evaluate(node.iter)
-        if isinstance(iterable, tl.range):
-            return self.for_loop(node, iterable, lambda: self.execute(node.body))
-        items, start = self.unrolled(iterable), self.builder.op_count
-        for done, item in enumerate(items, 1):
-            self.assign(node.target, item)
-            self._unless_returned(lambda: self.execute(node.body))
-            self.builder.op_count += 1  # an iteration that emits nothing still takes time
-            self.locate(node)
-            # The first iterations may do more than the rest, so only a gross estimate refuses early.
-            self._check_size((self.builder.op_count - start) * (len(items) - done) // (4 * done))
-
-    def _check_size(self, still_to_come: int) -> None:
-        if self.builder.op_count + still_to_come > MAX_OPERATIONS:
-            raise CompileError(
-                f"unrolling makes this kernel larger than {MAX_OPERATIONS} operations; use a run-time loop"
-            )
+def _taken(statements: deque[ast.stmt]) -> list[ast.stmt]:
+    return [statements.popleft() for _ in range(len(statements))]

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.errors import CompileError, SourceLine
+from tilewright.errors import CompileError, SourceLine, recursion_reported
 from tilewright.ir import ScalarType
 from tilewright.ir.types import scalar_type_named
 
@@ -31,7 +31,8 @@ class KernelSource:
     @functools.cached_property
     def tree(self) -> ast.FunctionDef:
         indented = self.lines[0][:1].isspace()
-        node: Any = ast.parse("if 1:\n" * indented + "".join(self.lines)).body[0]
+        with recursion_reported(self.line(self.first_line)):
+            node: Any = ast.parse("if 1:\n" * indented + "".join(self.lines)).body[0]
         definition = ast.increment_lineno(node.body[0] if indented else node, self.first_line - 1 - indented)
         if not isinstance(definition, ast.FunctionDef):
             raise CompileError(f"{self.name} must be a plain function", self.line(self.first_line))

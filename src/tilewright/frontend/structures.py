@@ -9,9 +9,13 @@ from tilewright.ir import Value
 from tilewright.language.tensor import Tensor, to_tensor
 
 
+def like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """A tuple of these items, with the model's field names if it has any."""
+    return model._make(items) if hasattr(model, "_make") else tuple(items)
+
+
 def mapped(apply: Callable[[Any], Any], items: tuple[Any, ...]) -> tuple[Any, ...]:
-    results = [apply(item) for item in items]
-    return items._make(results) if hasattr(items, "_make") else tuple(results)
+    return like(items, [apply(item) for item in items])
 
 
 def at_run_time(value: Any) -> Any:
@@ -27,10 +31,10 @@ def flatten(value: Any) -> list[Value]:
     return [value.value] if isinstance(value, Tensor) else []
 
 
-def rebuild(like: Any, leaves: Iterator[Value]) -> Any:
-    if isinstance(like, tuple):
-        return mapped(lambda item: rebuild(item, leaves), like)
-    return Tensor(next(leaves)) if isinstance(like, Tensor) else like
+def rebuild(form: Any, leaves: Iterator[Value]) -> Any:
+    if isinstance(form, tuple):
+        return mapped(lambda item: rebuild(item, leaves), form)
+    return Tensor(next(leaves)) if isinstance(form, Tensor) else form
 
 
 def same_form(a: Any, b: Any) -> bool:

@@ -66,6 +66,7 @@ def _per_axis(values: Any, block_shape: tuple[int, ...], what: str) -> tuple[Ten
 def make_block_ptr(
     base: Tensor, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any = None
 ) -> BlockPointer:
+    """Points at the block of `block_shape` that starts at `offsets` in a strided tensor. All count elements."""
     if memory.pointer_operand(base).shape:
         raise CompileError(f"the base must be one pointer, not {base!r}")
     block = static_ints([block_shape], "block_shape")
@@ -80,6 +81,7 @@ def make_block_ptr(
 
 
 def advance(base: BlockPointer, offsets: Sequence[Any]) -> BlockPointer:
+    """A new block pointer, moved by `offsets` elements along each axis."""
     return base.advance(offsets)
 
 
@@ -127,14 +129,17 @@ class TensorDescriptor(NamedTuple):
 def make_tensor_descriptor(
     base: Tensor, shape: Any, strides: Any, block_shape: Any, padding_option: str = "zero"
 ) -> TensorDescriptor:
+    """Describes a strided tensor that is read and written in blocks, which are cut off at its edges."""
     return TensorDescriptor(
         make_block_ptr(base, shape, strides, [0] * len(shape), block_shape), padding_option
     )
 
 
 def load_tensor_descriptor(desc: TensorDescriptor, offsets: Sequence[Any]) -> Tensor:
+    """The block that starts at `offsets`, padded where it leaves the tensor."""
     return desc.load(offsets)
 
 
 def store_tensor_descriptor(desc: TensorDescriptor, offsets: Sequence[Any], value: Tensor) -> None:
+    """Writes the block that starts at `offsets`, as far as it lies in the tensor."""
     desc.store(offsets, value)

@@ -55,6 +55,7 @@ def load(
     eviction_policy: str = "",
     volatile: bool = False,
 ) -> Tensor:
+    """Reads through a tile of pointers or a block pointer. Lanes that `mask` leaves out hold `other`, or 0."""
     if _is_window(pointer, mask):
         pointer, mask = pointer.lanes(static_ints([boundary_check], "boundary_check"))
         other = None if mask is None else padding_value(padding_option)
@@ -85,6 +86,7 @@ def store(
     cache_modifier: str = "",
     eviction_policy: str = "",
 ) -> None:
+    """Writes `value`, cast to the pointer's type, in the lanes that `mask` or `boundary_check` selects."""
     if _is_window(pointer, mask):
         pointer, mask = pointer.lanes(static_ints([boundary_check], "boundary_check"))
     hints = _hints(cache_modifier=cache_modifier, eviction_policy=eviction_policy)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilewright.backends import get_backend
 from tilewright.backends.base import Executable, Options
+from tilewright.errors import recursion_reported
 from tilewright.ir import Function
 from tilewright.passes import dumps
 
@@ -25,7 +26,7 @@ def cache_info() -> CacheInfo:
 
 def compile_function(function: Function, target: str, options: Options) -> Executable:
     global _compiles
-    with dumps.dumping(f"{function.name}-{target}"):
+    with dumps.dumping(f"{function.name}-{target}"), recursion_reported(function.loc):
         dumps.write_ir("given", function)
         executable = get_backend(target).compile(function, options)
         dumps.write_files(executable.files)

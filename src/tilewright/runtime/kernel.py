@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright.analysis.footprint import footprint_of
 from tilewright.backends.base import Executable, LaunchRecord, NativeEntry
 from tilewright.buffers import Buffer
-from tilewright.errors import CompileError, Error, LaunchError
+from tilewright.errors import CompileError, Error, LaunchError, recursion_reported
 from tilewright.frontend import Guard, KernelSource, Lowered, adopt, lower
 from tilewright.ir import ElementType, Function, PointerType, ScalarType, format_function
 from tilewright.ir.types import parse_type
@@ -182,7 +182,8 @@ class Kernel(Launchable):
         dumps.write_ir("front_end", lowered.function)
         # Widening comes first, since folding would wrap products of constants.
         passes = (widen_offsets, simplify) if seen.wide else (simplify,)
-        return replace(lowered, function=run_passes(lowered.function, *passes))
+        with recursion_reported(self.source.loc):
+            return replace(lowered, function=run_passes(lowered.function, *passes))
 
     def _declared(self, signature: Signature, constexprs: Mapping[str, Any]) -> Specialization:
         if not isinstance(signature, Mapping) or not isinstance(constexprs, Mapping):
