@@ -1,88 +1,138 @@
-"""`python -m tests.fuzz BACKEND FIRST COUNT [--jobs N]` prints each failure, shrunk."""
+"""Runs random kernels in each mode, compares them with cpu_sim, and prints those that differ, shrunk."""
 
 import argparse
 import collections
-import multiprocessing
-import os
-import subprocess
+import contextlib
+import re
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from tests.fuzz.differential import Refused, failure, shrink
+from tests.fuzz.differential import Checker
 from tests.fuzz.generator import generate
+from tests.fuzz.modes import MODES, modes_named
+from tests.fuzz.program import Program
+from tests.fuzz.shrinking import shrink
 
-BACKENDS = ["cpu", "sanitized", "retiled", "ascend_npu", "amd_aie", "cuda", "triton"]
-
-
-def sanitizer_environment():
-    """ASan must be loaded first, to put its guards around NumPy's arrays."""
-    runtimes = [
-        subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    flags = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
-    return os.environ | {
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "TILEWRIGHT_CFLAGS": flags,
-    }
+COLUMNS = ["agree", "differ", "invalid", "refused", "not split", "interpreted", "wrote nothing"]
 
 
-def program_for(seed, backend):
-    simple = backend in ("ascend_npu", "amd_aie") or (backend == "retiled" and seed % 2 == 0)
-    return generate(seed, plain=backend == "triton", simple=simple, streamed=backend == "amd_aie")
+class Tally:
+    def __init__(self, mode):
+        self.mode, self.seconds, self.results = mode, 0.0, []
+
+    def count(self, kind):
+        return sum(outcome.kind == kind for _, _, outcome in self.results)
+
+    def row(self):
+        counts = "".join(f"{self.count(kind):>{len(kind) + 3}}" for kind in COLUMNS)
+        return f"{self.mode.name:<20}{len(self.results):>7}{counts}{self.seconds:>10.0f}"
+
+    def details(self, with_forms):
+        if failed := sorted(seed for seed, _, outcome in self.results if outcome.is_failure):
+            yield f"{self.mode.name} fails on {' '.join(map(str, failed))}"
+        refusals = (outcome.message for _, _, outcome in self.results if outcome.kind == "refused")
+        reasons = collections.Counter(_reason(message) for message in refusals)
+        yield from (f"{self.mode.name} refused {count}: {reason}" for reason, count in reasons.most_common(5))
+        written = collections.Counter(form for _, forms, _ in self.results for form in forms)
+        agreed = collections.Counter(
+            form for _, forms, x in self.results if x.kind == "agree" for form in forms
+        )
+        yield from (
+            f"{agreed[form]:>7} of {written[form]:<7} {form}" for form in sorted(written) if with_forms
+        )
 
 
-def check(job):
-    seed, backend, shrinking, deadline = job
-    if time.time() > deadline:
-        return "not reached"
-    program = program_for(seed, backend)
-    try:
-        if failure(program, backend) is None:
-            return "agree"
-    except Refused:
-        return "refused"
-    program = shrink(program, backend) if shrinking else program
-    print(
-        f"--- {seed}: {failure(program, backend)}\n# {program.scalars} {program.inputs} {program.work_dtype}"
-    )
-    print(program.source().split("\n", 5)[-1], flush=True)
-    return "differ"
+def _reason(message):
+    """Without what belongs to one kernel."""
+    return re.sub(r"\d[\d,]*", "N", message.rpartition("re-tiled: ")[2].splitlines()[0])[:120]
 
 
-def main():
+def _report(title, program, outcome, args):
+    comment = f"{title}: {outcome.kind}, {outcome.message}".replace("\n", "\n# ")
+    print(text := f"# {comment}\n{program.text()}", flush=True)
+    if args.save:
+        args.save.mkdir(parents=True, exist_ok=True)
+        (args.save / (re.sub(r"\W", "_", title) + ".py")).write_text(text)
+
+
+@contextlib.contextmanager
+def _checker(mode, args):
+    """Kernels that never run again would crowd out the user's cache, and slow each addition to it."""
+    with tempfile.TemporaryDirectory(prefix="tilewright-fuzz-") as folder:
+        own_cache = {"TILEWRIGHT_CACHE_DIR": folder, "TILEWRIGHT_CACHE_SIZE_MB": "8"}
+        needs_tools = mode.target.startswith("ascend")
+        with Checker(mode, {} if needs_tools else own_cache, args.reference) as checker:
+            yield checker
+
+
+def sweep(mode, seeds, seconds, args):
+    tally, waiting, began = Tally(mode), iter(seeds), time.monotonic()
+
+    def work():
+        with _checker(mode, args) as checker:
+            while time.monotonic() < began + seconds and (seed := next(waiting, None)) is not None:
+                program = generate(seed, mode.weights)
+                outcome = checker.check(program)
+                tally.results.append((seed, program.forms, outcome))
+                if outcome.kind == "differ" and tally.count("differ") <= args.shrink:
+                    program, outcome = shrink(program, checker)
+                if outcome.is_failure:
+                    _report(f"{mode.name} {seed}", program, outcome, args)
+
+    with ThreadPoolExecutor(args.jobs) as pool:
+        try:
+            for job in [pool.submit(work) for _ in range(args.jobs)]:
+                job.result()
+        finally:
+            seeds.clear()  # so that Ctrl-C stops the other threads
+    tally.seconds = time.monotonic() - began
+    return tally
+
+
+def replay(mode, args):
+    program, tally = Program.from_text(args.replay.read_text()), Tally(mode)
+    with _checker(mode, args) as checker:
+        tally.results.append((args.replay, (), outcome := checker.check(program)))
+    print(f"{mode.name}: {outcome.kind} {outcome.message}")
+    return tally
+
+
+def _parser():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
-    parser.add_argument("backend", choices=BACKENDS, help="'sanitized' is the CPU under ASan and UBSan")
-    parser.add_argument("first", type=int)
-    parser.add_argument("count", type=int)
-    parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument(
-        "--seconds", type=float, default=float("inf"), help="start no program after this long"
-    )
-    parser.add_argument("--no-shrink", action="store_true")
-    args = parser.parse_args()
-    if args.backend == "sanitized":
-        command = [
-            sys.executable,
-            "-m",
-            "tests.fuzz",
-            *("cpu" if a == "sanitized" else a for a in sys.argv[1:]),
-        ]
-        return subprocess.call(command, env=sanitizer_environment())
-    os.environ.pop("LD_PRELOAD", None)  # the compiler need not run under the sanitizer
-    os.environ["TILEWRIGHT_VERIFY"] = "1"
-    seeds, deadline = range(args.first, args.first + args.count), time.time() + args.seconds
-    jobs = [(seed, args.backend, not args.no_shrink, deadline) for seed in seeds]
-    if args.jobs == 1:
-        outcomes = collections.Counter(map(check, jobs))
-    else:
-        from concurrent.futures import ProcessPoolExecutor  # unlike a Pool, it notices a worker's crash
+    add = parser.add_argument
+    add("modes", help=f"any of {','.join(MODES)}; cpu:avx2 keeps to one instruction set")
+    add("first", type=int, nargs="?", default=0, help="the first seed")
+    add("count", type=int, nargs="?", default=1, help="kernels in each mode")
+    add("--jobs", type=int, default=1)
+    add("--seconds", type=float, default=float("inf"), help="start no kernel after this long in a mode")
+    add("--shrink", type=int, default=5, metavar="N", help="shrink the first N failures of a mode")
+    add("--save", type=Path, metavar="FOLDER", help="write each failure there")
+    add("--replay", type=Path, metavar="FILE", help="run a saved failure")
+    add("--forms", action="store_true", help="list each form, and how many kernels with it agreed")
+    add("--without", action="append", default=[], metavar="FORM", help="leave a form out")
+    add("--reference", metavar="SRC", help="take cpu_sim from another checkout's src folder")
+    return parser
 
-        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
-            outcomes = collections.Counter(pool.map(check, jobs))
-    print(f"{args.backend}, programs {seeds.start} to {seeds.stop - 1}: {dict(outcomes)}")
-    return int(outcomes["differ"] > 0)
+
+def main(arguments=None):
+    args = (parser := _parser()).parse_args(arguments)
+    if unknown := [name for name in args.modes.split(",") if name.partition(":")[0] not in MODES]:
+        parser.error(f"there is no mode '{unknown[0]}'")
+    tallies = []
+    for modes in map(modes_named, args.modes.split(",")):
+        for k, mode in enumerate(mode.without(args.without) for mode in modes):
+            seeds = [seed for seed in range(args.first, args.first + args.count) if seed % len(modes) == k]
+            if args.replay or seeds:
+                tallies.append(
+                    replay(mode, args) if args.replay else sweep(mode, seeds, args.seconds / len(modes), args)
+                )
+    print(f"{'mode':<20}kernels" + "".join(f"   {kind}" for kind in [*COLUMNS, "seconds"]))
+    for line in [*(tally.row() for tally in tallies), *(x for t in tallies for x in t.details(args.forms))]:
+        print(line)
+    return int(any(tally.count("differ") or tally.count("invalid") for tally in tallies))
 
 
 if __name__ == "__main__":

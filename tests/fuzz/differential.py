@@ -1,167 +1,150 @@
-"""Runs a generated program on the interpreter and on another back end, and shrinks it if they differ."""
+"""Runs a program on the interpreter and in one mode, and compares every array."""
 
-import dataclasses
-import hashlib
-import linecache
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from pathlib import Path
 
 import numpy as np
 
-import tilewright as tw
-from tests.fuzz.generator import FLOATS, PROGRAMS
-from tilewright.backends import get_target
-from tilewright.errors import MemoryOverflowError
-from tilewright.ir.types import parse_type
+from tests.fuzz.modes import REFERENCE
+from tests.fuzz.program import FLOAT8, FLOATS, load
+from tests.fuzz.worker import Result, run
 
-_EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 255.0, 65504.0, 1e10, -1e10, 3e38, 1e-20, np.inf, -np.inf, np.nan]
+__all__ = ["Checker", "Outcome", "difference", "load"]
 
-
-class Refused(Exception):
-    """The back end has said that it cannot take this program, which is allowed."""
+_ROOT = str(Path(__file__).parents[2])
+_STALL_SECONDS = 600
+_PROGRAMS_IN_ONE_PROCESS = 500  # each leaves its library loaded
 
 
-def load(source):
-    path = f"fuzzed-{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
-    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-    namespace = {"__name__": "fuzzed"}
-    exec(compile(source, path, "exec"), namespace)
-    return namespace["fuzzed"]
+@dataclass(frozen=True)
+class Outcome:
+    kind: str  # "agree", "differ", "invalid" if the interpreter fails, or why the run shows less
+    message: str = ""
+
+    @property
+    def is_failure(self):
+        return self.kind in ("differ", "invalid")
 
 
-def random_array(rng, dtype, size):
-    element = parse_type(dtype)
-    if dtype in FLOATS:
-        values = np.where(rng.random(size) < 0.03, rng.choice(_EDGES, size), rng.standard_normal(size) * 4)
-    elif dtype == "int1":
-        values = rng.random(size) < 0.5
-    else:
-        edges = rng.choice(np.array([element.lowest, element.highest, 0], element.numpy), size)
-        values = np.where(rng.random(size) < 0.05, edges, rng.integers(-20, 40, size).astype(element.numpy))
-    with np.errstate(all="ignore"):
-        return values.astype(element.numpy)
+class Worker:
+    """A process that runs programs in one mode. It starts when it is needed, and again after a crash."""
 
+    def __init__(self, mode, environment):
+        self.mode, self.process = mode, None
+        self.environment = os.environ | {"TILEWRIGHT_VERIFY": "1", "TILEWRIGHT_RACES": "error"}
+        self.environment.setdefault("TILEWRIGHT_SIMULATOR_TIMEOUT", "60")
+        self.environment.setdefault("OMP_WAIT_POLICY", "passive")
+        self.environment |= mode.environment() | environment
+        paths = [self.environment.get("PYTHONPATH"), _ROOT]
+        self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
-def arrays_for(program):
-    rng = np.random.default_rng(program.seed)
-    arrays = [random_array(rng, dtype, program.span) for dtype in program.inputs]
-    arrays += [random_array(rng, dtype, PROGRAMS * size) for dtype, size, _ in program.outputs]
-    return [*arrays, random_array(rng, program.work_dtype, PROGRAMS * program.span), np.zeros(40, np.int32)]
-
-
-def launch(kernel, program, arrays, shift=0):
-    """`alias` is `work`, `shift` elements on."""
-    *others, work, counts = arrays
-    kernel[(PROGRAMS,)](
-        *others, work, work[shift:], counts, *program.scalars.values(), enable_fp_fusion=False
-    )
-    return arrays
-
-
-def on_gpu(kernel, program):
-    import torch
-
-    arrays = arrays_for(program)
-    tensors = [torch.from_numpy(x.view(np.uint8)).cuda().view(getattr(torch, x.dtype.name)) for x in arrays]
-    launch(kernel, program, tensors)
-    return [t.view(torch.uint8).cpu().numpy().view(x.dtype) for t, x in zip(tensors, arrays)]
-
-
-def retiled(program):
-    """The program re-tiled for a memory that is much too small for it."""
-    from tilewright.memory import retiled_source
-
-    with tw.target("cpu_sim"):
-        *others, work, counts = arrays_for(program)
-        kernel = load(program.source())
-        types = [f"*{x.dtype.name}" for x in (*others, work, work, counts)] + ["i32"] * 4 + ["fp32"]
-        function = kernel.lower(dict(zip(program.parameters, types)))
-    target = get_target("ascend_npu")
-    needed = tw.analyze(kernel, signature=dict(zip(program.parameters, types))).peak_bytes["UB"]
-    small = dataclasses.replace(
-        target, memory={**target.memory, "UB": max(needed // (2 + program.seed % 3), 2048)}
-    )
-    source = retiled_source(function, small, False).replace("@triton.jit", "@tilewright.jit")
-    return load(
-        source.replace("import triton.language", "import tilewright.language")
-        .replace("import triton\n", "import tilewright\n")
-        .replace("from triton.", "from tilewright.")
-    )
-
-
-def results(program, backend):
-    """The interpreter's arrays and the back end's. Only the CPU lets two arguments partly overlap."""
-    source = program.source()
-    shift = 3 * (program.seed % 2) if backend == "cpu" else 0
-    if backend != "cpu":  # there, order holds through one base pointer
-        program = dataclasses.replace(
-            program, statements=[s.replace("alias +", "work +") for s in program.statements]
-        )
-        source = program.source()
-    with tw.target("cpu_sim"):
-        expected = launch(load(source), program, arrays_for(program), shift)
-    if backend == "triton":
-        return expected, on_gpu(load(program.source("triton")), program)
-    try:
-        kernel = retiled(program) if backend == "retiled" else load(source)
-        with tw.target("cpu_sim" if backend == "retiled" else backend):
-            return expected, on_gpu(kernel, program) if backend == "cuda" else launch(
-                kernel, program, arrays_for(program), shift
+    def _start(self):
+        self.connection, theirs = Pipe()
+        self.log, self.count = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "tests.fuzz.worker", str(theirs.fileno())],
+                env=self.environment,
+                pass_fds=[theirs.fileno()],
+                stdout=self.log,
+                stderr=self.log,
             )
-    except tw.CompileError as error:
-        if isinstance(error, MemoryOverflowError) or (backend in ("ascend_npu", "amd_aie") and error.line):
-            raise Refused(error.message) from error
-        raise
 
-
-def difference(program, backend):
-    """What differs, or None."""
-    exact = [True] * len(program.inputs) + [output[2] for output in program.outputs] + [True, True]
-    names = [name for name in program.parameters if name != "alias"]
-    for name, is_exact, expected, actual in zip(names, exact, *results(program, backend)):
-        if expected.dtype.name in FLOATS:
-            expected, actual = expected.astype(np.float64), actual.astype(np.float64)
-            tolerance = 0 if is_exact else 2e-5
-            same = np.isclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-        else:
-            same = actual == expected
-        if not same.all():
-            k = np.argmin(same)
-            return f"{name}[{k}] is {actual[k]}, not {expected[k]} ({np.count_nonzero(~same)} differ)"
-    return None
-
-
-def failure(program, backend):
-    try:
-        return difference(program, backend)
-    except Refused:
-        raise
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"[:1500]
-
-
-def shrink(program, backend):
-    """Drops each line that the failure can do without."""
-    kind = failure(program, backend).partition(":")[0].partition("[")[0].rstrip("0123456789")
-    lines = "\n".join(program.statements).split("\n")
-    for k in reversed(range(len(lines))):
-        depth = len(lines[k]) - len(lines[k].lstrip())
-        end = next(
-            (j for j in range(k + 1, len(lines)) if not lines[j].startswith(" " * (depth + 1))), len(lines)
-        )
-        smaller = dataclasses.replace(program, statements=lines[:k] + lines[end:])
-        if "+= 1" in lines[k] or not _compiles(smaller):  # the first keeps a `while` finite
-            continue
+    def run(self, program, source):
+        if self.process is None:
+            self._start()
         try:
-            if (failure(smaller, backend) or "").startswith(kind):
-                program, lines = smaller, smaller.statements
-        except Refused:
-            pass
-    return program
+            self.connection.send((program, source, self.mode))
+            if not self.connection.poll(_STALL_SECONDS):
+                self.close()
+                return Result("failed", f"hang: no result within {_STALL_SECONDS} s")
+            result = Result(**self.connection.recv())
+        except (EOFError, ConnectionError):
+            return Result("failed", self._cause_of_death())
+        self.count += 1
+        is_spoilt = result.kind == "failed" and self.mode.target in ("cuda", "triton")
+        if is_spoilt or self.count == _PROGRAMS_IN_ONE_PROCESS:
+            self.close()
+        return result
+
+    def _cause_of_death(self):
+        code = self.process.wait()
+        self.log.seek(0)
+        output = self.log.read(1500).decode(errors="replace")
+        self.close()
+        if code == -signal.SIGPROF:
+            return "hang: it used up its CPU time"
+        return f"crash: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}\n{output}".strip()
+
+    def close(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+            self.connection.close()
+            self.log.close()
+            self.process = None
 
 
-def _compiles(program):
-    try:
-        with tw.target("cpu_sim"):
-            launch(load(program.source()), program, arrays_for(program))
-    except (SyntaxError, tw.Error):
-        return False
-    return True
+def _difference(array, expected, actual):
+    if array.dtype in FLOATS + FLOAT8:
+        expected, actual = expected.astype(np.float64), actual.astype(np.float64)
+        same = np.isclose(actual, expected, rtol=array.tolerance, atol=array.tolerance / 10, equal_nan=True)
+    else:
+        same = actual == expected
+    if same.all():
+        return None
+    k, count = np.argmin(same), np.count_nonzero(~same)
+    at = k - array.views[array.name]
+    return (
+        f"wrong value: {array.name}[{at}] is {actual[k]}, not {expected[k]} ({count} of {len(same)} differ)"
+    )
+
+
+def difference(program, mode):
+    """What differs, or None. It runs in this process, where a test may have planted a fault."""
+    expected, actual = (run(program, program.source(), x) for x in (REFERENCE, mode))
+    outcome = _compare(program, expected, actual)
+    return outcome.message if outcome.is_failure else None
+
+
+def _compare(program, expected, actual):
+    if expected.kind != "ran":
+        return Outcome("invalid", expected.message)
+    if actual.kind == "failed":
+        return Outcome("differ", actual.message)
+    for compared in zip(program.arrays, expected.arrays, actual.arrays):
+        if message := _difference(*compared):
+            return Outcome("differ", message)
+    if actual.kind != "ran":
+        return Outcome(actual.kind, actual.message)
+    changed = (array.contents().tobytes() != x.tobytes() for array, x in zip(program.arrays, expected.arrays))
+    return Outcome("agree" if any(changed) else "wrote nothing")
+
+
+class Checker:
+    def __init__(self, mode, environment=None, reference_source=None):
+        """`reference_source` is the `src` folder of another tilewright, whose interpreter then decides."""
+        self.mode, self.tested = mode, Worker(mode, environment or {})
+        self.reference = Worker(REFERENCE, {"PYTHONPATH": reference_source} if reference_source else {})
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.tested.close()
+        self.reference.close()
+
+    def check(self, program, reference_source=None):
+        expected = self.reference.run(program, reference_source or program.source())
+        if expected.kind != "ran":
+            return Outcome("invalid", expected.message)
+        actual = self.tested.run(
+            program, program.source("triton" if self.mode.target == "triton" else "tilewright")
+        )
+        return _compare(program, expected, actual)

@@ -1,435 +1,269 @@
-"""Writes random, well-typed kernels whose results do not depend on how a back end orders its arithmetic.
+"""Writes a random kernel that is well typed, free of races, and has one right result."""
 
-Sums and products of tiles get small whole numbers, which every order adds exactly. Only the
-results of transcendental functions are approximate, and they go straight to an output.
-"""
-
-import math
-import random
 import re
-from dataclasses import dataclass, field
+import textwrap
 
-SIGNED, UNSIGNED = ["int8", "int16", "int32", "int64"], ["uint8", "uint16", "uint32", "uint64"]
-FLOATS = ["float16", "bfloat16", "float32", "float64"]
-COMMON = ["float32"] * 6 + ["int32"] * 4 + ["int64", "int1", "float16", "bfloat16"] * 2
-INPUTS, PROGRAMS = 3, 3
+import numpy as np
 
+from tests.fuzz import arithmetic, masks, memory
+from tests.fuzz.draft import Draft, Loop, Scope, Variable
+from tests.fuzz.indices import INT32, INT64, LOOP_DEPTH, Index, along
+from tests.fuzz.operands import filling, fitting
 
-@dataclass(frozen=True)
-class Variable:
-    name: str
-    dtype: str
-    shape: tuple
-
-
-@dataclass
-class Program:
-    """`plain` ones keep to what Triton itself defines, so that it can run them too."""
-
-    seed: int
-    plain: bool
-    span: int = 0  # elements that one program may reach in each array
-    inputs: list = field(default_factory=list)  # dtypes
-    outputs: list = field(default_factory=list)  # (dtype, size, is it exact?)
-    work_dtype: str = "float32"
-    scalars: dict = field(default_factory=dict)
-    statements: list = field(default_factory=list)
-
-    @property
-    def parameters(self):
-        arrays = [f"in{k}" for k in range(len(self.inputs))] + [f"out{k}" for k in range(len(self.outputs))]
-        return [*arrays, "work", "alias", "counts", *self.scalars]
-
-    def source(self, library="tilewright"):
-        body = "\n".join(["pid = tl.program_id(0)", *self.statements]).replace("\n", "\n    ")
-        header = f"import {library}\nimport {library}.language as tl\n\n\n@{library}.jit\n"
-        return f"{header}def fuzzed({', '.join(self.parameters)}):\n    {body}\n"
-
-
-def generate(seed, plain=False, simple=False, streamed=False):
-    """A `simple` program keeps to the dtypes and ops that an NPU has. A `streamed` one also suits a DMA."""
-    return (_StreamedGenerator if streamed else _Generator)(seed, plain, simple).program
+_EXTENTS = [1, 2, 4, 8, 8, 16, 16, 32, 32, 64], [3, 5, 7, 10, 12, 17, 24, 33, 48]
+_LONG = [128, 256, 1024], [100, 130, 300]
+# Each overflows an NPU's buffer, with two or three tiles of float32.
+_LARGE = [(32768,), (65536,), (65536,), (40000,), (50001,), (256, 256), (128, 300), (16, 4096), (3, 20000)]
+_LARGE += [(4096, 12)]
+# One odd form takes an access off its fast path, so many kernels have few.
+_ORDINARY = [
+    "affine",
+    "stride 1",
+    "packed rows",
+    "no offset",
+    "one bound",
+    "bound",
+    "limit inside",
+    "divisor",
+]
+_OVERLAPPING = [
+    "load of what is also stored",
+    "store to what is also loaded",
+    "read, modify and write",
+    "store",
+]
+_OVERLAPPING += [
+    "earlier place",
+    "earlier place, shifted",
+    "step of less than a tile",
+    "iterations along an axis",
+]
 
 
-class _Generator:
-    def __init__(self, seed, plain, simple):
-        self.rng = rng = random.Random(seed)
-        self.plain, self.simple, self.count, self.depth, self.live = plain, simple, 0, 0, []
-        self.dtypes = COMMON if simple else COMMON + SIGNED + UNSIGNED + FLOATS
-        sizes = [1, 2, 4, 8, 16, 16, 32, 32, 64] + ([] if plain else [3, 5, 7, 12, 17, 24, 33, 48])
-        self.sizes = [rng.choice(sizes) for _ in range(3)]
-        self.long = rng.choice([128, 256, 1024] + ([] if plain else [100, 300]))
-        largest = max(self.long, max(self.sizes) ** 2)
-        self.program = program = Program(seed, plain, 8 * largest + 512)
-        program.inputs = [rng.choice(self.dtypes) for _ in range(INPUTS)]
-        program.work_dtype = rng.choice([dtype for dtype in self.dtypes if dtype != "int1"])
-        program.scalars = {
-            "n": rng.choice([0, 1, 5, 16, 30, 64, 200, 5000]),
-            "m": rng.choice([2, 3, 7, 16, 40]),
-        }
-        program.scalars |= {
-            "step": rng.choice([1, 1, 2]),
-            "trips": rng.randrange(4),
-            "real": rng.uniform(-3, 3),
-        }
-        program.statements = [self.load() for _ in range(2)]
-        program.statements += [self.statement() for _ in range(rng.randrange(3, 9))]
-        text = "\n".join(program.statements)
-        unused = [x for x in self.live if len(re.findall(rf"\b{x.name}\b", text)) == 1]
-        for x in dict.fromkeys(unused[-4:] + self.live[-1:] + rng.sample(self.live, 1)):
-            program.statements.append(self.output(x.name, x))
+def generate(seed, weights=None):
+    """`weights` scales how often each form is chosen, by its name. 0 leaves it out."""
+    d = Draft(seed, weights or {})
+    if d.sometimes("mostly ordinary accesses", 0.4):
+        d.leanings |= dict.fromkeys(_ORDINARY, 5)
+    d.options["enable_fp_fusion"] = not d.sometimes("enable_fp_fusion=False", 0.6)
+    d.do({
+        "small tiles": (10, lambda: _small_tiles(d)),
+        "many programs": (2.5, lambda: _many_programs(d)),
+        "tiles that overflow an NPU": (0.1, lambda: _large_tiles(d)),
+    })  # fmt: skip
+    if d.grid[0] > 1 and d.sometimes(
+        "one program for each column", 0.5 if "many programs" in d.forms else 0.05
+    ):
+        d.unit = d.grid[0] + d.rng.choice([0, 0, 3])
+    if d.sometimes("loop that carries tiles over overlapping memory", 0.15):
+        _overlapping_loop(d)
+    else:
+        memory.load(d)
+        for _ in range(d.rng.randint(1, 3 if "tiles that overflow an NPU" in d.forms else 5)):
+            _statement(d)
+    _store_the_unused(d, 3)
+    if d.sometimes("multibuffer", 0.3) and not (d.work and len(d.work.shifts) > 1):
+        d.options["multibuffer"] = True  # which orders only what goes through one argument
+    return d.finish()
 
-    def define(self, expression, dtype, shape):
-        self.count += 1
-        self.live.append(Variable(f"v{self.count}", dtype, tuple(shape)))
-        return f"v{self.count} = ({expression}).to(tl.{dtype})"
 
-    def pick(self, condition=lambda x: True):
-        """Prefers recent values, so that few are dead."""
-        found = [x for x in self.live if condition(x)]
-        return found[-1 - min(int(self.rng.expovariate(0.6)), len(found) - 1)] if found else None
+def _overlapping_loop(d):
+    """Few kernels would be this by chance, and it is where a reordered or repeated access shows."""
+    d.leanings |= dict.fromkeys(_ORDINARY, 5) | dict.fromkeys(_OVERLAPPING, 12)
+    d.leanings["output of every lane"] = d.leanings["zero trips"] = 0.1
+    memory.load(d)
+    _loop(d)
 
-    def shape(self):
-        rng = self.rng
-        rank = rng.choices([0, 1, 2, 3], [1, 5, 7, 0 if self.simple else 1])[0]
-        if rank == 3:
-            return (2, *rng.sample(self.sizes, 2))
-        return (self.long,) if rank == 1 and rng.random() < 0.3 else tuple(rng.sample(self.sizes, rank))
 
-    def typed(self, x, dtype):
-        """x as another dtype. Triton leaves a float that is out of an integer's range undefined."""
-        if x.dtype in FLOATS and dtype not in (*FLOATS, "int1") and self.plain:
-            return f"tl.where(({x.name} > 0) & ({x.name} < 100), {x.name}, 0).to(tl.{dtype})"
-        return x.name if x.dtype == dtype else f"{x.name}.to(tl.{dtype})"
+def _extent(d, choices):
+    return d.rng.choice(choices[d.sometimes("extent that is no power of two", 0.45)])
 
-    def fitting(self, shape, dtype):
-        """An expression that broadcasts to this shape."""
-        x = self.pick(lambda x: x.shape in (shape, (), shape[-1:], shape[:1]))
-        if x is None or self.rng.random() < 0.15:
-            scalar = "real" if dtype in FLOATS else self.rng.choice(["n", "m", "pid"])
-            return f"tl.full((), {self.rng.choice([scalar, 0, 1, 1 if dtype == 'int1' else 3])}, tl.{dtype})"
-        is_column = len(shape) > 1 and x.shape == shape[:1]
-        return self.typed(x, dtype) + f"[:{', None' * (len(shape) - 1)}]" * is_column
 
-    def whole(self, shape, dtype):
-        return f"tl.broadcast({self.fitting(shape, dtype)}, tl.zeros({shape}, tl.int32))[0]"
+def _grid(d, sizes):
+    rank = int(d.choose({"1-D grid": 6, "2-D grid": 2.5, "3-D grid": 1})[0])
+    return tuple(d.rng.choice(sizes if axis == 0 else [1, 2, 2, 3][: 5 - rank]) for axis in range(rank))
 
-    @staticmethod
-    def small(name):
-        return f"(tl.where(({name} > -99) & ({name} < 99), {name}, 1).to(tl.int32) % 4)"
 
-    @staticmethod
-    def indices(shape):
-        if len(shape) == 1:
-            return [f"tl.arange(0, {shape[0]})"]
-        return [
-            f"tl.arange(0, {n})[{', '.join(':' if a == axis else 'None' for a in range(len(shape)))}]"
-            for axis, n in enumerate(shape)
-        ]
+def _small_tiles(d):
+    d.grid, d.extents = _grid(d, [1, 2, 2, 3, 4]), [_extent(d, _EXTENTS) for _ in range(3)]
+    a, b, c = d.extents
+    main = d.do({
+        "1-D tile": (3, lambda: (a,)),
+        "long 1-D tile": (3, lambda: (_extent(d, _LONG),)),
+        "2-D tile": (7, lambda: (a, b)),
+        "3-D tile": (0.7, lambda: (d.rng.choice([2, 4]), a, min(b, 16))),
+    })  # fmt: skip
+    d.shapes = [main] * 10 + [main[:1], main[-1:], main[::-1], (b, c), ()]
 
-    def offsets(self, shape, distinct):
-        rng, indices = self.rng, self.indices(shape)
-        order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else range(len(shape))
-        terms, stride = [str(rng.choice([0, 0, 1, 3, 16]))], 1
-        for position, axis in enumerate(reversed(order)):
-            index, n = indices[axis], shape[axis]
-            forms = [index] * 6 + [f"({n - 1} - {index})", f"({index} + m) % {n}"]
-            forms += [f"{index} * step"] * 2 if position == 0 else []
-            forms += (
-                []
-                if distinct
-                else [f"{index} % m", f"{index} // 2", f"({index} * {index}) % {n}", f"{index} * 0"]
-            )
-            terms.append(f"{rng.choice(forms)} * {stride}")
-            stride *= 2 * n if position == 0 else n
-        if not distinct and rng.random() < 0.15:
-            terms.append(f"({self.fitting(shape, 'int32')} & 15)")
-        return " + ".join(terms + ["i"] * (self.depth > 0 and rng.random() < 0.5))
 
-    def mask(self, shape):
-        rng, conditions = self.rng, []
-        for _ in range(rng.choice([0, 1, 1, 1, 2, 3])):
-            a, b = (rng.choice(self.indices(shape) or ["pid"]) for _ in range(2))
-            forms = [f"{a} < n"] * 3 + [
-                f"{a} + pid <= m",
-                f"n > {a}",
-                f"{a} >= m",
-                f"{a} + {b} < n",
-                f"{a} >= {b}",
-            ]
-            forms += [
-                f"2 * {a} < n",
-                f"{a} % 3 != 0",
-                "pid != 1",
-                f"{a}.to(tl.int64) - m < n",
-                self.fitting(shape, "int1"),
-            ]
-            conditions.append(f"({rng.choice(forms)})")
-        return f", mask={' & '.join(conditions)}" if conditions else ""
+def _many_programs(d):
+    d.grid, d.extents = _grid(d, [5, 8, 9, 16, 17, 35]), [_extent(d, _EXTENTS) for _ in range(3)]
+    main = d.do({"scalar programs": (1, lambda: ()), "short rows": (3, lambda: (d.extents[0],))})
+    d.shapes = [main] * 5 + [()]
 
-    def work(self):
-        return f"{self.rng.choice(['work', 'alias'])} + pid * {self.program.span}"
 
-    def statement(self):
-        kinds = {self.load: 4, self.binary: 8, self.unary: 2, self.cast: 2, self.select: 2, self.reduce: 4}
-        kinds |= {self.rearrange: 3, self.dot: 2, self.store: 3, self.atomic: 0 if self.simple else 1}
-        if self.depth < 2:
-            kinds |= {self.loop: 3, self.branch: 1.5}
-        if self.depth == 0:
-            kinds |= {self.transcendental: 1.5, self.leave: 0.3}
-        while not (text := self.rng.choices(list(kinds), list(kinds.values()))[0]()):
-            pass
-        return text
+def _large_tiles(d):
+    main = d.rng.choice(_LARGE)
+    d.grid, d.extents = (d.rng.choice([1, 1, 2]),), [16, 32, 100, 256]
+    d.shapes = [main] * 20 + [main[:1], main[-1:], ()]
 
-    def load(self):
-        rng, k = self.rng, self.rng.randrange(INPUTS + 1)
-        shape = self.pick().shape if self.live and rng.random() < 0.5 else self.shape()
-        base, dtype = (
-            (f"in{k} + pid * 5", self.program.inputs[k])
-            if k < INPUTS
-            else (self.work(), self.program.work_dtype)
-        )
-        mask = self.mask(shape)
-        other = (
-            f", other={rng.choice([1, 0, self.fitting(shape, dtype)])}"
-            if mask and (self.plain or rng.random() < 0.6)
-            else ""
-        )
-        return self.define(f"tl.load({base} + {self.offsets(shape, False)}{mask}{other})", dtype, shape)
 
-    def store(self):
-        x = self.pick()
-        at = f"{self.work()} + {self.offsets(x.shape, True)}"
-        text = f"tl.store({at}, {self.typed(x, self.program.work_dtype)}{self.mask(x.shape)})"
-        return f"tl.debug_barrier()\n{text}\ntl.debug_barrier()" if self.plain else text
+def _statement(d):
+    nests = len(d.scope.outward()) <= LOOP_DEPTH
+    kinds = {
+        "load": (4, memory.load),
+        "store": (5 if d.loops else 2.5, memory.store),
+        "read, modify and write": (3 if d.loops else 1, memory.update),
+        "atomic": (1.2, memory.atomic),
+        "binary": (5, arithmetic.binary),
+        "unary": (1.2, arithmetic.unary),
+        "cast": (1.2, arithmetic.cast),
+        "select": (1.2, arithmetic.select),
+        "indices": (0.8, arithmetic.indices),
+        "approximate function": (1.2, arithmetic.approximate),
+        "reduction": (2.5, arithmetic.reduce),
+        "scan": (1, arithmetic.scan),
+        "sort or count": (1, arithmetic.order),
+        "rearrangement": (1.5, arithmetic.rearrange),
+        "dot": (1.8, arithmetic.dot),
+        "loop": (nests * (2 if d.loops else 6), _loop),
+        "branch": (nests * 1.5, _branch),
+        "return": (0.2 * (d.scope is d.top), _leave),
+    }
+    kinds[d.choose({kind: weight for kind, (weight, _) in kinds.items()})][1](d)
 
-    def atomic(self):
-        x, (place, kind) = self.pick(), self.rng.choice(list(enumerate(["add", "max", "min", "or", "xor"])))
-        at = f"counts + {8 * place} + ({self.offsets(x.shape, False)}) % 8"
-        return f"tl.atomic_{kind}({at}, {self.typed(x, 'int32')}{self.mask(x.shape)})"
 
-    def binary(self):
-        rng, x = self.rng, self.pick()
-        dtype = x.dtype if rng.random() < 0.7 else rng.choice(self.dtypes)
-        a, b = self.typed(x, dtype), self.fitting(x.shape, dtype)
-        if rng.random() < 0.2:
-            return self.define(f"{a} {rng.choice(['<', '<=', '>', '>=', '==', '!='])} {b}", "int1", x.shape)
-        if dtype == "int1":
-            return self.define(f"{a} {rng.choice('&|^')} {b}", dtype, x.shape)
-        forms = [f"{a} {op} {b}" for op in "+-*+-*"] + [
-            f"tl.maximum({a}, {b})",
-            f"tl.minimum({a}, {b})",
-            f"{a} * 3",
-            f"2 - {a}",
-        ]
-        if dtype in FLOATS:
-            forms += [f"tl.div_rn({a}, {b} + 0.0)"] * (dtype == "float32" and not self.simple)
+def _store_the_unused(d, most):
+    """Those of this scope that no line reads after the last that assigns them."""
+    lines = "\n".join(d.scope.lines).split("\n")
+
+    def is_unused(x):
+        last = next(line for line in reversed(lines) if re.search(rf"\b{x.name}\b", line))
+        return re.match(rf"\s*(\w+, )*{x.name}(, \w+)* \+?= ", last)
+
+    defined = [x for x in d.scope.known if isinstance(x, Variable)]
+    for x in [x for x in defined if is_unused(x)][::-1][:most]:
+        memory.output(d, x)
+
+
+def _carried(d):
+    """A variable with a bound may have been used for it, so only its own scope can take that away."""
+    chosen = (
+        d.pick(lambda x: x.bound is None or x in d.scope.known) for _ in range(d.rng.choice([0, 1, 1, 2, 3]))
+    )
+    carried = list(dict.fromkeys(filter(None, chosen)))
+    for x in carried:
+        x.bound = None
+    return carried
+
+
+def _block(d, header, carried, loop=None, given=()):
+    with d.inside(Scope(d.scope, loop)) as scope:
+        for x in given:
+            d.define(x.name, x.dtype, x.shape)
+        assigns_first = d.rng.random() < 0.3
+        _assign(d, carried if assigns_first else [])
+        if carried and d.sometimes("body without memory accesses", 0.15):
+            d.rng.choice([arithmetic.binary, arithmetic.select])(d)
         else:
-            divisor, count = (f"(({b} & 7) + 1)", f"({b} & 7)") if self.plain else (b, b)
-            forms += [f"{a} {op} {b}" for op in "&|^"] + [
-                f"{a} // {divisor}",
-                f"{a} % {divisor}",
-                f"{a} // 3",
-                f"{a} % 8",
-            ]
-            forms += [f"{a} << {count}", f"{a} >> {count}", f"{a} >> 2"]
-        return self.define(rng.choice(forms), dtype, x.shape)
+            for _ in range(d.rng.choice([1, 1, 2, 2, 3])):
+                _statement(d)
+        _assign(d, [] if assigns_first else carried)
+        _store_the_unused(d, 1)
+    lines = [*scope.lines, *(loop.ending[::-1] if loop else [])]
+    d.emit(header + "\n" + textwrap.indent("\n".join(lines) or "pass", "    "))
 
-    def unary(self):
-        x = self.pick()
-        forms = [f"~{x.name}"] if x.dtype not in FLOATS else []
-        forms += [f"-{x.name}", f"tl.abs({x.name})"] if x.dtype != "int1" else []
-        forms += (
-            [f"tl.{f}({x.name})" for f in ("floor", "ceil", "sqrt_rn")]
-            if x.dtype == "float32" and not self.simple
-            else []
+
+def _assign(d, carried):
+    """All at once, so that they may trade values."""
+
+    def next_value(x):
+        if d.sometimes("carried value that is replaced", 0.25):
+            return filling(d, x.shape, x.dtype, besides=x).name
+        term = fitting(d, x.shape, x.dtype, besides=x if d.rng.random() < 0.8 else None)
+        return f"{x.name} ^ {term.name}" if x.dtype == "int1" else arithmetic.arithmetic(d, x, "+", term)[0]
+
+    if carried:
+        d.emit(f"{', '.join(x.name for x in carried)} = {', '.join(map(next_value, carried))}")
+
+
+def _extreme_range(d, trips):
+    """One whose index, or the index after its last, or its length, is at or past an end of the type."""
+    type, gap = d.rng.choice([INT32, INT32, INT64]), d.rng.choice([0, 0, 1, 3])
+    size, sign = d.rng.choice([1, 2, 7, 16]), -1 if d.sometimes("negative step", 0.3) else 1
+    near, far = (type.min + gap, type.max - gap)[::sign]
+    length = max(trips * size - d.rng.randrange(size), 0) * sign
+    return d.do({
+        "loop up to an end of its type": (4, lambda: (far - length, far, size * sign)),
+        "loop from an end of its type": (1.5, lambda: (near, near + length, size * sign)),
+        "loop across its whole type": (1, lambda: (near, far, d.rng.choice([type.max // 2 + 1, type.max]) * sign)),
+        "loop with a huge step": (0.7, lambda: (size, 100 * sign, (type.max - gap) * sign)),
+        "empty loop between the ends": (0.7, lambda: (far, near, size * sign)),
+    })  # fmt: skip
+
+
+def _range(d):
+    """A loop's start, stop and step, and how to make a small number of its index."""
+    trips = 0 if d.sometimes("zero trips", 0.06) else d.rng.choice([1, 2, 2, 3, 3, 3])
+    if is_extreme := d.sometimes("extreme loop bounds", 0.2):
+        start, stop, size = _extreme_range(d, trips)
+    else:
+        start, size = d.rng.choice([(0, 1)] * 6 + [(1, 1), (0, 2), (-2, 3)])
+        start, size = (start + trips * size, -size) if d.sometimes("negative step", 0.12) else (start, size)
+        stop = start + trips * size - (d.rng.randrange(size) if size > 0 else 0)
+    start, stop = (d.number(end, "loop bound") for end in (start, stop))
+    if not is_extreme and d.sometimes("loop bound by program", 0.15):
+        start, stop = d.rng.choice([(start + (d.pid & 1), stop), (start, stop - (d.pid & 3))])
+    # Only a constant step counts down, and a wide literal would not be one.
+    step = d.number(size, "step") if size > 0 else Index(str(size), along(0, size))
+    if not is_extreme:
+        return start, stop, step, lambda index: index
+    return (
+        start,
+        stop,
+        step,
+        lambda index: index - start if abs(size) <= 16 else index >> abs(size).bit_length() - 1,
+    )
+
+
+def _loop(d):
+    carried, name, depth = _carried(d), d.fresh("k"), len(d.loops) + 1
+    start, stop, step, position = _range(d)
+    trips = np.vectorize(lambda *ends: len(range(*map(int, ends))))(start.values, stop.values, step.values)
+    # A program whose loop is shorter repeats its last iteration here, which reaches nothing new.
+    iteration = np.minimum(along(depth, np.arange(max(trips.max(), 1))), np.maximum(trips - 1, 0))
+    index = Index(name, start.values + iteration * step.values)
+    loop, ends = Loop(position(index), iteration, trips), f"{start}, {stop}, {step}"
+    is_small = max(abs(end) for x in (start, stop, step) for end in (x.low, x.high)) < 1000
+    is_constant = is_small and not re.search("[a-z]", ends)
+    kind = d.choose({"range": 8, "tl.range": 1, "static_range": 3 * is_constant, "while": 1.5 * is_small})
+    if kind == "while":
+        d.emit(
+            f"{name} = tl.cast({start}, tl.int64)" if "int64" in d.declared.values() else f"{name} = {start}"
         )
-        return self.define(self.rng.choice(forms), x.dtype, x.shape)
-
-    def cast(self):
-        x, dtype = self.pick(), self.rng.choice(self.dtypes)
-        if (
-            dtype in ("float16", "bfloat16") and x.dtype != "float32"
-        ):  # a GPU may round once where others round twice
-            return self.define(self.typed(x, "float32"), dtype, x.shape)
-        return self.define(self.typed(x, dtype), dtype, x.shape)
-
-    def select(self):
-        x = self.pick()
-        return self.define(
-            f"tl.where({self.fitting(x.shape, 'int1')}, {x.name}, {self.fitting(x.shape, x.dtype)})",
-            x.dtype,
-            x.shape,
-        )
-
-    def reduce(self):
-        rng, x = self.rng, self.pick(lambda x: x.shape)
-        if x is None:
-            return None
-        axis = rng.randrange(len(x.shape))
-        rest, dtype = (
-            x.shape[:axis] + x.shape[axis + 1 :],
-            x.dtype if x.dtype in SIGNED + UNSIGNED else "float32",
-        )
-        terms = self.typed(x, dtype) if dtype != "float32" else f"{self.small(x.name)}.to(tl.float32)"
-        ordered = f"tl.where({x.name} == {x.name}, {x.name}, 0)" if x.dtype in FLOATS else x.name
-        forms = [
-            (f"tl.sum({terms}, {axis})", dtype, rest),
-            (f"tl.sum({terms})", dtype, ()),
-            (f"tl.cumsum({terms}, {axis})", dtype, x.shape),
-        ]
-        forms += [(f"tl.{kind}({ordered}, {axis})", x.dtype, rest) for kind in ("max", "min")]
-        forms += [(f"tl.sum({terms}, {axis}, keep_dims=True) - {terms}", dtype, x.shape)]
-        if not self.simple and x.dtype != "int1":
-            forms += [
-                (f"tl.argmax({ordered}, {axis})", "int32", rest),
-                (f"tl.cumsum({terms}, {axis}, reverse=True)", dtype, x.shape),
-            ]
-            forms += [(f"tl.sort({terms})", dtype, x.shape)] * (1 < x.shape[-1] <= 32 and len(x.shape) < 3)
-        return self.define(*rng.choice(forms))
-
-    def rearrange(self):
-        x, n = self.pick(), self.rng.choice(self.sizes)
-        name, shape, size = x.name, x.shape, math.prod(x.shape)
-        forms = []
-        if len(shape) == 1 and size <= 64:
-            forms += [
-                (f"tl.broadcast_to({name}[:, None], ({size}, {n}))", (size, n)),
-                (f"tl.broadcast_to({name}[None, :], ({n}, {size}))", (n, size)),
-            ]
-        if len(shape) == 2:
-            forms += [(f"tl.trans({name})", shape[::-1])] * 2
-        if len(shape) >= 2 and not self.simple:
-            forms += [
-                (f"tl.reshape({name}, {shape[::-1]})", shape[::-1]),
-                (f"tl.reshape({name}, ({size},))", (size,)),
-            ]
-        if len(shape) == 3:
-            forms += [(f"tl.split(tl.permute({name}, (1, 2, 0)))[1]", shape[1:])] * (shape[0] == 2)
-        if shape and not self.simple:
-            pair = f"tl.interleave({name}, {self.whole(shape, x.dtype)})"
-            forms += [
-                (f"tl.split(tl.reshape(tl.flip({pair}, {len(shape) - 1}), {(*shape, 2)}))[0]", shape)
-            ] * (len(shape) < 3)
-        if not forms:
-            return None
-        expression, result = self.rng.choice(forms)
-        return self.define(expression, x.dtype, result)
-
-    def dot(self):
-        rng, a = self.rng, self.pick(lambda x: len(x.shape) == 2 and x.shape[1] >= (16 if self.plain else 1))
-        if a is None:
-            return None
-        shape, dtype = (
-            (a.shape[1], rng.choice(self.sizes)),
-            rng.choice(["float32", "float32", "float16", "bfloat16"]),
-        )
-        flipped, k = rng.random() < 0.5, rng.randrange(INPUTS)
-        stored = shape[::-1] if flipped else shape
-        loaded = self.define(
-            f"tl.load(in{k} + {self.offsets(stored, False)})", self.program.inputs[k], stored
-        )
-        right = f"{self.small(self.live[-1].name)}.to(tl.{dtype})" + ".T" * flipped
-        result = (a.shape[0], shape[1])
-        start = rng.choice(["", f", {self.small(self.whole(result, 'int32'))}.to(tl.float32)"])
-        return (
-            loaded
-            + "\n"
-            + self.define(f"tl.dot({self.small(a.name)}.to(tl.{dtype}), {right}{start})", "float32", result)
-        )
-
-    def transcendental(self):
-        x, function = (
-            self.pick(),
-            self.rng.choice(
-                ["exp", "exp2", "log", "log2", "sigmoid", "sqrt", "rsqrt", "sin", "erf"][
-                    : 7 if self.simple else 9
-                ]
-            ),
-        )
-        wide = self.typed(x, "float32")
-        shift = 3.5 if function in ("log", "log2", "sqrt", "rsqrt") else 0
-        argument = f"tl.where(tl.abs({wide}) < 3, {wide}, 1) + {shift}"
-        return self.output(f"tl.{function}({argument})", Variable("", "float32", x.shape), exact=False)
-
-    def output(self, expression, x, exact=True):
-        size = math.prod(x.shape)
-        self.program.outputs.append((x.dtype, size, exact))
-        offsets = [
-            f"{index} * {math.prod(x.shape[axis + 1 :])}" for axis, index in enumerate(self.indices(x.shape))
-        ]
-        mask = self.mask(x.shape) if self.rng.random() < 0.3 else ""
-        at = " + ".join([f"out{len(self.program.outputs) - 1} + pid * {size}", *offsets])
-        return f"tl.store({at}, {expression}{mask})"
-
-    def body(self, carried, closing=()):
-        """A nested block that ends by giving new values to the carried variables, all at once."""
-        outer = list(self.live)
-        self.depth += 1
-        lines = [self.statement() for _ in range(self.rng.randrange(1, 4))]
-        values = [self.whole(x.shape, x.dtype) for x in carried]
-        for k, x in enumerate(carried):
-            if self.rng.random() < 0.5:
-                values[k] = f"{x.name} {'^' if x.dtype == 'int1' else '+'} {values[k]}"
-        lines += [f"{', '.join(x.name for x in carried)} = {', '.join(values)}", *closing]
-        self.depth -= 1
-        self.live = [x for x in outer if x not in carried] + carried
-        return "\n".join(["", *lines]).replace("\n", "\n    ")
-
-    def carried(self):
-        return list({self.pick(): None for _ in range(self.rng.randrange(1, 4))})
-
-    def loop(self):
-        rng, carried, index = self.rng, self.carried(), f"i{self.count}_{self.depth}"
-        if rng.random() < 0.15:
-            return f"{index} = pid\nwhile {index} < trips:\n    i = {index}" + self.body(
-                carried, [f"{index} += 1"]
-            )
-        header = rng.choice(
-            [
-                "range(trips)",
-                "range(3)",
-                "range(pid, trips + 2, 2)",
-                "range(trips, 0, -1)",
-                "tl.static_range(2)",
-            ]
-        )
-        shape, k, pointers = carried[0].shape, rng.randrange(INPUTS), f"p{index}"
-        start = f"{pointers} = in{k} + {self.offsets(shape, False)}\n"
-        fetch = self.define(f"tl.load({pointers})", self.program.inputs[k], shape)
-        fetched = self.live[-1]
-        body = self.body(carried, [f"{pointers} += {rng.choice(['m', '8'])}"])
-        self.live.remove(fetched)
-        return f"{start}for {index} in {header}:\n    i = {index}\n    {fetch}{body}"
-
-    def branch(self):
-        carried, condition = (
-            self.carried(),
-            self.rng.choice(["pid == 1", "pid < trips", f"{self.fitting((), 'int1')}"]),
-        )
-        text = f"if {condition}:\n    i = pid" + self.body(carried)
-        return text + "\nelse:\n    i = pid" + self.body(carried) if self.rng.random() < 0.5 else text
-
-    def leave(self):
-        return "if pid == 2:\n    return"
+        header = f"while {name} {'<' if step.low > 0 else '>'} {stop}:"
+        loop.ending.append(f"{name} += {step}")
+    else:
+        function = {"static_range": "tl.static_range"}.get(kind, kind)
+        header = f"for {name} in {function}({ends}{', num_stages=2' * (kind == 'tl.range')}):"
+    given = []
+    if d.sometimes("loop index as a value", 0.3):
+        dtype = "int32" if is_small else "int64"
+        given.append(Variable(f"tl.cast({name}, tl.{dtype})", dtype, ()))
+    _block(d, header, carried, loop, given)
+    d.scope.known += loop.results
 
 
-class _StreamedGenerator(_Generator):
-    def load(self):
-        self.dtypes = ["float32", "float32", "int32", "int64"]
-        if not self.live:
-            self.program.inputs = [self.rng.choice(self.dtypes) for _ in range(INPUTS)]
-            self.program.work_dtype = self.rng.choice(self.dtypes)
-        return super().load()
+def _branch(d):
+    carried = _carried(d)
+    condition = d.do({
+        "branch on an index": (2, lambda: masks.scalar_condition(d)),
+        "branch on data": (1, lambda: f"{fitting(d, (), 'float32').name} > 1"),
+    })  # fmt: skip
+    _block(d, f"if {condition}:", carried)
+    if d.rng.random() < 0.5:
+        _block(d, "else:", carried)
 
-    def offsets(self, shape, distinct):
-        strides = [math.prod(shape[axis + 1 :]) * 2 ** (axis < len(shape) - 1) for axis in range(len(shape))]
-        terms = [f"{index} * {stride}" for index, stride in zip(self.indices(shape), strides)]
-        return " + ".join([str(self.rng.randrange(4)), *terms, *["i"] * (self.depth > 0)])
 
-    def mask(self, shape):
-        return ""
-
-    def output(self, expression, x, exact=True):
-        widened = Variable(x.name, "int32", x.shape) if x.dtype == "int1" else x
-        return super().output(expression, widened, exact)
+def _leave(d):
+    d.emit(f"if {d.pid} == 1:\n    return")

@@ -186,3 +186,18 @@ def test_refusals_give_the_numbers():
     x = np.zeros((4, 9), ml_dtypes.bfloat16)[:, :8]
     with pytest.raises(tw.CompileError, match=r"runs of 16 bytes with the strides \[18\]"):
         kernels.swiglu(DType.BF16, 4, 8)[0].compile("amd_aie")(x, x, x)
+
+
+@tw.jit
+def counts_to_the_top(out, start):
+    for i in range(start, 2**31 - 1, 7):
+        tl.store(out + (i - start) // 7 + tl.arange(0, 1), i)
+
+
+def test_a_loop_is_written_out_only_as_far_as_its_launch_takes_it():
+    out = np.zeros(3, np.int32)
+    with tw.target("amd_aie"):
+        counts_to_the_top[(1,)](out, 2**31 - 10)
+        assert out.tolist() == [2**31 - 10, 2**31 - 3, 0]
+        with pytest.raises(tw.CompileError, match="may run 1,048,576 times in all"):
+            counts_to_the_top[(1,)](out, 5)

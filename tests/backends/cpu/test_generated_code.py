@@ -11,6 +11,7 @@ import tilewright.language as tl
 from examples.flash_attention import attention_kernel
 from tests.fuzz.differential import difference
 from tests.fuzz.generator import generate
+from tests.fuzz.modes import MODES
 from tilewright.backends.cpu import CpuExecutable
 from tilewright.backends.cpu.isa import ISAS, supported_isas
 from tilewright.tolerances import assert_close
@@ -25,7 +26,7 @@ def isa(request, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_kernels(isa, seed):
-    assert difference(generate(seed), "cpu") is None
+    assert difference(generate(seed, MODES["cpu"].weights), MODES["cpu"]) is None
 
 
 @pytest.mark.parametrize("name", ["exp", "exp2", "log", "log2", "tanh"])

@@ -11,8 +11,9 @@ import torch
 import tilewright as tw
 import tilewright.language as tl
 from tests.backends.gpu.cases import CASES
-from tests.fuzz.differential import failure
-from tests.fuzz.generator import generate
+from tests.fuzz.differential import difference
+from tests.fuzz.modes import MODES
+from tests.fuzz.program import Array, Program
 from tests.ops.attention_cases import make_case
 from tilewright.backends.gpu.pipeline import as_written
 from tilewright.backends.gpu.printer import triton_module
@@ -100,7 +101,17 @@ def test_short_integers_are_never_packed():
 
 @pytest.mark.gpu
 def test_a_program_that_ptxas_got_wrong_when_its_integers_were_packed():
-    assert failure(generate(427), "cuda") is None
+    body = """\
+pid, row, column = tl.program_id(0), tl.arange(0, 33)[:, None], tl.arange(0, 7)[None, :]
+v = tl.load(work + pid * 9224 + 1 + column + row % m * 14, mask=row >= column)
+if pid == 1:
+    v += v * v
+flat = tl.arange(0, 231)
+tl.store(copied + pid * 231 + flat, tl.reshape(v, (231,)), mask=flat + pid <= m)
+at = pid * 231 + tl.arange(0, 7)[:, None] * 33 + tl.arange(0, 33)[None, :]
+tl.store(summed + at, tl.cumsum(tl.trans(v), 0).to(tl.uint16))"""
+    arrays = tuple(Array({name: 0}, "uint16", 3 * 9224) for name in ("work", "copied", "summed"))
+    assert difference(Program(body, (3,), arrays, {"m": 40}), MODES["cuda"]) is None
 
 
 def test_each_target_takes_its_own_options():

@@ -14,7 +14,7 @@ from tilewright.analysis.hints import idle_hints
 from tilewright.backends.aie.core import HEADERS, CoreProgram
 from tilewright.backends.aie.design import COLUMNS, WORD, Design
 from tilewright.backends.aie.resources import check_resources, describe_usage
-from tilewright.backends.aie.schedule import CORES_PER_COLUMN, Task, design_for
+from tilewright.backends.aie.schedule import CORES_PER_COLUMN, SequenceTooLong, Task, design_for
 from tilewright.backends.aie.simulator import simulate
 from tilewright.backends.aie.syntax import format_design, parse_design
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, LaunchRecord, Options
@@ -59,10 +59,16 @@ class AieExecutable(Executable):
         self.function, self.memory, self._fitted = fitted.planned.function, fitted.planned.report, fitted
         self.notes = [*self.memory.notes, *idle_hints(given, target.name, ("num_stages", "depth"))]
         self.program = CoreProgram(self.function, target, multibuffer)
-        self._files = self.files_of(
-            self.design([(0, LaunchRecord(self, (1, 1, 1), _sample_arguments(given)))], False)[0]
-        )
-        self.source = "\n".join(f"// {name}\n{self._files[name]}" for name in ("design.mlir", "kernels.cc"))
+        self._sample = _sample_arguments(given)
+        try:
+            texts = {name: self._files[name] for name in ("design.mlir", "kernels.cc")}
+        except SequenceTooLong:  # a launch's own scalars may still give a short one
+            texts = {"kernels.cc": self.program.source}
+        self.source = "\n".join(f"// {name}\n{text}" for name, text in texts.items())
+
+    @functools.cached_property
+    def _files(self) -> dict[str, str]:
+        return self.files_of(self.design([(0, LaunchRecord(self, (1, 1, 1), self._sample))], False)[0])
 
     def files(self) -> dict[str, str]:
         return self._files

@@ -39,6 +39,11 @@ from tilewright.ir.arithmetic import Array
 
 CORES_PER_COLUMN = SHIM.channels  # each core needs a channel of its column's shim, in each direction
 _QUEUED = 4  # transfers that are started on one channel before a wait
+_MOST_ITERATIONS = 1 << 20  # of one task's loops, which the host's sequence writes out
+
+
+class SequenceTooLong(CompileError):
+    """The loops around a task's transfers run too often to be written out."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,7 @@ class _Trace(Program):
         self.arguments = {p.name: argument for p, argument in zip(function.params, task.arguments)}
         self.transfers: list[Transfer] = []
         self.iterations: list[tuple[Step, ...]] = []
+        self.trips = 0
         with np.errstate(all="ignore"):
             values = dict(zip(self.arguments, scalar_values(function, task.arguments)))
             queries = {"program_id": task.program_id, "num_programs": task.grid}
@@ -126,6 +132,14 @@ class _Trace(Program):
         return yields
 
     def _for(self, op: Op, *operands: Array) -> Sequence[Array]:
+        start, stop, step = map(int, operands[:3])
+        self.trips += max(-((start - stop) // step), 0) if step > 0 or op.counts_down else 0
+        if self.trips > _MOST_ITERATIONS:
+            raise SequenceTooLong(
+                f"the runtime sequence lists every transfer, so a task's loops may run {_MOST_ITERATIONS:,} "
+                f"times in all; this one goes from {start:,} to {stop:,} in steps of {step:,}",
+                op.loc,
+            )
         before, outer = self.steps, self.iterations
         self.steps, self.iterations = (), []
         results = super()._for(op, *operands)

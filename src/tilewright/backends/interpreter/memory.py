@@ -22,6 +22,13 @@ from tilewright.ir import Op
 from tilewright.ir.arithmetic import Array
 
 
+def _turns(offsets: Array) -> list[Array]:
+    """Lanes with one address take turns: the first lane of each address, then the second, and so on."""
+    order = np.argsort(offsets, kind="stable")
+    ranks = np.arange(len(order)) - np.searchsorted(offsets[order], offsets[order])
+    return np.split(order[np.argsort(ranks, kind="stable")], np.cumsum(np.bincount(ranks))[:-1])
+
+
 def _element_size(op: Op) -> int:
     return int(op.pointer.dtype.element_ty.itemsize)
 
@@ -90,11 +97,9 @@ class Memory:
                     op, addresses[selected], region.shadow.update(offsets, old.itemsize, self.program)
                 )
             cells, lanes = region.at_each_byte(old.dtype), np.arange(len(addresses))[selected]
-            while len(lanes):  # lanes with one address take turns
-                turn = np.unique(offsets, return_index=True)[1]
+            for turn in _turns(offsets):
                 old[lanes[turn]] = cells[offsets[turn]]
                 cells[offsets[turn]] = compute(old[lanes[turn]], lanes[turn])
-                lanes, offsets = np.delete(lanes, turn), np.delete(offsets, turn)
         return old
 
     def _names(self, op: Op) -> list[str]:
