@@ -64,7 +64,7 @@ _AIE = _never(
     *("split by // and %", "whole tile split by // and %", "wrapped by %", "index vector", "paged", "clamped"),
     *("selected", "swizzled", "wrapped by a cast", "gather by data", "loaded offset", "loaded limit"),
     *("loaded mask", "tl.flip", "tl.gather", "interleave and split", "reverse scan", "copysign or fmod"),
-) | _seldom("many programs", "advanced in a branch", "advanced in some iterations") | {_LARGE: 8}  # fmt: skip
+) | _seldom("many programs", "advanced in a branch", "advanced in some iterations") | {_LARGE: 4}  # fmt: skip
 # A GPU orders the accesses through one argument, and does not guard a division that only forms addresses.
 _CUDA = _never("two arguments for one array", "divisor of 0", "cast that rounds twice", "multibuffer", _LARGE)
 _CUDA |= _never("function of any float", "float64 dot", *FLOAT8) | _seldom("many programs")

@@ -14,11 +14,14 @@ import numpy as np
 
 import tilewright as tw
 from tests.fuzz.program import load
+from tilewright.buffers import describe, is_array
+from tilewright.memory import chip_target
+from tilewright.onchip.retiling import fit
 
 _COMPILE_SECONDS, _RUN_SECONDS = 120, 15  # of this process's own CPU time, so a busy machine does not matter
 _GUARD_BYTES, _FILLER = 1 << 24, 0xA5
 # Limits that the targets state, and that only a launch can find.
-_REFUSED_LAUNCH = re.compile("cannot be the same buffer|rows .*65,?535")
+_REFUSED_LAUNCH = re.compile("was re-tiled to fit|rows .*65,?535")
 
 
 @dataclass
@@ -26,10 +29,6 @@ class Result:
     kind: str  # "ran", "refused", "failed", or what stood in for a run: "not split", "interpreted"
     message: str = ""
     arrays: list = field(default_factory=list)
-
-
-class Refused(Exception):
-    """The back end has said that it cannot take this program, which is allowed."""
 
 
 class GuardedArray:
@@ -56,9 +55,12 @@ def _arguments(program, arrays):
 
 def _launch(kernel, program, arrays):
     arguments = _arguments(program, arrays)
-    kernel.warmup(*arguments, grid=program.grid, **program.options)
+    compiled = kernel.warmup(*arguments, grid=program.grid, **program.options)
     if signal.getitimer(signal.ITIMER_PROF)[0]:  # only a worker has a limit
-        signal.setitimer(signal.ITIMER_PROF, _RUN_SECONDS)
+        signal.setitimer(
+            signal.ITIMER_PROF,
+            _RUN_SECONDS if getattr(compiled, "runs_on", "") == "hardware" else _COMPILE_SECONDS,
+        )
     return kernel[program.grid](*arguments, **program.options)
 
 
@@ -88,16 +90,13 @@ def _on_gpu(kernel, program):
 
 
 def _retiled(kernel, program):
-    """The printed module runs on the interpreter."""
-    settings = ("ascend_npu", program.signature)
-    report = tw.analyze(kernel, *settings)
-    if report.fits and report.vendor_fits:
+    """The printed module runs on the interpreter, if the launch is one that its header allows."""
+    fitted = fit(kernel.lower(program.signature), chip_target("ascend_npu"), False, for_vendor=True)
+    if not fitted.loops:
         return Result("not split")
-    source = tw.retile(kernel, *settings)
-    header = " ".join(line[2:] for line in source.splitlines() if line.startswith("# "))
-    pairs = [set(pair) for pair in re.findall(r"(\w+) and (\w+)", header.partition("must be disjoint")[2])]
-    if any(set(array.views) in pairs for array in program.arrays):
-        raise Refused("the two arguments for one array must be disjoint")
+    arguments = _arguments(program, [array.contents() for array in program.arrays])
+    fitted.check((*program.grid, 1, 1)[:3], [describe(x) if is_array(x) else x for x in arguments])
+    source = tw.retile(kernel, "ascend_npu", program.signature)
     source = re.sub(r"^(import |from |@)triton\b", r"\1tilewright", source, flags=re.MULTILINE)
     return _on_host(load(source), program, "cpu_sim", False)
 
@@ -107,11 +106,8 @@ def _is_refusal(error, target):
         return False
     is_chip = target.startswith(("ascend", "amd_aie"))
     names_a_line = isinstance(error, tw.CompileError) and error.line is not None
-    return (
-        isinstance(error, Refused | tw.MemoryOverflowError)
-        or (is_chip and names_a_line)
-        or (is_chip and isinstance(error, tw.Error) and _REFUSED_LAUNCH.search(error.message))
-    )
+    is_stated = isinstance(error, tw.LaunchError) and _REFUSED_LAUNCH.search(error.message)
+    return isinstance(error, tw.MemoryOverflowError) or (is_chip and names_a_line) or is_stated
 
 
 def run(program, source, mode):

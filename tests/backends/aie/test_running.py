@@ -117,7 +117,7 @@ def test_a_load_sees_an_earlier_store_and_scalars_steer_the_design():
     assert x[:, 0].tolist() == [0, 0, 1, 0, 3, 7, 12]
 
 
-@pytest.mark.parametrize("name", ["exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "floor", "ceil"])
+@pytest.mark.parametrize("name", ["exp", "exp2", "log", "log2", "sqrt_rn", "rsqrt", "tanh", "floor", "ceil"])
 def test_the_cores_own_maths(name):
     @tw.jit
     def apply(x, FN: tl.constexpr):
@@ -129,7 +129,7 @@ def test_the_cores_own_maths(name):
         results.append(x.copy())
         with tw.target(target):
             apply[(1,)](results[-1], getattr(tl, name))
-    np.testing.assert_allclose(results[1], results[0], rtol=1e-6, atol=1e-44)
+    np.testing.assert_allclose(results[1], results[0], rtol=1e-6 * (name != "sqrt_rn"), atol=1e-44)
 
 
 def test_the_files_of_a_kernel():

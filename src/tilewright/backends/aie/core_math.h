@@ -43,14 +43,16 @@ HELPER float core_logarithm(float x, float of_two, float of_e) {
 HELPER float core_log(float x) { return core_logarithm(x, 0.693147181f, 1); }
 HELPER float core_log2(float x) { return core_logarithm(x, 1, 1.44269504f); }
 
-// Newton's method, from a first guess that halves the exponent.
+// Correctly rounded, as `sqrt_rn` asks: the root of the significand is found a bit at a time.
 HELPER float core_sqrt(float x) {
     if (!(x > 0 && x < CORE_INFINITY)) return x < 0 ? CORE_NAN : x;
     bool tiny = x < 1e-30f;
-    if (tiny) x *= 4294967296.0f;
-    float root = float_of_bits((bits_of_float(x) >> 1) + 0x1fc00000);
-    for (int k = 0; k < 4; k++) root = 0.5f * (root + x / root);
-    return tiny ? root / 65536 : root;
+    uint32_t bits = bits_of_float(tiny ? x * 4294967296.0f : x), exponent = (bits >> 23) + 127, root = 0;
+    uint64_t square = (uint64_t)((bits & 0x7fffff) | 0x800000) << (23 + exponent % 2);
+    for (uint32_t bit = 1 << 23; bit; bit >>= 1)
+        if ((uint64_t)(root | bit) * (root | bit) <= square) root |= bit;
+    root += square - (uint64_t)root * root > root;
+    return float_of_bits(((exponent / 2 - 1 - 16 * tiny) << 23) + root);
 }
 
 HELPER float core_rsqrt(float x) { return 1 / core_sqrt(x); }
