@@ -63,11 +63,27 @@ def test_damaged_entries_are_rebuilt_and_edits_are_seen(start, folder):
 
 
 def test_each_instruction_set_has_its_own_entry(start, folder):
-    for isa in supported_isas():
+    isas = {isa.family: isa for isa in supported_isas()}.values()
+    for isa in isas:
         assert printed(start(TILEWRIGHT_CPU_ISA=isa.name)) == "3"
-    assert (
-        len(list((folder / "code").iterdir())) == len(supported_isas()) + 2
-    )  # and the runtime and the launcher
+    assert len(list((folder / "code").iterdir())) == len(isas) + 2  # and the runtime and the launcher
+
+
+def test_a_warm_cache_needs_no_compiler(start):
+    assert printed(start()) == "3"
+    assert printed(start(PATH="/nowhere", CC="")) == "3"
+    assert "a C compiler is needed" in printed(start(2, PATH="/nowhere", CC=""))
+
+
+@pytest.mark.parametrize(
+    "ending", ["kill -9 $$", "echo 'cc: fatal error: Killed signal terminated program cc1' >&2; exit 1"]
+)
+def test_a_compiler_that_was_killed_is_reported_so(folder, tmp_path, monkeypatch, ending):
+    (tmp_path / "cc").write_text(f"#!/bin/sh\n{ending}\n")
+    (tmp_path / "cc").chmod(0o755)
+    monkeypatch.setenv("CC", str(tmp_path / "cc"))
+    with pytest.raises(tw.CompileError, match="was killed"):
+        load_library("int x;", [])
 
 
 def test_a_kill_in_the_middle_of_a_compile(start, tmp_path):

@@ -15,7 +15,7 @@ import stat
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tilewright.errors import LaunchError
@@ -57,9 +57,22 @@ def _temporary_dir() -> Path:
     return folder
 
 
-def cached_file(key_parts: Iterable[str], suffix: str, build: Callable[[], bytes]) -> Path:
-    """The file for this key, holding what `build` returns and then a `#` comment line."""
-    name = hashlib.sha256("\0".join(key_parts).encode()).hexdigest()[:32] + suffix
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def any_cached_file(key_parts: Iterable[str], suffix: str) -> Path | None:
+    """A sound file for this key, whatever its maker."""
+    return next(
+        filter(_is_sound, sorted((cache_dir() / "code").glob(f"{_digest(key_parts)}-*{suffix}"))), None
+    )
+
+
+def cached_file(
+    key_parts: Iterable[str], suffix: str, build: Callable[[], bytes], maker: Sequence[str] = ()
+) -> Path:
+    """The file for this key and this maker, holding what `build` returns and then a `#` comment line."""
+    name = _digest(key_parts) + f"-{_digest(maker)[:16]}" * bool(maker) + suffix
     content = None
     for folder in (cache_dir, _temporary_dir):  # the second serves when the first is read-only or full
         path = folder() / "code" / name

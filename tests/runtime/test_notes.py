@@ -11,7 +11,7 @@ SIGNATURE = {"x": "*fp32", "ids": "*i32"}
 def slow(x, ids):
     i = tl.arange(0, 16)
     for _ in tl.range(2, flatten=True):
-        tl.store(x + i, tl.load(x + 16 + tl.load(ids + i)) % 3.0)
+        tl.store(x + i, tl.load(x + 16 + tl.load(ids + i)) + 3.0)
 
 
 @tw.jit
@@ -22,7 +22,7 @@ def plain(x, ids):
 def test_notes_name_the_line_and_the_reason():
     notes = slow.compile("cpu", SIGNATURE).notes
     assert any(
-        "lane by lane" in note and "rem" in note and "test_notes.py:14  tl.store(x + i" in note
+        "lane by lane" in note and "gathered" in note and "test_notes.py:14  tl.store(x + i" in note
         for note in notes
     )
     assert any(note.startswith("flatten has no effect on cpu: test_notes.py:13") for note in notes)

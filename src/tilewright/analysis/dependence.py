@@ -70,12 +70,17 @@ class Dependence:
             return False
         return not np.intersect1d(here, there + gap, assume_unique=True).size
 
-    def drift(self, access: Op, loop: Op) -> int | None:
-        """How far an address moves in each iteration of `loop`, if that is one number."""
+    def motion(self, access: Op, loop: Op) -> Affine | None:
+        """How far an address moves in each iteration of `loop`, if that is the same in all of them."""
         sweep = self._sweep(self.facts.forms[access.pointer], [loop])
         moving = {v: stride for v, stride in sweep.strides.items() if self._is_moving(v, [loop])}
         step = moving.pop(((self._counter(loop),), None), Affine.number(0))
-        return None if moving else step.constant
+        return None if moving else step
+
+    def drift(self, access: Op, loop: Op) -> int | None:
+        """The motion, if it is one number."""
+        step = self.motion(access, loop)
+        return None if step is None else step.constant
 
     def apart_later(self, a: Op, b: Op, loop: Op) -> bool:
         """Proves that `b` reaches nothing that `a` did in an earlier iteration of `loop`."""

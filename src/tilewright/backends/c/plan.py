@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from tilewright.analysis.facts import Facts
@@ -126,7 +126,7 @@ class TilePlan:
                     roots += [(v, aligned and value.op.traits.elementwise) for v in value.op.operands]
 
 
-def estimate_nanoseconds(block: Block, lanes: int) -> float:
+def estimate_nanoseconds(block: Block, lanes: int, counts: Callable[[Op], bool] = lambda op: True) -> float:
     """A rough time for one program, to tell grids that are worth a second thread."""
     total = 0.0
     for op in block.ops:
@@ -134,7 +134,9 @@ def estimate_nanoseconds(block: Block, lanes: int) -> float:
         if op.regions:
             trips = _ASSUMED_TRIPS if op.trip_count is None else op.trip_count
             repeats = trips if op.traits.loop else 1 if op.traits.control else size
-            total += repeats * max(estimate_nanoseconds(region, lanes) for region in op.regions)
+            total += repeats * max(estimate_nanoseconds(region, lanes, counts) for region in op.regions)
+        elif not counts(op):
+            continue
         elif op.name == "dot":
             total += op.result.type.size * op.operands[0].shape[-1] / lanes * _NANOSECONDS_PER_STEP
         else:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from tilewright.ir import Op, Rewriter, Value, splat_source, types
+from tilewright.ir import ElementType, Function, Op, Rewriter, Value, splat_source, types
 from tilewright.ir.rewriter import as_pass
 
 
@@ -17,9 +18,13 @@ def strip_hints(b: Rewriter, op: Op, operands: list[Value]) -> list[Value]:
     return b.copy(replace(op, attrs=attrs), operands)
 
 
-@as_pass
-def widen_dot_operands(b: Rewriter, op: Op, operands: list[Value]) -> list[Value]:
-    return b.copy(op, [b.cast(x, op.result.dtype) for x in operands] if op.name == "dot" else operands)
+def widen_dot_operands(function: Function, operand_type: Callable[[Op], ElementType]) -> Function:
+    def widen(b: Rewriter, op: Op, operands: list[Value]) -> list[Value]:
+        if op.name == "dot":
+            operands[:2] = [b.cast(x, operand_type(op)) for x in operands[:2]]
+        return b.copy(op, operands)
+
+    return as_pass(widen)(function)
 
 
 @as_pass

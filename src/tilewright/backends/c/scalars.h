@@ -1,7 +1,7 @@
 // Scalar conversions for generated C and C++. A narrow float is held as its raw bits.
 #include <stdint.h>
 
-#define INLINE static inline __attribute__((always_inline, unused))
+#define INLINE static inline __attribute__((always_inline, artificial, unused))
 #define HELPER static inline __attribute__((unused))
 
 INLINE uint32_t bits_of_float(float x) { uint32_t b; __builtin_memcpy(&b, &x, 4); return b; }

@@ -20,6 +20,7 @@ from tilewright.ir.ops import BINARY_MATH, UNARY_MATH
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _LIBM = {name: name for name in (*UNARY_MATH, *BINARY_MATH, "fma")} | {"abs": "fabs", "rem": "fmod"}
 
 
@@ -28,11 +29,13 @@ def header_text(name: str, folder: Path) -> str:
     return ((Path(__file__).parent if name == "scalars.h" else folder) / name).read_text()
 
 
+def headers_of(source: str) -> list[str]:
+    return _INCLUDE.findall(source)
+
+
 def with_headers(source: str, folder: Path) -> str:
     """One text to compile, whose hash then covers the headers too."""
-    return re.sub(
-        r'^#include "(.+)"$', lambda match: header_text(match[1], folder), source, flags=re.MULTILINE
-    )
+    return _INCLUDE.sub(lambda match: header_text(match[1], folder), source)
 
 
 def c_type(dtype: ElementType) -> str:

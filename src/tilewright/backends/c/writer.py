@@ -13,6 +13,13 @@ from typing import Any
 class Scope:
     lines: list[str] = field(default_factory=list)
     known: dict[Any, Any] = field(default_factory=dict)  # what its variables hold
+    variables: dict[str, str] = field(default_factory=dict)  # with their types
+    chain: int = 0  # where its last statement begins, with any `else` that has followed
+
+    def add(self, lines: list[str]) -> None:
+        if not lines[0].startswith("else"):
+            self.chain = len(self.lines)
+        self.lines += lines
 
 
 class Writer:
@@ -30,7 +37,7 @@ class Writer:
         return f"{re.sub(r'[^A-Za-z0-9_]', '', hint).lstrip('_0123456789').lower() or 'v'}_{self._count}"
 
     def line(self, text: str, level: int | None = None) -> None:
-        self.scopes[self.level if level is None else level].lines.append(text)
+        self.scopes[self.level if level is None else level].add([text])
 
     def comment(self, text: str) -> None:
         """The user's text, without whatever could end the comment or join the next line to it."""
@@ -38,18 +45,26 @@ class Writer:
 
     def declare(self, c_type: str, hint: str, value: str | None = None, level: int | None = None) -> str:
         name = self.fresh(hint)
+        self.scopes[self.level if level is None else level].variables[name] = c_type
         self.line(f"{c_type} {name}{'' if value is None else f' = {value}'};", level)
         return name
 
     @contextmanager
     def block(self, header: str = "", unroll_below: int = 0) -> Iterator[None]:
         """A loop with fewer than `unroll_below` lines is unrolled four times."""
+        outer, earlier = self.scopes[-1], []
+        if header.startswith("else"):  # what is hoisted out of it must come before the `if`
+            outer.lines, earlier = outer.lines[: outer.chain], outer.lines[outer.chain :]
         self.scopes.append(Scope())
         yield
-        lines = self.scopes.pop().lines
+        lines = self.close(self.scopes.pop())
         if len(lines) < unroll_below:
             self.line('_Pragma("GCC unroll 4")')
-        self.scopes[-1].lines += [f"{header} {{".lstrip(), *(f"    {line}" for line in lines), "}"]
+        outer.add([*earlier, f"{header} {{".lstrip(), *(f"    {line}" for line in lines), "}"])
+
+    def close(self, scope: Scope) -> list[str]:
+        """The lines that stand for a finished block."""
+        return scope.lines
 
     @contextmanager
     def loop(
@@ -57,6 +72,7 @@ class Writer:
     ) -> Iterator[str]:
         i = self.fresh(hint)
         with self.block(f"for (int64_t {i} = {start}; {i} < {stop}; {i} += {step})", unroll_below):
+            self.scopes[-1].variables[i] = "int64_t"
             yield i
 
     @property

@@ -7,15 +7,13 @@ import os
 import shlex
 import struct
 from collections.abc import Sequence
-from pathlib import Path
 
 from tilewright.analysis.hints import idle_hints
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, NativeEntry, Options
-from tilewright.backends.c.plan import estimate_nanoseconds
-from tilewright.backends.c.scalars import header_text, with_headers
+from tilewright.backends.c.scalars import header_text, headers_of, with_headers
 from tilewright.backends.cpu import threads
-from tilewright.backends.cpu.emitter import HEADERS
 from tilewright.backends.cpu.isa import Isa, chosen_isa
+from tilewright.backends.cpu.lines import held_on_their_lines, without_paths
 from tilewright.backends.cpu.pipeline import to_c
 from tilewright.buffers import Buffer
 from tilewright.errors import Error, LaunchError
@@ -31,9 +29,9 @@ _FLAGS = [
     "-fno-math-errno",
     "-ffp-contract=off",
     "-w",
+    "-g1",
     "-lm",
 ]
-_FOLDER = Path(__file__).parent
 _SLOT_FORMATS = {"float": "d", "uint": "Q"}
 
 
@@ -48,22 +46,29 @@ class CpuExecutable(Executable):
             generated.arena_bytes,
         )
         self.notes = [*generated.notes, *idle_hints(function, "cpu", ())]
-        self.cost = estimate_nanoseconds(self.function.body, isa.lanes)
+        self.cost = generated.cost
         self.flags = [*_FLAGS, *isa.flags, *shlex.split(os.environ.get("TILEWRIGHT_CFLAGS", ""))]
-        self.body = _address(load_library(with_headers(self.source, _FOLDER), self.flags).body)
-        self._run = threads.runtime_library().run
-        self._entry = threads.KernelEntry(self.body, self.arena_bytes, self.cost)
+        source = with_headers(held_on_their_lines(self.source), threads.HEADERS)
+        library = load_library(source, self.flags, identity=without_paths(source))
+        threads.share_locks(library)
+        self.body, self._run = threads.address_of(library.body), threads.runtime_library().run
+        has_known_cost = all(op.trip_count is not None for op in self.function.walk() if op.traits.loop)
+        self.entry = threads.KernelEntry(
+            self.body, self.cost, self.arena_bytes, generated.group, has_known_cost, generated.contends
+        )
         self._slots = struct.Struct("".join(_SLOT_FORMATS.get(p.dtype.kind, "q") for p in function.params))
 
     def launch(self, grid: Grid, arguments: Sequence[Argument]) -> None:
         slots = self._slots.pack(*(a.address if isinstance(a, Buffer) else a for a in arguments))
-        if code := self._run(ctypes.byref(self._entry), slots, struct.pack("3i", *grid)):
+        if code := self._run(ctypes.byref(self.entry), slots, struct.pack("3i", *grid)):
             raise self.failure(code)
 
     def native_entry(self, device: str) -> NativeEntry:
-        return NativeEntry(_address(self._run), ctypes.addressof(self._entry))
+        return NativeEntry(threads.address_of(self._run), ctypes.addressof(self.entry))
 
     def failure(self, code: int) -> Error:
+        if code == threads.INTERRUPTED:
+            threads.raise_interruption()
         return LaunchError(
             f"cannot allocate the {self.arena_bytes} bytes that the tiles of {self.function.name} need"
         )
@@ -73,12 +78,8 @@ class CpuExecutable(Executable):
             f"// Build with: cc -c {' '.join(self.flags)}\n// Each thread's arena: {self.arena_bytes} bytes\n"
         )
         return {f"{self.function.name}.c": usage + self.source} | {
-            name: header_text(name, _FOLDER) for name in HEADERS
+            name: header_text(name, threads.HEADERS) for name in headers_of(self.source)
         }
-
-
-def _address(function: ctypes._CFuncPtr) -> int:  # type: ignore[name-defined]
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class CpuBackend(Backend):

@@ -8,25 +8,32 @@ from dataclasses import dataclass
 from tilewright.analysis.facts import Facts
 from tilewright.backends.c import scalars
 from tilewright.backends.c.loops import loop_header
-from tilewright.backends.c.plan import TilePlan
+from tilewright.backends.c.plan import TilePlan, estimate_nanoseconds
 from tilewright.backends.c.scalars import c_type
-from tilewright.backends.c.writer import Writer
-from tilewright.backends.cpu.accesses import Accesses, ops_of_runs
+from tilewright.backends.cpu import ordering
+from tilewright.backends.cpu.atomics import atomic
+from tilewright.backends.cpu.grouping import Grouped
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.lines import line_directive
+from tilewright.backends.cpu.loads import Loads
+from tilewright.backends.cpu.outlining import OutliningWriter
 from tilewright.backends.cpu.products import Product
-from tilewright.backends.cpu.reductions import reduce
+from tilewright.backends.cpu.reductions import Reduction
+from tilewright.backends.cpu.rows import ops_of_runs
+from tilewright.backends.cpu.scans import Scan, has_vector_form
 from tilewright.backends.cpu.serial import Serial
-from tilewright.backends.cpu.storage import ZERO, Dense, dense_strides, last_long_axis
-from tilewright.backends.cpu.tiles import Tiles, scalar_expression
+from tilewright.backends.cpu.storage import ZERO, Arena, Dense, dense_strides, last_long_axis
+from tilewright.backends.cpu.stores import store
+from tilewright.backends.cpu.tiles import Tiles
 from tilewright.errors import SourceLine
 from tilewright.ir import Block, Function, Op, Value, types
 from tilewright.notes import Note
 
-HEADERS = ("scalars.h", "vectors.h", "functions.h", "transfers.h", "runs.h")
-_LANE_BY_LANE = ("atomic", "atomic_cas", "scan", "scan_with", "reduce_with", "gather", "histogram", "sort")
-_SIGNATURE = (
-    "void body(const int64_t *slots, const int32_t grid[3], int64_t first, int64_t last, char *arena)"
+_PARAMETERS = "const int64_t *slots, const int32_t grid[3], int64_t first, int64_t last, char *arena"
+_CONTENDED = (
+    8  # where atomics are more than one part in so many, their cache lines would go from core to core
 )
+_FEWEST_IN_A_GROUP = 8  # fewer programs are faster one at a time
 
 Location = Dense | str  # of a value that control flow carries: memory for a tile, a variable for a scalar
 
@@ -37,52 +44,126 @@ class Generated:
     source: str
     arena_bytes: int
     notes: list[Note]
-
-
-def generate(function: Function, isa: Isa) -> Generated:
-    emitter = _Emitter(function, isa)
-    emitter.emit_kernel()
-    slots, arena_bytes = emitter.tiles.arena.layout()
-    preamble = [
-        f"#define W {isa.lanes}",
-        f"#define USE_{isa.name.upper()}",
-        *(f'#include "{h}"' for h in HEADERS),
-    ]
-    return Generated(
-        function,
-        "\n".join([*preamble, "", *slots, "", emitter.code.text]),
-        arena_bytes,
-        list(emitter.tiles.notes),
+    cost: float  # estimated nanoseconds for one program
+    group: int = 1  # programs that are best run together
+    contends: bool = (
+        False  # whether atomics are so much of its work that threads would only wait for each other
     )
 
 
+def generate(function: Function, isa: Isa, grouped: Grouped | None = None) -> Generated:
+    """The C function `body` runs the programs from `first` up to `last`, counting along one axis of the grid first."""
+    code, functions = OutliningWriter(), [function, *([grouped.function] if grouped else [])]
+    facts = list(map(Facts, functions))
+    width = min(_width(known, isa) for known in facts)
+    emitters = [
+        _Emitter(code, known, isa, width, Arena(prefix))
+        for known, prefix in zip(facts, ("SLOT", "GROUP_SLOT"))
+    ]
+    code.comment(function.name)
+    if grouped:
+        emitters[0].emit_programs("OUTLINED void one_by_one", grouped.axis)
+        emitters[1].emit_group(grouped)
+    else:
+        emitters[0].emit_programs("void body", 0)
+    headers = {header: None for emitter in emitters for header in emitter.tiles.headers}
+    layouts = [emitter.tiles.arena.layout() for emitter in emitters]
+    source = "\n".join([*headers, "", *(line for lines, _ in layouts for line in lines), "", code.text])
+    group, main = grouped.size if grouped else 1, functions[-1].body
+    cost = estimate_nanoseconds(main, width)
+    contends = estimate_nanoseconds(main, width, _is_tile_atomic) * _CONTENDED > cost
+    notes = list(emitters[-1].tiles.notes)
+    return Generated(function, source, max(size for _, size in layouts), notes, cost / group, group, contends)
+
+
+def _is_tile_atomic(op: Op) -> bool:
+    return op.name == "atomic" and op.result.type.size > 1
+
+
+def _width(facts: Facts, isa: Isa) -> int:
+    """Vectors of doubles must fit a register, as GCC keeps wider ones in memory."""
+    combining = {
+        step for op in facts.order.start if not op.traits.control for r in op.regions for step in r.ops
+    }
+    vectors = (value for op in facts.order.start for value in op.results if value.shape or op in combining)
+    return isa.lanes // 2 if any(value.dtype is types.fp64 for value in vectors) else isa.lanes
+
+
 class _Emitter:
-    def __init__(self, function: Function, isa: Isa) -> None:
-        facts = Facts(function)
-        self.function, self.code, self.plan = function, Writer(), TilePlan(facts, ops_of_runs(facts))
-        self.tiles = Tiles(self.code, facts, self.plan, isa)
-        self.accesses, self.serial = Accesses(self.tiles), Serial(self.tiles, self._call)
+    def __init__(self, code: OutliningWriter, facts: Facts, isa: Isa, width: int, arena: Arena) -> None:
+        self.function, self.code, self.plan = facts.function, code, TilePlan(facts, ops_of_runs(facts, width))
+        self.tiles = tiles = Tiles(code, facts, self.plan, isa, width, arena)
+        self.loads, self.serial = Loads(tiles), Serial(tiles, self._call)
+        tiles.include("scalars.h")
+        tiles.include(
+            "vectors.h", W=width, REGISTER_BYTES=isa.register_bytes, **{f"USE_{isa.family.upper()}": 1}
+        )
+        for header in (
+            "x86.h" if isa.family.startswith("avx") else "generic.h",
+            "numbers.h",
+            "transfers.h",
+            "runs.h",
+        ):
+            tiles.include(header)
+        for bits in (32, 64)[: 1 + tiles.has_doubles]:
+            tiles.include("functions.h", REAL=f"fp{bits}", REAL_BITS=bits)
         self.destinations: dict[Value, Dense] = {}  # of the tiles that are computed where they are yielded to
+        self.group_size = ""
         self.last_line: SourceLine | None = None
 
-    def emit_kernel(self) -> None:
+    def _read_parameters(self) -> None:
+        self._locate(self.function.loc)
+        for slot, param in enumerate(self.function.params):
+            given = f"slots[{slot}]"
+            if param.dtype.is_floating():
+                given = scalars.convert(f"double_of_bits({given})", types.fp64, param.dtype)
+            self._name(param, given)
+
+    def _find_program(self, axis: int) -> list[int]:
+        a, b, c = order = [axis, *(other for other in range(3) if other != axis)]
+        places = {
+            a: f"first % grid[{a}]",
+            b: f"first / grid[{a}] % grid[{b}]",
+            c: f"first / grid[{a}] / grid[{b}]",
+        }
+        self.code.line(f"int32_t program[3] = {{{', '.join(places[k] for k in range(3))}}};")
+        return order
+
+    def emit_programs(self, declaration: str, axis: int) -> None:
         code = self.code
-        code.comment(
-            f"{self.function.name}: runs the programs first .. last - 1, counting along axis 0 first."
-        )
-        with code.block(_SIGNATURE):
-            for slot, param in enumerate(self.function.params):
-                given = f"slots[{slot}]"
-                if param.dtype.is_floating():
-                    given = scalars.convert(f"double_of_bits({given})", types.fp64, param.dtype)
-                self._name(param, given)
-            code.line(
-                "int32_t program[3] = {first % grid[0], first / grid[0] % grid[1], first / grid[0] / grid[1]};"
-            )
+        with code.block(f"{declaration}({_PARAMETERS})"):
+            self._read_parameters()
+            a, b, c = self._find_program(axis)
             with code.block("for (; first < last; first++)"):
                 self._block(self.function.body)
-                code.line("if (++program[0] == grid[0] && (program[0] = 0, ++program[1] == grid[1]))")
-                code.line("    program[1] = 0, program[2]++;")
+                code.line(
+                    f"if (++program[{a}] == grid[{a}] && (program[{a}] = 0, ++program[{b}] == grid[{b}]))"
+                )
+                code.line(f"    program[{b}] = 0, program[{c}]++;")
+
+    def emit_group(self, grouped: Grouped) -> None:
+        code, a = self.code, grouped.axis
+        with code.block(f"void body({_PARAMETERS})"):
+            code.line(
+                f"if (grid[{a}] < {_FEWEST_IN_A_GROUP}) return one_by_one(slots, grid, first, last, arena);"
+            )
+            self._read_parameters()
+            self.group_size = size = code.declare("int32_t", "group")
+            with code.block(f"for (; first < last; first += {size})"):
+                self._find_program(a)
+                code.line(
+                    f"{size} = lanes_below(first, last, 0, lanes_below(program[{a}], grid[{a}], 0, {grouped.size}));"
+                )
+                with code.block(f"if ({size} < {_FEWEST_IN_A_GROUP})"):
+                    code.line(f"one_by_one(slots, grid, first, first + {size}, arena);")
+                    code.line("continue;")
+                self._block(self.function.body)
+
+    def _locate(self, source: SourceLine | None) -> None:
+        if source and source != self.last_line:
+            self.code.comment(source.text)
+            self.code.line(line_directive(source))
+            self.last_line = source
 
     def _name(self, value: Value, expression: str | None) -> str:
         self.tiles.scalars[value] = self.code.declare(c_type(value.dtype), value.name, expression)
@@ -92,9 +173,9 @@ class _Emitter:
         for op in block.ops:
             if op in self.plan.lazy:
                 continue
-            if op.loc and op.loc != self.last_line and op.name != "const":
-                self.code.comment(f"line {op.loc.line}: {op.loc.text}")
-                self.last_line = op.loc
+            if op.name != "const":
+                self.code.may_cut(line_directive(op.loc) if op.loc else "")
+                self._locate(op.loc)
             self.tiles.now = self.plan.start[op]
             self._op(op)
         self.tiles.now = self.plan.end[block]
@@ -105,8 +186,6 @@ class _Emitter:
         return [self.tiles.scalars[value] for value in block.yields]
 
     def _op(self, op: Op) -> None:
-        if op.name in _LANE_BY_LANE and op.operands[0].type.size > 1:
-            self.tiles.note(op, f"{op.name.removesuffix('_with')} has no vector form")
         match op.name:
             case "const":
                 self.tiles.scalars[op.result] = scalars.literal(op.attrs["value"], op.result.dtype)
@@ -114,23 +193,30 @@ class _Emitter:
                 self._name(
                     op.result, f"{'program' if op.name == 'program_id' else 'grid'}[{op.attrs['axis']}]"
                 )
-            case "load" | "store":
-                getattr(self.accesses, op.name)(op)
+            case "cpu.group_size":
+                self._name(op.result, self.group_size)
+            case "load":
+                self.loads.load(op)
+            case "store":
+                store(self.loads, op)
             case "atomic" | "atomic_cas":
-                self.accesses.protect()  # all of them: this may be the release of a lock
-                self.serial.atomic(op)
-            case "scan" | "scan_with" | "reduce_with":
-                self.serial.combine(op)
-            case "gather" | "histogram" | "sort" | "print":
-                getattr(self.serial, op.name)(op)
+                atomic(self.loads, op)
             case "reduce":
-                reduce(self.tiles, op)
+                Reduction(self.tiles, op).emit()
+            case "scan" | "scan_with" | "reduce_with":
+                Scan(self.tiles, op).emit() if has_vector_form(op) else self.serial.combine(op)
+            case "gather" | "sort":
+                getattr(ordering, op.name)(self.tiles, op)
+            case "histogram" | "print":
+                getattr(self.serial, op.name)(op)
             case "for" | "while" | "if" | "join":
                 getattr(self, f"_{op.name}")(op)
             case _ if op.results[0].shape:
                 self._keep(op)
             case _ if op.traits.elementwise:
-                self._name(op.result, scalar_expression(op, [self.tiles.scalars[v] for v in op.operands]))
+                self._name(
+                    op.result, self.tiles.scalar_expression(op, [self.tiles.scalars[v] for v in op.operands])
+                )
             case _:  # a tile of one or two lanes becomes scalars
                 for result in op.results:
                     name = self._name(result, None)
@@ -139,8 +225,9 @@ class _Emitter:
 
     def _keep(self, op: Op) -> None:
         tiles, result = self.tiles, op.result
+        inner = tiles.natural_axis(result) if op.traits.elementwise else None
         location = self.destinations.get(result) or tiles.allocate(
-            result.type, result.name, self.plan.last_use(result)
+            result.type, result.name, self.plan.last_use(result), inner
         )
         if op.name == "dot":
             Product(tiles, op, location).emit()
@@ -157,22 +244,23 @@ class _Emitter:
         tiles.storage[result] = location
 
     def _join(self, op: Op) -> None:
-        location = self.tiles.allocate(op.result.type, op.result.name, self.plan.last_use(op.result))
-        for half, source in enumerate(op.operands):
+        """Keeps each half whole. Whoever needs their lanes side by side interleaves them."""
+        tiles, half = self.tiles, op.operands[0]
+        inner = tiles.natural_axis(half) if half.shape else 0
+        strides, size = dense_strides(half.shape, inner), half.type.size
+        location = tiles.allocate(op.result.type, op.result.name, self.plan.last_use(op.result))
+        for k, source in enumerate(op.operands):
             if source.shape:
-                self.tiles.fill(
-                    Dense(f"({location.pointer} + {half})", source.type, location.strides[:-1]), source
-                )
+                tiles.fill(Dense(f"({location.pointer} + {k * size})", source.type, strides), source)
             else:
-                self.code.line(f"{location.pointer}[{half}] = {self.tiles.scalars[source]};")
-        self.tiles.storage[op.result] = location
+                self.code.line(f"{location.pointer}[{k}] = {tiles.scalars[source]};")
+        tiles.storage[op.result] = Dense(location.pointer, op.result.type, (*strides, size))
 
     def _new_location(self, op: Op, result: Value) -> Location:
         if not result.shape:
             return self.code.declare(c_type(result.dtype), result.name)
-        return self.tiles.allocate(
-            result.type, result.name, max(self.plan.end[op], self.plan.last_use(result))
-        )
+        last = max(self.plan.end[op], self.plan.last_use(result))
+        return self.tiles.allocate(result.type, result.name, last, self.tiles.lane_axis(result.shape))
 
     def _bind(self, values: Sequence[Value], locations: Sequence[Location]) -> None:
         for value, location in zip(values, locations, strict=True):
@@ -234,6 +322,7 @@ class _Emitter:
             self.code, op, [self.tiles.scalars[v] for v in op.bounds]
         )
         with self.code.block(header):
+            self.code.scopes[-1].variables[self.tiles.scalars[op.index]] = c_type(op.index.dtype)
             self._iterate(op.body, current, following)
 
     def _while(self, op: Op) -> None:

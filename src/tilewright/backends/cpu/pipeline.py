@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tilewright.backends.base import Options
 from tilewright.backends.c.pipeline import prepare
 from tilewright.backends.cpu.emitter import Generated, generate
+from tilewright.backends.cpu.grouping import group_programs
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.products import operand_type
 from tilewright.ir import Function
 
 
 def to_c(function: Function, isa: Isa, options: Options) -> Generated:
-    return generate(prepare(function, fuse=bool(options.get("enable_fp_fusion", True))), isa)
+    fuse = bool(options.get("enable_fp_fusion", True))
+    prepared = prepare(function, fuse, partial(operand_type, isa=isa))
+    return generate(prepared, isa, group_programs(prepared))

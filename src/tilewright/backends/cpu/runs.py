@@ -13,7 +13,7 @@ from tilewright.backends.cpu.storage import ZERO, Index, Position, moved_to
 from tilewright.backends.cpu.tiles import Tiles
 from tilewright.ir import Op, Value, constant_of, types
 
-_SHORTEST_PERIOD = 8  # lanes; where runs end more often than this, gathering is faster
+SHORTEST_RUN = 2  # vectors; where runs end more often than this, gathering is faster
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class RunWalker:
         j, self._count = code.declare("int64_t", "j", "0"), code.declare("int64_t", "count")
         self._period, self._steps = code.declare("uint64_t", "period", "UINT64_MAX"), {}
         with code.block(
-            f"for (; {j} < {extent} && {self._period} >= {_SHORTEST_PERIOD}; {j} += {self._count})"
+            f"for (; {j} < {extent} && {self._period} >= {SHORTEST_RUN} * W; {j} += {self._count})"
         ):
             code.line(f"{self._count} = {extent} - {j};")
             position, mask = moved_to(row, self.axis, Index(j, code.level)), self.access.mask

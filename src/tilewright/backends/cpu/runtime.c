@@ -1,31 +1,38 @@
 // Runs a kernel's grid on OpenMP's threads, which torch uses too.
 #include <pthread.h>
-#include <stdint.h>
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
-#ifdef _OPENMP
-#include <omp.h>
-#else
-static int omp_get_max_threads(void) { return 1; }
-static int omp_get_thread_num(void) { return 0; }
-static int omp_in_parallel(void) { return 0; }
-#endif
+#include "pacing.h"
 
-typedef struct {
-    void (*body)(const int64_t *slots, const int32_t grid[3], int64_t first, int64_t last, char *arena);
-    int64_t arena_bytes;
-    double cost;  // estimated nanoseconds for one program
-} Kernel;
+// threads.py fills this in. Without OpenMP, its functions are null.
+struct {
+    void (*parallel)(void (*member)(void *), void *data, unsigned threads, unsigned flags);
+    int (*thread_number)(void), (*team_size)(void), (*in_parallel)(void), (*wanted_threads)(void);
+    int (*take_gil)(void);
+    void (*give_gil)(int);
+    int (*run_signal_handlers)(void);
+    void (*fetch_error)(void **, void **, void **), (*restore_error)(void *, void *, void *);
+    int64_t most_threads;  // 0 for any number
+} host;
 
-enum { OUT_OF_MEMORY = 1, MAX_THREADS = 256, PAGE = 4096 };
+enum { MAX_THREADS = 256, PAGE = 4096, BETWEEN_LOOKS = 100 /* milliseconds */ };
 static const double WORTH_A_THREAD = 4000, WORTH_A_CLAIM = 5000;  // nanoseconds
 
 static pthread_key_t arena_owner;  // frees a thread's arena when the thread ends
 static __thread char *arena;
 static __thread int64_t arena_bytes;
 
-__attribute__((constructor)) static void create_key(void) { pthread_key_create(&arena_owner, free); }
+_Alignas(128) int32_t atomic_locks[16 * 32];  // see atomics.h
+
+static void open_locks(void) { memset(atomic_locks, 0, sizeof atomic_locks); }
+
+__attribute__((constructor)) static void start(void) {
+    pthread_key_create(&arena_owner, free);
+    pthread_atfork(NULL, NULL, open_locks);  // the threads that held them are gone
+}
 
 // Tiles live on the heap, since a large one would overflow a thread's stack.
 static char *arena_of(int64_t bytes) {
@@ -47,11 +54,18 @@ typedef struct {
 enum { LATE = 1000000, CROWDED_FOR = 200000000, STRIKE = 4, STRIKES_TOLERATED = 3 * STRIKE };
 static __thread int64_t strikes, usual_wait, crowded_until;
 
-static int64_t nanoseconds(void) {
+#ifndef CLOCK_MONOTONIC_COARSE
+#define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
+#endif
+
+static int64_t time_on(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
+
+static int64_t nanoseconds(void) { return time_on(CLOCK_MONOTONIC); }
+static int64_t milliseconds_roughly(void) { return time_on(CLOCK_MONOTONIC_COARSE) / 1000000; }
 
 static void note_wait(int64_t wait) {
     if (wait < LATE)
@@ -62,42 +76,130 @@ static void note_wait(int64_t wait) {
         usual_wait = wait, crowded_until = nanoseconds() + CROWDED_FOR;
 }
 
-int thread_count(void) { return omp_get_max_threads(); }
+// Signals.
+
+static __thread void *interruption[3];
+
+void restore_interruption(void) { host.restore_error(interruption[0], interruption[1], interruption[2]); }
+
+// Lets Python run its signal handlers, once a launch has lasted a while. They may launch kernels of their own.
+void look_up(Watch *watch) {
+    watch->tick = milliseconds_roughly(), watch->unwatched = 0;
+    if (!watch->is_caller || watch->tick < watch->due || *watch->stop) return;
+    if (watch->due) {
+        char *in_use = arena;
+        int64_t bytes = arena_bytes;
+        arena = NULL, arena_bytes = 0;
+        int gil = host.take_gil();
+        if (host.run_signal_handlers()) {
+            host.fetch_error(&interruption[0], &interruption[1], &interruption[2]);
+            *watch->stop = INTERRUPTED;
+        }
+        host.give_gil(gil);
+        free(arena);
+        pthread_setspecific(arena_owner, arena = in_use), arena_bytes = bytes;
+    }
+    watch->due = watch->tick + BETWEEN_LOOKS;
+}
+
+static int64_t fastest_pace(const Kernel *kernel) {
+    return kernel->group * (1 + (int64_t)(WORTH_A_CLAIM / (kernel->cost * kernel->group + 1)));
+}
+
+// Programs of unknown length start one at a time, and go in larger steps for as long as the clock hardly moves.
+static int64_t pace_for(const Kernel *kernel, Watch *watch) {
+    if (watch->kernel != kernel) {
+        watch->kernel = kernel, watch->pace = kernel->has_known_cost ? fastest_pace(kernel) : kernel->group;
+        if (!kernel->has_known_cost && !watch->tick) look_up(watch);
+    }
+    return watch->pace;
+}
+
+void run_programs(const Kernel *kernel, const int64_t *slots, const int32_t grid[3], int64_t first, int64_t last,
+                  char *scratch, Watch *watch) {
+    for (int64_t count; first < last && !atomic_load_explicit(watch->stop, memory_order_relaxed); first += count) {
+        count = pace_for(kernel, watch) < last - first ? watch->pace : last - first;
+        kernel->body(slots, grid, first, first + count, scratch);
+        if (kernel->has_known_cost && (watch->unwatched += count * kernel->cost + 10) < 4 * WORTH_A_CLAIM) continue;
+        int64_t before = watch->tick;
+        look_up(watch);
+        if (kernel->has_known_cost) continue;
+        if (watch->tick != before) watch->pace = kernel->group;
+        else if (2 * watch->pace <= fastest_pace(kernel)) watch->pace *= 2;
+    }
+}
+
+// Threads.
+
+int thread_count(void) {
+    int wanted = host.parallel ? host.wanted_threads() : 1, most = host.most_threads ? host.most_threads : MAX_THREADS;
+    return wanted < most ? wanted : most;
+}
+
+typedef struct {
+    Work *work;
+    void *data;
+} Team;
+
+static void join_team(void *team) { ((Team *)team)->work(((Team *)team)->data, host.thread_number(), host.team_size()); }
+
+// The caller is thread 0. There may be fewer threads than were asked for.
+void together(Work *work, void *data, int threads) {
+    if (host.parallel) host.parallel(join_team, &(Team){work, data}, threads, 0);
+    else work(data, 0, 1);
+}
+
+typedef struct {
+    const Kernel *kernel;
+    const int64_t *slots;
+    const int32_t *grid;
+    Share *shares;
+    int64_t working, largest_claim, started;
+    _Atomic int64_t stop, longest_wait;
+} Launch;
+
+// Each thread starts on a stretch of its own, which keeps its data in its cache from one launch
+// to the next, and then helps the others.
+static void work_on_grid(void *data, int me, int threads) {
+    Launch *launch = data;
+    int64_t wait = nanoseconds() - launch->started;
+    if (wait >= LATE) launch->longest_wait = wait;
+    char *scratch = me < launch->working ? arena_of(launch->kernel->arena_bytes) : 0;  // or the others do its share
+    Watch watch = {&launch->stop, me == 0};
+    for (int k = 0; scratch && k < launch->working; k++) {
+        Share *share = &launch->shares[(me + k) % launch->working];
+        while (!launch->stop) {
+            int64_t count = pace_for(launch->kernel, &watch) < launch->largest_claim ? watch.pace : launch->largest_claim;
+            int64_t first = __atomic_fetch_add(&share->next, count, __ATOMIC_RELAXED), left = share->end - first;
+            if (left <= 0) break;
+            run_programs(launch->kernel, launch->slots, launch->grid, first, first + (count < left ? count : left), scratch, &watch);
+        }
+    }
+}
 
 int run(const Kernel *kernel, const int64_t *slots, const int32_t grid[3]) {
     int64_t programs = (int64_t)grid[0] * grid[1] * grid[2];
     if (!arena_of(kernel->arena_bytes)) return OUT_OF_MEMORY;
     double useful = programs * kernel->cost / WORTH_A_THREAD;
-    int threads = programs < 2 || useful < 2 || omp_in_parallel() ? 1 : omp_get_max_threads();
-    if (threads > MAX_THREADS) threads = MAX_THREADS;
-    int64_t started = threads > 1 ? nanoseconds() : 0, longest_wait = 0;
-    if (threads == 1 || (started < crowded_until && programs * kernel->cost < usual_wait)) {
-        kernel->body(slots, grid, 0, programs, arena);
-        return 0;
+    int threads = programs < 2 || useful < 2 || kernel->contends ? 1 : thread_count();
+    if (threads > 1 && host.in_parallel()) threads = 1;
+    Launch launch = {kernel, slots, grid, .started = threads > 1 ? nanoseconds() : 0};
+    if (threads == 1 || (launch.started < crowded_until && programs * kernel->cost < usual_wait)) {
+        run_programs(kernel, slots, grid, 0, programs, arena, &(Watch){&launch.stop, 1});
+        return launch.stop;
     }
 
-    // Each thread starts on a stretch of its own, which keeps its data in its cache from one launch
-    // to the next, and then helps the others. The team keeps its size: libgomp ends the threads left out.
     int working = threads < programs ? threads : programs;
     if (useful < working) working = useful;
     Share shares[working];
-    for (int k = 0; k < working; k++)
-        shares[k] = (Share){(__int128)programs * k / working, (__int128)programs * (k + 1) / working};
-    int64_t batch = 1 + WORTH_A_CLAIM / (kernel->cost + 1), most = 1 + programs / working / 8;
-    if (batch > most) batch = most;
-
-#pragma omp parallel num_threads(threads)
-    {
-        int64_t wait = nanoseconds() - started;
-        if (wait >= LATE) __atomic_store_n(&longest_wait, wait, __ATOMIC_RELAXED);
-        int me = omp_get_thread_num();
-        char *scratch = me < working ? arena_of(kernel->arena_bytes) : 0;  // without one, the others do its share
-        for (int k = 0; scratch && k < working; k++) {
-            Share *share = &shares[(me + k) % working];
-            for (int64_t first; (first = __atomic_fetch_add(&share->next, batch, __ATOMIC_RELAXED)) < share->end;)
-                kernel->body(slots, grid, first, first + batch < share->end ? first + batch : share->end, scratch);
-        }
+    int64_t unit = programs / working >= 4 * kernel->group ? kernel->group : 1;
+    for (int k = 0; k < working; k++) {
+        int64_t end = k + 1 < working ? (int64_t)((__int128)programs * (k + 1) / working) / unit * unit : programs;
+        shares[k] = (Share){k ? shares[k - 1].end : 0, end};
     }
-    note_wait(longest_wait);
-    return 0;
+    launch.shares = shares, launch.working = working;
+    launch.largest_claim = (1 + programs / working / 8 / kernel->group) * kernel->group;
+    together(work_on_grid, &launch, threads);  // the team keeps its size: libgomp ends the threads left out
+    note_wait(launch.longest_wait);
+    return launch.stop;
 }

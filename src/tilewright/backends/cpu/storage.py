@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.backends.c.scalars import c_type
+from tilewright.backends.cpu.shuffles import SHORT_STEPS
 from tilewright.ir import TileType
 from tilewright.onchip.packing import Interval, extent_of, pack
 
 _ALIGNMENT = 64
-_SLACK = 128  # a whole vector may be read where only its first lanes belong to the tile
+_SLACK = 512  # a whole vector may be read where only its first lanes belong to the tile
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ def moved_to(position: Position, axis: int, index: Index) -> list[Index]:
 
 def last_long_axis(shape: Sequence[int]) -> int:
     return max((axis for axis, extent in enumerate(shape) if extent > 1), default=len(shape) - 1)
+
+
+def lane_axis(shape: Sequence[int], width: int, adjacent: int | None = None) -> int:
+    """The axis that is adjacent in memory, by default the last; unless it is too short to fill vectors."""
+    axis = last_long_axis(shape) if adjacent is None else adjacent
+    longer = [other for other, extent in enumerate(shape) if extent >= max(width, 4 * shape[axis])]
+    return longer[-1] if longer and shape[axis] <= min(max(SHORT_STEPS), width // 2) else axis
 
 
 def dense_strides(shape: Sequence[int], inner: int, padding: int = 0) -> tuple[int, ...]:
@@ -71,8 +79,8 @@ class Dense:
         long = [axis for axis, extent in enumerate(self.type.shape) if extent > 1]
         return min(long, key=self.strides.__getitem__, default=len(self.strides) - 1)
 
-    def is_adjacent(self, axis: int) -> bool:
-        return self.strides[axis] == 1
+    def step_along(self, axis: int) -> int | None:
+        return self.strides[axis]
 
     def address(self, position: Position, lane: str = "") -> str:
         return f"({self.pointer} + {linear(position, self.strides, lane)})"
@@ -87,6 +95,10 @@ class Rows:
     axis: int
     low: str  # the range of global memory that is read in place
     high: str
+    step: int = 1  # elements from one lane of a row to the next, in a copy too
+    motion: str = (
+        ""  # bytes by which the rows move in each turn of the loop that loads them, if that is known
+    )
 
     @property
     def type(self) -> TileType:
@@ -96,30 +108,47 @@ class Rows:
     def extent(self) -> int:
         return self.type.shape[self.axis]
 
-    def is_adjacent(self, axis: int) -> bool:
-        return axis == self.axis
+    @property
+    def span(self) -> int:
+        return span_of(self.extent, self.step)
+
+    @property
+    def back(self) -> int:
+        """How many of a row's elements lie before its first lane."""
+        return self.span - 1 if self.step < 0 else 0
+
+    @property
+    def table_strides(self) -> list[int]:
+        return [stride // self.span for stride in self.spare.strides]
+
+    def step_along(self, axis: int) -> int | None:
+        return self.step if axis == self.axis else None
 
     def entry(self, position: Position, lane: str = "") -> str:
-        strides = [stride // self.extent for stride in self.spare.strides]
-        return f"{self.table}[{linear(moved_to(position, self.axis, ZERO), strides, lane)}]"
+        return f"{self.table}[{linear(moved_to(position, self.axis, ZERO), self.table_strides, lane)}]"
 
     def address(self, position: Position, lane: str = "") -> str:
-        column = linear([position[self.axis]], [1], lane)
+        column = linear([position[self.axis]], [self.step], lane)
         return f"(({c_type(self.type.element)} *){self.entry(position, lane)} + {column})"
+
+
+def span_of(extent: int, step: int) -> int:
+    return (extent - 1) * abs(step) + 1
 
 
 class Arena:
     """Hands out named offsets, and works out their values once every lifetime is known."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
         self._intervals: list[Interval] = []
 
     def reserve(self, size: int, first: int, last: int) -> str:
         self._intervals.append((first, max(first, last), size))
-        return f"(arena + SLOT{len(self._intervals) - 1})"
+        return f"(arena + {self._prefix}{len(self._intervals) - 1})"
 
     def layout(self) -> tuple[list[str], int]:
         """The definitions of the offsets, and the arena's size."""
         offsets = pack(self._intervals, _ALIGNMENT)
-        lines = [f"#define SLOT{k} {offset}" for k, offset in enumerate(offsets)]
+        lines = [f"#define {self._prefix}{k} {offset}" for k, offset in enumerate(offsets)]
         return lines, extent_of(self._intervals, offsets) + _SLACK

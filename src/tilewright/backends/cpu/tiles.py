@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tilewright.analysis.facts import Facts
-from tilewright.analysis.lanes import source_position
+from tilewright.analysis.lanes import long_axes, source_position
 from tilewright.backends.c import scalars
 from tilewright.backends.c.plan import TilePlan
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.shuffles import SHORT_STEPS, Shuffler
 from tilewright.backends.cpu.storage import (
     ZERO,
     Arena,
@@ -22,8 +23,10 @@ from tilewright.backends.cpu.storage import (
     Position,
     Rows,
     dense_strides,
+    lane_axis,
     lane_axis_of,
     last_long_axis,
+    linear,
     moved_to,
 )
 from tilewright.ir import ElementType, Op, TileType, Value, types
@@ -42,22 +45,24 @@ class Variable:
     is_vector: bool = False
 
 
-def scalar_expression(op: Op, operands: Sequence[str]) -> str:
-    if op.name in lanes.APPROXIMATED and op.result.dtype is types.fp32:
-        return f"vector_{op.name}(floats({operands[0]}))[0]"
-    return scalars.expression(op, operands)
-
-
 class Tiles:
-    def __init__(self, code: Writer, facts: Facts, plan: TilePlan, isa: Isa) -> None:
-        self.code, self.plan, self.isa = code, plan, isa
-        self.arena, self.facts = Arena(), facts
+    def __init__(
+        self, code: Writer, facts: Facts, plan: TilePlan, isa: Isa, width: int, arena: Arena
+    ) -> None:
+        self.code, self.plan, self.isa, self.width = code, plan, isa, width
+        self.arena, self.facts, self.has_doubles = arena, facts, width < isa.lanes
+        self.headers: dict[str, None] = {}  # what the code needs beyond what every kernel does
         self.notes: dict[Note, None] = {}
         self.scalars: dict[Value, str] = {}
         self.storage: dict[Value, Dense | Rows] = {}
         self.now = 0  # the plan's position of what is being emitted
         self._floor = 0  # nothing is hoisted further out, since memory may have changed there
         self._true: set[Value] = set()  # masks that are known to hold here
+        self._turned: dict[tuple[Value, int | None], Dense] = {}  # copies in which another axis is adjacent
+
+    def include(self, header: str, **macros: object) -> None:
+        lines = [*(f"#define {name} {value}" for name, value in macros.items()), f'#include "{header}"']
+        self.headers["\n".join(lines)] = None
 
     def note(self, op: Op, reason: str) -> None:
         self.notes[Note(f"lane by lane, as {reason}", op.loc)] = None
@@ -73,13 +78,56 @@ class Tiles:
         return Dense(pointer, tile, dense_strides(tile.shape, inner, padding))
 
     @contextlib.contextmanager
-    def nest(self) -> Iterator[None]:
-        """The block of one loop nest."""
-        outer = self._floor
+    def nest(self, values: Iterable[Value | None] = (), axis: int = 0) -> Iterator[None]:
+        """The block of one loop nest, which will evaluate `values` with the lanes along `axis`."""
+        outer = self._floor, self._turned
         with self.code.block():
-            self._floor = self.code.level
+            self._floor, self._turned = self.code.level, dict(self._turned)
+            for tile, along in self._stored_lines(values, axis):
+                stored = self.storage[tile]
+                if stored.step_along(along) not in (1, *SHORT_STEPS) and self._can_turn(stored, along):
+                    self._turned[tile, along] = self.allocate(tile.type, "turned", inner=along)
+                    self.transpose(self._turned[tile, along], stored)
             yield
-        self._floor = outer
+        self._floor, self._turned = outer
+
+    def _stored_lines(self, values: Iterable[Value | None], axis: int) -> Iterator[tuple[Value, int]]:
+        pending, seen = [(value, axis) for value in values if value], set(self._turned)
+        while pending:
+            tile, along = line = pending.pop()
+            if line not in seen and tile.shape:
+                seen.add(line)
+                if tile in self.storage:
+                    yield line
+                elif split := tile.made_by("split"):
+                    pending.append((split.operands[0], along))
+                else:
+                    pending += self.facts.runs.sources(tile, along)
+
+    @staticmethod
+    def _can_turn(stored: Dense | Rows, axis: int) -> bool:
+        shape = stored.type.shape
+        return (
+            stored.step_along(stored.axis) == 1
+            and axis != stored.axis
+            and min(shape[axis], shape[stored.axis]) >= 4
+        )
+
+    def transpose(self, to: Dense, stored: Dense | Rows) -> None:
+        shape, bits = to.type.shape, 8 * to.type.element.itemsize
+        self.include("transposes.h")
+        with self.each([1 if axis in (to.axis, stored.axis) else n for axis, n in enumerate(shape)]) as at:
+            if isinstance(stored, Rows):
+                name, source = "transpose_rows", f"&{stored.entry(at)}, {stored.table_strides[to.axis]}"
+            else:
+                name, source = "transpose", f"{stored.address(at)}, {stored.strides[to.axis]}"
+            extents = f"{shape[to.axis]}, {shape[stored.axis]}"
+            self.code.line(
+                f"{name}_{bits}({to.address(at)}, {to.strides[stored.axis]}, {source}, {extents});"
+            )
+
+    def shuffler(self, dtype: ElementType, level: int | None = None) -> Shuffler:
+        return Shuffler(self.code, self.width, dtype, level)
 
     @contextlib.contextmanager
     def assuming(self, masks: set[Value]) -> Iterator[None]:
@@ -102,9 +150,9 @@ class Tiles:
 
     def chunks(self, extent: int, unroll: bool = True) -> Iterator[Index]:
         """Opens a loop over an axis's whole vectors, and then a block for the lanes that are left."""
-        whole = extent - extent % self.isa.lanes
+        whole = extent - extent % self.width
         if whole:
-            with self.code.loop("j", whole, self.isa.lanes, _SHORT_BODY * unroll) as j:
+            with self.code.loop("j", whole, self.width, _SHORT_BODY * unroll) as j:
                 yield Index(j, self.code.level, "W")
         if whole < extent:
             with self.code.block():
@@ -114,7 +162,7 @@ class Tiles:
         return self.variable(value, position).code
 
     def vector(self, value: Value, position: Position) -> str:
-        return self._as_vector(self.variable(value, position), value.dtype).code
+        return self.as_vector(self.variable(value, position), value.dtype).code
 
     def variable(self, value: Value, position: Position) -> Variable:
         if not value.shape:
@@ -125,7 +173,8 @@ class Tiles:
             if key in scope.known:
                 return scope.known[key]
         if value in self.storage:
-            found = self.read(self.storage[value], position, value.name)
+            stored = self._turned.get((value, lane_axis_of(position))) or self.storage[value]
+            found = self.read(stored, position, value.name)
             self._fetch_ahead(value, position, found)
         else:
             found = self.compute(value, position)
@@ -140,7 +189,7 @@ class Tiles:
             and rows.extent == value.type.size >= _LONG_ROW
             and passes[1:2] == [self.now]
         ):
-            if position[rows.axis].count == "W":
+            if position[rows.axis].count == "W" and rows.step == 1:
                 ahead = f"{self._row(rows, position)} + {position[rows.axis].code} + {rows.extent}"
                 self.code.line(f"__builtin_prefetch({ahead}, 0, 2);", found.level)
 
@@ -151,7 +200,7 @@ class Tiles:
         declared = lanes.vector_type(dtype) if is_vector else c_type(dtype)
         return Variable(self.code.declare(declared, hint, expression, level), level, is_vector)
 
-    def _as_vector(self, found: Variable, dtype: ElementType) -> Variable:
+    def as_vector(self, found: Variable, dtype: ElementType) -> Variable:
         if found.is_vector:
             return found
         known = self.code.scopes[max(found.level, self._floor)].known
@@ -185,20 +234,29 @@ class Tiles:
                 return self._define(
                     f"vector_through_bf16({wide.code})", value.dtype, value.name, wide.level, True
                 )
-        inputs = [self.variable(operand, position) for operand in op.operands]
-        level = max(found.level for found in inputs)
+        return self.apply(op, [self.variable(operand, position) for operand in op.operands])
+
+    def scalar_expression(self, op: Op, operands: Sequence[str]) -> str:
+        dtype = op.result.dtype
+        if op.name in lanes.APPROXIMATED and (dtype is types.fp32 or self.has_doubles):
+            return f"{op.name}_{dtype.name}({', '.join(lanes.splat(x, dtype) for x in operands)})[0]"
+        return scalars.expression(op, operands)
+
+    def apply(self, op: Op, inputs: Sequence[Variable]) -> Variable:
+        """An elementwise op, on vectors if any input is one."""
+        value, level = op.result, max(found.level for found in inputs)
         if not any(found.is_vector for found in inputs):
             return self._define(
-                scalar_expression(op, [t.code for t in inputs]), value.dtype, value.name, level, False
+                self.scalar_expression(op, [t.code for t in inputs]), value.dtype, value.name, level, False
             )
-        vectors = [self._as_vector(found, operand.dtype).code for found, operand in zip(inputs, op.operands)]
-        whole = lanes.whole(op, vectors)
+        vectors = [self.as_vector(found, operand.dtype).code for found, operand in zip(inputs, op.operands)]
+        reciprocal, divisor = "", inputs[-1]
+        if op.name in ("quot", "rem") and value.dtype.is_int() and not divisor.is_vector:
+            found = f"reciprocal_of({divisor.code})"
+            reciprocal = self.code.declare("Reciprocal", "by", found, max(divisor.level, self._floor))
+        whole = lanes.whole(op, vectors, reciprocal)
         if whole is None:
-            self.note(
-                op,
-                f"{op.name} has no vector form for {op.operands[0].dtype.long_name}"
-                + (f" to {value.dtype.long_name}" if op.name == "cast" else ""),
-            )
+            self.note(op, f"{op.name} has no vector form for {op.operands[0].dtype.long_name}")
         return self._define(whole or lanes.lane_by_lane(op, vectors), value.dtype, value.name, level, True)
 
     def _source_position(self, value: Value, position: Position) -> list[Index]:
@@ -215,14 +273,19 @@ class Tiles:
             return self._define(
                 f"*{storage.address(position)}{' != 0' * dtype.is_bool()}", dtype, hint, level, False
             )
-        count, stored = position[axis].count, lanes.memory_type(dtype)
-        if not storage.is_adjacent(axis):
-            raw = f"LANEWISE({stored}, {count}, *{storage.address(position, 'l')})"
+        count, step, shuffler = (
+            position[axis].count,
+            storage.step_along(axis),
+            self.shuffler(dtype, max(level, self._floor)),
+        )
+        if step is None or step not in (1, *SHORT_STEPS):
+            raw = f"LANEWISE({lanes.memory_type(dtype)}, {count}, *{storage.address(position, 'l')})"
         elif isinstance(storage, Dense):
-            raw = f"LOAD({stored}, {storage.address(position)})"
+            raw = shuffler.load(storage.address(position), step, "W")
         else:
-            first = f"{self._row(storage, position)} + {position[axis].code}"
-            raw = f"LOAD({stored}, {first})" if count == "W" else f"LOAD_PART({stored}, {first}, {count})"
+            raw = shuffler.load(
+                f"{self._row(storage, position)} + {linear([position[axis]], [step])}", step, count
+            )
         return self._define(lanes.from_memory(raw, dtype), dtype, hint, level, True)
 
     def _row(self, rows: Rows, position: Position) -> str:
@@ -240,13 +303,20 @@ class Tiles:
         axis = lane_axis_of(position)
         assert axis is not None
         raw, count = lanes.to_memory(vector, to.type.element), position[axis].count
-        if to.is_adjacent(axis):
-            self.code.line(f"STORE({to.address(position)}, {raw}, {count});")
+        if to.strides[axis] in (1, *SHORT_STEPS):
+            self.shuffler(to.type.element).store(to.address(position), to.strides[axis], count, [raw])
         else:
             self.code.line(f"for (int l = 0; l < {count}; l++) *{to.address(position, 'l')} = {raw}[l];")
 
+    def lane_axis(self, shape: Sequence[int], adjacent: int | None = None) -> int:
+        return lane_axis(shape, self.width, adjacent)
+
     def natural_axis(self, value: Value) -> int:
         """The axis along which the memory that `value` is computed from is best read."""
+        return self.lane_axis(value.shape, self.adjacent_axis(value))
+
+    def adjacent_axis(self, value: Value) -> int:
+        """The axis whose lanes are neighbours in that memory."""
         pending, seen = [(value, [Index(str(axis)) for axis in range(len(value.shape))])], set()
         while pending:
             tile, position = pending.pop()
@@ -266,26 +336,75 @@ class Tiles:
                 pending += [(v, position) for v in reversed(tile.op.operands) if v.shape == tile.shape]
         return last_long_axis(value.shape)
 
+    def stored_as(self, value: Value) -> Dense | Rows | None:
+        """Where a tile lies, if it is stored or only rearranges one that is."""
+        source, position = value, [Index(str(axis)) for axis in range(len(value.shape))]
+        while source not in self.storage:
+            op = source.made_by("reshape", "permute")
+            if op is None or not op.operands[0].shape or value.type.size == 1:
+                return None
+            source, position = op.operands[0], self._source_position(source, position)
+        stored = self.storage[source]
+        memory = stored.spare if isinstance(stored, Rows) else stored
+        strides = {int(position[axis].code): memory.strides[axis] for axis in long_axes(source.shape)}
+        memory = Dense(
+            memory.pointer, value.type, tuple(strides.get(axis, 0) for axis in range(len(value.shape)))
+        )
+        return (
+            replace(stored, spare=memory, axis=int(position[stored.axis].code))
+            if isinstance(stored, Rows)
+            else memory
+        )
+
     def fill(self, to: Dense, value: Value) -> None:
         """Evaluates a whole tile into memory."""
         if self.storage.get(value) == to:
             return
-        shape, axis = value.shape, to.axis
-        transposable = (
-            len(shape) == 2 and value.dtype.itemsize == 4 and not any(n % self.isa.lanes for n in shape)
-        )
-        if transposable and to.is_adjacent(axis) and self.natural_axis(value) != axis:
-            flipped = self.allocate(value.type, "flipped", inner=1 - axis)
-            self.fill(flipped, value)
-            sizes = f"{to.strides[1 - axis]}, (float *){flipped.pointer}, {shape[axis]}, {shape[1 - axis]}"
-            return self.code.line(f"transpose((float *){to.pointer}, {sizes});")
-        with self.nest(), self.each(shape, but=axis) as row:
+        shape, axis = value.shape, self.lane_axis(value.shape, to.axis)
+        if (
+            axis == to.axis
+            and to.strides[axis] == 1
+            and (stored := self.stored_as(value))
+            and self._can_turn(stored, axis)
+        ):
+            return self.transpose(to, stored)
+        if axis != to.axis and (to.strides[to.axis], to.strides[axis]) != (1, shape[to.axis]):
+            axis = to.axis
+        outer = [1 if k in (axis, to.axis) else extent for k, extent in enumerate(shape)]
+        with self.nest([value], axis), self.each(outer) as row:
             for chunk in self.chunks(shape[axis]):
                 position = moved_to(row, axis, chunk)
-                self.write(to, position, self.vector(value, position))
+                if axis == to.axis:
+                    self.write(to, position, self.vector(value, position))
+                else:
+                    vectors = self.side_by_side(value, position, to.axis)
+                    self.shuffler(value.dtype).store(to.address(position), len(vectors), chunk.count, vectors)
+
+    def side_by_side(self, value: Value, position: Position, short: int | None) -> list[str]:
+        """The vectors at each index of a short axis, as they lie in memory."""
+        places = (
+            [position]
+            if short is None
+            else [moved_to(position, short, Index(str(k))) for k in range(value.shape[short])]
+        )
+        return [lanes.to_memory(self.vector(value, place), value.dtype) for place in places]
+
+    def place(self, value: Value, inner: int | None = None, last: int = 0) -> Dense:
+        """New memory for a result; a scalar's is its variable."""
+        if not value.shape:
+            self.scalars[value] = self.code.declare(c_type(value.dtype), value.name)
+            return Dense(f"&{self.scalars[value]}", value.type, ())
+        self.storage[value] = location = self.allocate(
+            value.type, value.name, max(last, self.plan.last_use(value)), inner
+        )
+        return location
 
     def dense(self, value: Value, padding: int = 0) -> Dense:
         """The tile in row-major memory, which is a temporary copy unless it lies so already."""
+        if not value.shape:
+            return Dense(
+                f"&{self.code.declare(c_type(value.dtype), value.name, self.scalars[value])}", value.type, ()
+            )
         kept = self.storage.get(value)
         if isinstance(kept, Dense) and kept.strides == dense_strides(
             value.shape, last_long_axis(value.shape)

@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.backends.c.scalars import with_headers
 from tilewright.backends.cpu import CpuExecutable
-from tilewright.errors import CompileError
+from tilewright.backends.cpu import threads as runtime
 from tilewright.toolchain import load_library
 from tilewright.workloads.executors.base import Executor, call_host
 from tilewright.workloads.plan import Batch, BatchPlan
@@ -32,11 +33,8 @@ _SPANS_PER_WORKER = 128  # of one batch, beyond one for each task: shares shrink
 
 @functools.cache
 def _run_graph() -> Any:
-    source = Path(__file__).with_name("scheduler.c").read_text()
-    try:
-        library = load_library(source, ["-O2", "-fopenmp"])
-    except CompileError:  # the CPU back end has warned that there is no OpenMP
-        library = load_library(source, ["-O2"])
+    source = with_headers(Path(__file__).with_name("scheduler.c").read_text(), runtime.HEADERS)
+    library = load_library(source, ["-O2"])
     library.run_graph.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
     library.run_graph.restype = ctypes.c_int64
     return library.run_graph
@@ -129,6 +127,8 @@ class _Stage:
             placement.hashed,
         ]
         fields += [*arenas, ctypes.cast(self._host or 0, ctypes.c_void_p).value or 0]
+        shared = runtime.runtime_library()
+        fields += map(runtime.address_of, (shared.together, shared.run_programs, shared.look_up))
         self._graph = (ctypes.c_int64 * len(fields))(*fields)
         self._run_graph = _run_graph()
         # Without a schedule, work too small to repay the threads stays on the caller's.
@@ -162,12 +162,21 @@ class _Stage:
         self._work_ns += batch.count * programs * unit_ns
         if self.has_lanes or programs * unit_ns <= _SHARE_NS or programs * batch.count >= 2**62:
             programs, unit_ns = 1, programs * unit_ns
-        grain = math.ceil(_SHARE_NS / unit_ns)
+        grain = max(
+            math.ceil(_SHARE_NS / unit_ns), min(executable.entry.group, programs) if executable else 1
+        )
         units = programs if batch.serial else programs * batch.count
         shares = 0 if self.window or units < 2 * grain else min(self.workers, units // grain)
         self._share_count += shares
         return [
-            *(executable.body if executable else 0, batch.count, programs, grain, batch.serial, issued),
+            *(
+                ctypes.addressof(executable.entry) if executable else 0,
+                batch.count,
+                programs,
+                grain,
+                batch.serial,
+                issued,
+            ),
             *(
                 shares,
                 self._share_count - shares,
@@ -206,6 +215,9 @@ class _Stage:
             self._slow_runs = (
                 self._slow_runs + 1 if self._repays_threads(time.perf_counter_ns() - start) else 0
             )
+        if filled == -runtime.INTERRUPTED:
+            self._errors = []
+            runtime.raise_interruption()
         if self._errors:
             first, self._errors = self._errors[0], []
             raise first

@@ -6,15 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
-#ifdef _OPENMP
-#include <omp.h>
-#else
-static int omp_get_thread_num(void) { return 0; }
-static int omp_get_num_threads(void) { return 1; }
-#endif
+
+#include "pacing.h"
 
 typedef int64_t word;
-typedef void Body(const word *slots, const int32_t grid[3], word first, word last, char *arena);
 typedef int Host(word batch, word task); /* returns 0 unless the task raised */
 
 /* A number for each task: base + steps . index + table[table steps . index]. */
@@ -26,7 +21,7 @@ typedef struct {
 
 /* Work is counted in units: `programs` of them to a task. The fields ending in _at index Graph.words. */
 typedef struct {
-    Body *body; /* null for host tasks */
+    const Kernel *kernel; /* null for host tasks */
     word tasks, programs, grain, serial, issued;
     word share_count, shares_at;   /* in Run.shares; 0 for a batch that is claimed from one end */
     word rank, shape_at;
@@ -43,6 +38,9 @@ typedef struct {
     char *arenas;
     word arena_bytes;
     Host *host;
+    Together *together;
+    RunPrograms *run_programs;
+    LookUp *look_up;
 } Graph;
 
 typedef struct {
@@ -63,7 +61,12 @@ typedef struct {
 } Lane;
 
 typedef struct {
+    _Alignas(64) Watch watch;
+} OwnWatch;
+
+typedef struct {
     const Graph *graph;
+    OwnWatch *watches; /* one for each thread */
     Progress *progress;
     Share *shares;
     Lane *lanes;
@@ -80,6 +83,7 @@ typedef struct {
 #define LOAD(x) atomic_load_explicit(&(x), memory_order_acquire)
 #define ADD(x, n) atomic_fetch_add_explicit(&(x), n, memory_order_acq_rel)
 #define NONE (-1)
+#define HOST_RAISED (-1)
 
 /* Not macros, which would read a counter twice while other threads move it. */
 static word min(word a, word b) { return a < b ? a : b; }
@@ -129,11 +133,11 @@ static word evaluate(const Column *c, word rank, const word *index) {
     return c->table ? value + c->table[entry] : value;
 }
 
-static void run_task(Run *r, word id, word task, word first, word last, char *arena) {
+static void run_task(Run *r, word id, word task, word first, word last, char *arena, Watch *watch) {
     const Graph *g = r->graph;
     const Batch *b = &g->batches[id];
-    if (!b->body) {
-        if (g->host(id, task)) r->failed = 1;
+    if (!b->kernel) {
+        if (g->host(id, task)) atomic_compare_exchange_strong(&r->failed, &(word){0}, HOST_RAISED);
         return;
     }
     const word *slots = g->words + b->slots_at;
@@ -151,7 +155,7 @@ static void run_task(Run *r, word id, word task, word first, word last, char *ar
     const int32_t grid[3] = {extents[0], extents[1], extents[2]};
     const word programs = extents[0] * extents[1] * extents[2];
     last = last == b->programs ? programs : min(last, programs); /* a grid may differ from task to task */
-    if (first < last) b->body(slots, grid, first, last, arena);
+    if (first < last) g->run_programs(b->kernel, slots, grid, first, last, arena, watch);
 }
 
 static void run_units(Run *r, word id, word begin, word end, int thread, word worker, word stream) {
@@ -159,7 +163,7 @@ static void run_units(Run *r, word id, word begin, word end, int thread, word wo
     char *arena = r->graph->arenas + thread * r->graph->arena_bytes;
     for (word task = begin ? begin / programs : 0; task * programs < end && !LOAD(r->failed); task++) {
         const word start = r->spans ? now_ns() : 0, offset = task * programs;
-        run_task(r, id, task, max(begin - offset, 0), min(end - offset, programs), arena);
+        run_task(r, id, task, max(begin - offset, 0), min(end - offset, programs), arena, &r->watches[thread].watch);
         if (r->spans) {
             const word at = ADD(r->span_count, 1);
             if (at < r->span_capacity) r->spans[at] = (Span){id, task, worker, stream, start, now_ns()};
@@ -344,6 +348,15 @@ static int serve_lanes(Run *r, int thread, int threads) {
     return ran;
 }
 
+static void serve(void *run, int thread, int threads) {
+    Run *r = run;
+    for (unsigned rounds = 0; LOAD(r->open_ends) && !LOAD(r->failed);) {
+        if (r->lanes ? serve_lanes(r, thread, threads) : steal(r, thread)) rounds = 0;
+        else idle(++rounds);
+        if (rounds > 1000) r->graph->look_up(&r->watches[thread].watch);
+    }
+}
+
 static void *zeroed(size_t bytes) {
     void *memory = aligned_alloc(64, bytes / 64 * 64 + 64);
     return memory ? memset(memory, 0, bytes) : NULL;
@@ -364,14 +377,7 @@ static int run_on_threads(Run *r) {
         r->open_ends = ends;
         for (word id = 0; id < g->count; id++)
             if (!g->batches[id].predecessors) release(r, id, NULL);
-#pragma omp parallel num_threads(r->threads)
-        {
-            const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
-            for (unsigned rounds = 0; LOAD(r->open_ends) && !LOAD(r->failed);) {
-                if (r->lanes ? serve_lanes(r, thread, threads) : steal(r, thread)) rounds = 0;
-                else idle(++rounds);
-            }
-        }
+        g->together(serve, r, r->threads);
     }
     free(r->progress);
     free(r->shares);
@@ -379,14 +385,16 @@ static int run_on_threads(Run *r) {
     return allocated;
 }
 
-/* Returns how many spans it filled, or -1 if memory ran out. A host task that raises stops the run. */
+/* Returns how many spans it filled, or minus OUT_OF_MEMORY or INTERRUPTED. A host task that raises stops the run. */
 word run_graph(const Graph *g, word threads, Span *spans, word span_capacity) {
-    Run r = {.graph = g, .spans = spans, .span_capacity = span_capacity, .threads = threads};
+    OwnWatch watches[threads];
+    Run r = {.graph = g, .watches = watches, .spans = spans, .span_capacity = span_capacity, .threads = threads};
+    for (word k = 0; k < threads; k++) watches[k].watch = (Watch){&r.failed, k == 0};
     if (threads == 1 && !g->has_lanes) {
         for (word id = 0; id < g->count; id++)
             run_units(&r, id, 0, g->batches[id].tasks * g->batches[id].programs, 0, 0, 0);
     } else if (!run_on_threads(&r)) {
-        return -1;
+        return -OUT_OF_MEMORY;
     }
-    return min(r.span_count, span_capacity);
+    return r.failed == INTERRUPTED ? -INTERRUPTED : min(r.span_count, span_capacity);
 }

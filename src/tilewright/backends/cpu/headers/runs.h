@@ -35,19 +35,36 @@ INLINE void while_same_floor(int64_t at, int64_t step, int64_t divisor, uint64_t
     while_in_period(at & (divisor - 1), step > 0, divisor, step, period, count);
 }
 
+#define EVEN_THEN_ODD(lane, unused) (2 * (lane) + (2 * (lane) >= W))
+
 // Copies `count` elements whose addresses rise by these steps. Neither side is touched beyond them.
+#define COPY_VECTORS(bits, vector) { \
+        for (int64_t j = 0; j < count - W; j += W) STORE((lane##bits *)to + j, vector); \
+        int64_t j = count - W; \
+        STORE((lane##bits *)to + j, vector); \
+    }
 #define COPY_RUN(bits) \
-    HELPER __attribute__((noinline)) void copy_run_##bits(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count) { \
-        typedef uint##bits##_t element; \
-        int64_t size = sizeof(element), last = (count - W) * size; \
-        if (count >= W && to_step == size && from_step == size) { \
-            for (int64_t at = 0; at < last; at += W * size) STORE(to + at, LOAD(vu##bits, from + at), W); \
-            STORE(to + last, LOAD(vu##bits, from + last), W); \
-        } else if (count >= W && to_step == size && !from_step) { \
-            vu##bits all = SPLAT(vu##bits, *(element *)from); \
-            for (int64_t at = 0; at < last; at += W * size) STORE(to + at, all, W); \
-            STORE(to + last, all, W); \
-        } else \
-            for (; count--; to += to_step, from += from_step) *(element *)to = *(element *)from; \
+    OUTLINED void copy_uneven_##bits(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count) { \
+        const lane##bits *source = (const lane##bits *)from; \
+        int64_t size = bits / 8, is_long = count >= W && to_step == size; \
+        if (count < W && to_step == size && from_step == size) \
+            store_where_##bits(to, first_lanes(count), load_where_##bits(from, first_lanes(count), (vu##bits){0})); \
+        else if (is_long && !from_step) { \
+            vu##bits all = SPLAT(vu##bits, *source); \
+            COPY_VECTORS(bits, all) \
+        } else if (is_long && from_step == 2 * size) \
+            COPY_VECTORS(bits, SHUFFLE(vi##bits, LOAD(vu##bits, source + 2 * j), LOAD(vu##bits, source + 2 * j + W - 1), EACH_LANE(EVEN_THEN_ODD, 0))) \
+        else if (is_long && from_step == -size) \
+            COPY_VECTORS(bits, EXCHANGE(vi##bits, LOAD(vu##bits, source - j - (W - 1)), W - 1)) \
+        else \
+            _Pragma("GCC unroll 4") for (; count--; to += to_step, from += from_step) *(lane##bits *)to = *(lane##bits *)from; \
+    } \
+    INLINE void copy_run_##bits(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count) { \
+        if (count >= W && to_step == bits / 8 && from_step == bits / 8) \
+            COPY_VECTORS(bits, LOAD(vu##bits, (lane##bits *)from + j)) \
+        else if (count == 1) \
+            *(lane##bits *)to = *(lane##bits *)from; \
+        else \
+            copy_uneven_##bits(to, to_step, from, from_step, count); \
     }
 COPY_RUN(8) COPY_RUN(16) COPY_RUN(32) COPY_RUN(64)
