@@ -33,9 +33,7 @@ def test_every_public_name_has_a_docstring():
     missing = {
         name for name in described if not name.endswith("__init__") and not has_docstring(values[name])
     }
-    windows = {"load", "store", "advance", "make_block_ptr", "make_tensor_descriptor"}
-    windows |= {"load_tensor_descriptor", "store_tensor_descriptor"}
-    assert missing - {f"tilewright.language.{name}" for name in windows} == set()
+    assert missing == set()
 
 
 PIN = "f(a, b=(1, 2), keyword c='x, y', keyword d=None)"

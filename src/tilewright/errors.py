@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -114,6 +115,16 @@ class KernelFault(Error):
         super().__init__(message, loc)
         self.program_id = program_id
         self.index = index
+
+
+class KernelWarning(UserWarning):
+    """A kernel runs, but surely not as its author meant."""
+
+
+def warn(message: str, loc: SourceLine | None) -> None:
+    """Each call warns: a launch that is wrong again is worth another word."""
+    file, line, text = (loc.file, loc.line, f"\n{loc.trace()}") if loc else ("<kernel>", 0, "")
+    warnings.warn_explicit(message + text, KernelWarning, file, line)
 
 
 @contextmanager

@@ -17,6 +17,8 @@ class Target:
     max_grid: tuple[int, int, int] = (_INT32_MAX,) * 3  # of one hardware launch; larger grids are folded
     memory: Mapping[str, int] = field(default_factory=dict)  # bytes in each on-chip space
     alignment: int = 64  # of an on-chip buffer, in bytes
+    has_ptx: bool = False  # and all of NVIDIA's libdevice; elsewhere the front end translates both
+    debugs: bool = False  # runs Python at run time: warnings, formatted text and breakpoints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +125,12 @@ _AIE_NPU1 = replace(
 )
 
 _RECORDS = (
-    Target("cpu_sim", "tilewright.backends.interpreter:InterpreterBackend", "the checking interpreter"),
+    Target(
+        "cpu_sim",
+        "tilewright.backends.interpreter:InterpreterBackend",
+        "the checking interpreter",
+        debugs=True,
+    ),
     Target("cpu", "tilewright.backends.cpu:CpuBackend", "generated C, with SIMD and threads"),
     GpuTarget(
         name="cuda",
@@ -134,6 +141,7 @@ _RECORDS = (
         max_grid=(_INT32_MAX, 65535, 65535),
         warp_size=32,
         has_tf32=True,
+        has_ptx=True,
         mispacks_short_integers=True,
         options=(*GpuTarget.options, "num_ctas", "maxnreg"),
     ),

@@ -39,7 +39,7 @@ CASES = {
     "tiles are immutable": "x[0] = 1 #",
     "is @tw.jit missing": "y = plain(x) #",
     "math.exp is plain Python": "y = math.exp(n) #",
-    "tl.inline_asm_elementwise is not supported": "tl.inline_asm_elementwise('nop') #",
+    "tl.async_task is not supported": "tl.async_task([0]) #",
     "the name 'typo' is not defined": "y = (x +\n     tl.sum(typo)) #",
     "unexpected keyword argument 'msk'": "tl.store(p, 0, msk=True) #",
     "is a tl.load": "p.to(tl.float32) #",

@@ -15,17 +15,29 @@ Origins = frozenset[str | None]  # parameters by name; None stands for an addres
 class ProgramFootprint:
     origins: dict[Value, Origins]  # of each pointer
     accesses: list[Op]  # in program order
+    assembly: list[Op]  # that is passed through, and may reach memory by its pointers
 
     def through(self, access: Op) -> Origins:
         return self.origins[access.pointer]
 
     @cached_property
     def read(self) -> Origins:
-        return frozenset().union(*(self.through(op) for op in self.accesses if op.traits.reads))
+        return frozenset().union(
+            *(self.through(op) for op in self.accesses if op.traits.reads), *self._given(self.assembly)
+        )
 
     @cached_property
     def written(self) -> Origins:
-        return frozenset().union(*(self.through(op) for op in self.accesses if op.traits.writes))
+        storing = self._given([op for op in self.assembly if op.attrs.get("stores")])
+        return frozenset().union(*(self.through(op) for op in self.accesses if op.traits.writes), *storing)
+
+    def _given(self, assembly: list[Op]) -> list[Origins]:
+        """With no pointer among its operands, an address can only be an integer."""
+        return [
+            self.origins.get(x, frozenset([None]))
+            for op in assembly
+            for x in _pointers(op.operands) or op.operands
+        ]
 
 
 def footprint_of(function: Function) -> ProgramFootprint:
@@ -43,7 +55,8 @@ def footprint_of(function: Function) -> ProgramFootprint:
     for name, values in roots.items():
         for value in closure(values, lambda v: becomes.get(v, ())):
             origins[value] = origins.get(value, frozenset()) | {name}
-    return ProgramFootprint(origins, [op for op in function.walk() if op.traits.accesses])
+    assembly = [op for op in function.walk() if op.name in ("ptx", "ptx_effect") and "[" in op.attrs["text"]]
+    return ProgramFootprint(origins, [op for op in function.walk() if op.traits.accesses], assembly)
 
 
 def _pointers(values: list[Value]) -> list[Value]:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import ast
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tilewright.errors import CompileError, SourceLine
-from tilewright.frontend.foreign import adopt
+from tilewright.frontend.foreign import adopt, as_tritons
 from tilewright.frontend.scope import BUILTINS, Outside
 from tilewright.frontend.source import KernelSource
-from tilewright.frontend.structures import flatten
+from tilewright.frontend.structures import at_run_time, flatten
 from tilewright.ir import OpBuilder
+from tilewright.language.context import setting
+from tilewright.language.debugging import formatted, joined
 from tilewright.language.tensor import Tensor, to_tensor, truth
 
 # The statements and expressions that a kernel may contain. Others may stand in a branch that is never compiled.
@@ -21,11 +23,16 @@ SYNTAX = {
     ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.If, ast.For, ast.While, ast.Return, ast.Break,
     ast.Continue, ast.Pass, ast.Assert, ast.With, ast.Constant, ast.Name, ast.Attribute, ast.Call, ast.BinOp,
     ast.UnaryOp, ast.Compare, ast.BoolOp, ast.IfExp, ast.Tuple, ast.List, ast.Subscript, ast.Slice,
-    ast.ListComp, ast.Starred, ast.JoinedStr, ast.FormattedValue,
+    ast.ListComp, ast.Starred, ast.JoinedStr, ast.FormattedValue, ast.NamedExpr,
 }  # fmt: skip
 
 Choice = ast.If | ast.IfExp
 C = TypeVar("C", ast.If, ast.IfExp)
+
+
+def _contains(item: Any, items: Any) -> bool:
+    return item in items or (setting().triton is not None and as_tritons(item) in items)
+
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -52,17 +59,31 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.GtE: operator.ge,
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
-    ast.In: lambda item, items: item in items,
-    ast.NotIn: lambda item, items: item not in items,
+    ast.In: _contains,
+    ast.NotIn: lambda item, items: not _contains(item, items),
 }
-_TAKE_TILES = [BUILTINS[name] for name in ("len", "tuple", "list", "getattr", "hasattr")]
-_CONSTRUCTS = {"Lambda": "lambda", "NamedExpr": "':='", "MatMult": "'@' (use tl.dot)", "Dict": "a dict"}
+_TAKE_TILES = [BUILTINS[name] for name in ("len", "tuple", "list")]
+_CONSTRUCTS = {"Lambda": "lambda", "MatMult": "'@' (use tl.dot)", "Dict": "a dict"}
 _CONSTRUCTS |= {"FunctionDef": "a nested function", "ImportFrom": "import", "GeneratorExp": "a generator"}
 
 
 def unsupported(node: ast.AST) -> CompileError:
     kind = type(node).__name__
     return CompileError(f"{_CONSTRUCTS.get(kind, repr(kind.lower()))} is not supported in a kernel")
+
+
+def _logical(is_and: bool, operands: Iterable[Any]) -> Any:
+    """Short-circuits on constants only."""
+    combined = value = None
+    for value in operands:
+        if not isinstance(value, Tensor):
+            if bool(value) != is_and:
+                return value
+        elif combined is None:
+            combined = value
+        else:
+            combined = truth(combined) & truth(value) if is_and else truth(combined) | truth(value)
+    return value if combined is None else combined
 
 
 def _next_link(node: Any) -> Any:
@@ -133,9 +154,12 @@ class Expressions(ABC):
             case ast.UnaryOp(op, operand):
                 return self.operate(node, op, self.evaluate(operand))
             case ast.Compare():
-                return self._compare(node)
+                return _logical(True, self._comparisons(node))
             case ast.BoolOp():
-                return self._logical(node)
+                return _logical(isinstance(node.op, ast.And), map(self.evaluate, node.values))
+            case ast.NamedExpr(target, value):
+                self.assign(target, result := at_run_time(self.evaluate(value)))
+                return result
             case ast.IfExp():
                 condition, choice = self.first_open(node)
                 if isinstance(condition, Tensor):
@@ -150,10 +174,11 @@ class Expressions(ABC):
             case ast.ListComp(item, [loop]):
                 return self._comprehension(item, loop)
             case ast.JoinedStr(parts):
-                return "".join(str(self.evaluate(part)) for part in parts)
+                return joined(map(self.evaluate, parts))
             case ast.FormattedValue(value, conversion, spec):
-                shown = {ord("r"): repr, ord("s"): str}.get(conversion, lambda x: x)(self.evaluate(value))
-                return format(shown, self.evaluate(spec) or "")
+                return formatted(
+                    self.evaluate(value), chr(conversion) if conversion > 0 else "", self.evaluate(spec) or ""
+                )
         self.locate(node)
         raise unsupported(node)
 
@@ -172,29 +197,17 @@ class Expressions(ABC):
             raise unsupported(op)
         return _OPERATORS[type(op)](*operands)
 
-    def _compare(self, node: ast.Compare) -> Any:
-        values = [self.evaluate(side) for side in (node.left, *node.comparators)]
-        if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn):
-            if isinstance(node.ops[0], ast.Eq | ast.NotEq) and any(value is None for value in values):
-                return (values[0] is values[1]) == isinstance(node.ops[0], ast.Eq)
-            return self.operate(node, node.ops[0], *values)
-        if flatten(tuple(values)):
-            raise CompileError("'in' and chained comparisons need constants; combine tests with '&' and '|'")
-        return all(self.operate(node, op, a, b) for op, a, b in zip(node.ops, values, values[1:]))
-
-    def _logical(self, node: ast.BoolOp) -> Any:
-        """Short-circuits on constants only."""
-        is_and, combined, value = isinstance(node.op, ast.And), None, None
-        for operand in node.values:
-            value = self.evaluate(operand)
-            if not isinstance(value, Tensor):
-                if bool(value) != is_and:
-                    return value
-            elif combined is None:
-                combined = value
+    def _comparisons(self, node: ast.Compare) -> Iterator[Any]:
+        a = self.evaluate(node.left)
+        for op, side in zip(node.ops, node.comparators):
+            b = self.evaluate(side)
+            if isinstance(op, ast.Eq | ast.NotEq) and (a is None or b is None):
+                yield (a is b) == isinstance(op, ast.Eq)
+            elif isinstance(op, ast.In | ast.NotIn) and flatten((a, b)):
+                raise CompileError("'in' needs constants; combine tests with '&' and '|'")
             else:
-                combined = truth(combined) & truth(value) if is_and else truth(combined) | truth(value)
-        return value if combined is None else combined
+                yield self.operate(node, op, a, b)
+            a = b
 
     def _subscript(self, holder: Any, index: Any) -> Any:
         if isinstance(holder, int | float):
@@ -229,7 +242,9 @@ class Expressions(ABC):
         self.locate(node)
         if isinstance(function, KernelSource):
             return self.inline(function, args, kwargs)
-        if (getattr(function, "__module__", None) or "").startswith("tilewright."):
+        if function is getattr or function is hasattr:
+            function = self.outside.lookup if function is getattr else self.outside.has
+        elif (getattr(function, "__module__", None) or "").startswith("tilewright."):
             args = [self._callable(value) for value in args]
             kwargs = {name: self._callable(value) for name, value in kwargs.items()}
         elif flatten((*args, *kwargs.values())) and not (
@@ -237,6 +252,8 @@ class Expressions(ABC):
         ):
             advice = "use .to(dtype)" if function in (int, float, bool) else "is @tw.jit missing?"
             raise CompileError(f"{ast.unparse(node.func)} is plain Python and cannot take a tile; {advice}")
+        elif setting().triton and not self.source.is_lazy and not hasattr(function, "_make"):
+            args, kwargs = [*map(as_tritons, args)], {name: as_tritons(x) for name, x in kwargs.items()}
         return adopt(function(*args, **kwargs))
 
     def _callable(self, value: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import sys
 import weakref
 from dataclasses import dataclass
@@ -13,14 +15,29 @@ import numpy as np
 from tilewright import language
 from tilewright.errors import CompileError
 from tilewright.frontend.source import KernelSource
+from tilewright.frontend.structures import mapped
 from tilewright.ir import PointerType, ScalarType
-from tilewright.ir.types import scalar_type_named
+from tilewright.ir.types import MAX_TILE_ELEMENTS, scalar_type_named
+from tilewright.language import dtypes, random
 from tilewright.language.blocks import TensorDescriptor
-from tilewright.language.tensor import Tensor
+from tilewright.language.context import Release
+from tilewright.language.releases import FIRST_RELEASE
+from tilewright.language.tensor import Tensor, to_tensor
 
 _PLAIN = (bool, int, float, str, type(None), Tensor, ScalarType, PointerType)
-_CLASSES = {"tensor": Tensor, "tuple": tuple, "tensor_descriptor": TensorDescriptor}  # for `isinstance`
-_sources: weakref.WeakKeyDictionary[Any, KernelSource] = weakref.WeakKeyDictionary()
+# Names of Triton's that kernels use, but that our own language has no need to export.
+_UNEXPORTED = {
+    **{
+        "tensor": Tensor,
+        "tuple": tuple,
+        "block_type": dtypes.BlockType,
+        "constexpr_type": dtypes.ConstantType,
+    },
+    **dict.fromkeys(("tensor_descriptor", "tensor_descriptor_base"), TensorDescriptor),
+    **{"to_tensor": to_tensor},
+    **{"pair_uniform_to_normal": random.pair_uniform_to_normal, "TRITON_MAX_TENSOR_NUMEL": MAX_TILE_ELEMENTS},
+}
+_sources: weakref.WeakKeyDictionary[Any, dict[str | None, KernelSource]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -28,15 +45,46 @@ class Unsupported:
     """Something of Triton's that we lack. Naming it is harmless; using it is an error."""
 
     name: str
-
-    def error(self) -> CompileError:
-        return CompileError(f"{self.name} is not supported")
+    reason: str = "is not supported"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise self.error()
+        raise CompileError(f"{self.name} {self.reason}")
 
     def __repr__(self) -> str:
-        return f"{self.name}, which is not supported"
+        return f"{self.name}, which {self.reason}"
+
+
+@dataclass(frozen=True)
+class TritonModule:
+    """One of the modules of `triton.language`, as the installed Triton has it."""
+
+    theirs: ModuleType
+
+    def member(self, name: str) -> Any:
+        own = getattr(self.theirs, name, self)
+        if own is self and name in FIRST_RELEASE:
+            release = "{}.{}".format(*FIRST_RELEASE[name])
+            return Unsupported(
+                f"tl.{name}", f"needs Triton {release}, but {sys.modules['triton'].__version__} is installed"
+            )
+        if isinstance(own, ModuleType):
+            return adopt(own)
+        ours = _counterpart(self.theirs.__name__, name)
+        return adopt(own) if isinstance(ours, Unsupported) and own is not self else ours
+
+
+def installed_release() -> Release:
+    """Triton's, or the oldest that we follow."""
+    version = sys.modules["triton"].__version__ if "triton" in sys.modules else _version_on_disk()
+    major, minor, *_ = re.findall(r"\d+", version)
+    return max((int(major), int(minor)), (3, 6))
+
+
+@functools.cache
+def _version_on_disk() -> str:
+    from importlib import metadata  # takes a while, and few kernels need it
+
+    return next((found.version for found in metadata.distributions(name="triton")), "0.0")
 
 
 def _is_tritons(module: Any) -> bool:
@@ -59,10 +107,19 @@ def device_function_of(value: Any) -> KernelSource | None:
         return device_function_of(value.fn)
     if kind not in ("JITFunction", "InterpretedFunction"):
         return None
-    if value.fn not in _sources:
-        text = (value.raw_src, value.starting_line_number) if hasattr(value, "raw_src") else None
-        _sources[value.fn] = KernelSource(value.fn, text)
-    return _sources[value.fn]
+    versions, text = _sources.setdefault(value.fn, {}), getattr(value, "src", None)
+    if text not in versions:
+        versions[text] = KernelSource(value.fn, _lines_of(value), is_tritons=True)
+    return versions[text]
+
+
+def _lines_of(jitted: Any) -> tuple[list[str], int] | None:
+    """`raw_src` is as in the file. `src` starts at the `def`, has no margin, and may have been edited."""
+    if not hasattr(jitted, "raw_src"):
+        return None
+    raw, edited = jitted.raw_src, jitted.src.splitlines(keepends=True)
+    decorators = next(k for k, line in enumerate(raw) if re.match(r"\s*def\s+\w+\s*\(", line))
+    return edited, jitted.starting_line_number + decorators
 
 
 def counterpart_module(name: str) -> Any:
@@ -72,15 +129,20 @@ def counterpart_module(name: str) -> Any:
         return language.extra.libdevice
     if path[:1] != ["extra"]:
         return language
-    if path[1:] in (["cuda"], ["cuda", "gdc"], ["hip"]):
+    if path[1:2] in (["cuda"], ["hip"]):
         return language.extra.cuda
     return language.extra if len(path) == 1 else Unsupported(name)
 
 
+def _counterpart(module: str, name: str) -> Any:
+    ours = counterpart_module(module)
+    return Unsupported(f"{module}.{name}") if isinstance(ours, Unsupported) else member(ours, name)
+
+
 def member(module: ModuleType, name: str) -> Any:
     """A public name of one of the language's modules."""
-    if name in _CLASSES:
-        return _CLASSES[name]
+    if name in _UNEXPORTED:
+        return _UNEXPORTED[name]
     if module is language and name in ("core", "standard"):
         return language
     shown = module.__name__.replace("tilewright.language", "tl")
@@ -99,27 +161,46 @@ def adopt(value: Any) -> Any:
         items = [adopt(item) for item in value]
         return value._make(items) if hasattr(value, "_make") else tuple(items)
     if isinstance(value, ModuleType):
-        return counterpart_module(value.__name__) if value.__name__.startswith("triton.language") else value
+        return TritonModule(value) if _is_language(value.__name__) else value
     if "triton" in sys.modules and (theirs := _adopt_tritons(value)) is not NotImplemented:
         return theirs
     return device_function_of(value) or value
+
+
+def _is_language(module: Any) -> bool:
+    """`target_info` is plain Python, which asks Triton's driver."""
+    return isinstance(module, str) and module.startswith("triton.language") and "target_info" not in module
 
 
 def _adopt_tritons(value: Any) -> Any:
     match _triton_class(value):
         case "constexpr":
             return adopt(value.value)
+        case "tuple":
+            return adopt(value.values)
         case "pointer_type":
             return PointerType(adopt(value.element_ty))
         case "dtype":
             return scalar_type_named(value.name) or Unsupported(f"the dtype {value}")
         case "PROPAGATE_NAN":
             return language.PropagateNan[value.name]
+        case "SIGNEDNESS" | "KIND":
+            return (dtypes.Kind if type(value).__name__ == "KIND" else dtypes.Signedness)[value.name]
         case "ConstexprFunction" | "BoundConstexprFunction":
             return value.fn
     function = getattr(value, "fn", value) if _triton_class(value) else value
-    module = getattr(function, "__module__", None)
-    if not callable(function) or not isinstance(module, str) or not module.startswith("triton.language"):
+    if not callable(function) or not _is_language(module := getattr(function, "__module__", None)):
         return NotImplemented
-    ours = counterpart_module(module)
-    return ours if isinstance(ours, Unsupported) else member(ours, function.__name__)
+    ours = _counterpart(str(module), function.__name__)
+    return device_function_of(value) or ours if isinstance(ours, Unsupported) else ours
+
+
+def as_tritons(value: Any) -> Any:
+    """Undoes `adopt` for dtypes, since plain Python that was written for Triton compares them with Triton's."""
+    if not (theirs := sys.modules.get("triton.language")):
+        return value
+    if isinstance(value, PointerType):
+        return theirs.pointer_type(as_tritons(value.element_ty))
+    if isinstance(value, ScalarType):
+        return getattr(theirs, value.long_name)
+    return mapped(as_tritons, value) if isinstance(value, tuple) else value

@@ -14,6 +14,8 @@ from tilewright.frontend.branches import BROKEN, SKIPPING, Branches, LoopScope, 
 from tilewright.frontend.structures import flatten, form_of, same_form
 from tilewright.ir import Block, Value, constant_of, types
 from tilewright.language.constants import static_int
+from tilewright.language.context import setting
+from tilewright.language.debugging import warn_if
 from tilewright.language.promotion import common_type
 from tilewright.language.tensor import Tensor, lift, to_tensor
 
@@ -111,6 +113,10 @@ class Loops(Branches):
             raise CompileError("a loop's step must not be 0")
         dtype = functools.reduce(common_type, (bound.dtype for bound in bounds))
         limits = [lift(tl.reshape(b, ()), types.i32 if dtype.is_bool() else dtype) for b in bounds]
+        if setting().debugs and constant_of(bounds[2].value) is None and bounds[2].dtype.is_int_signed():
+            self.locate(node)
+            problem = "this loop runs no iteration: its step is {}, and only a constant step counts down"
+            warn_if(limits[2] < 0, problem, limits[2])
         index_name = node.target.id
         self.variables.pop(index_name, None)
 

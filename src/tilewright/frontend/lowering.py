@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright import language as tl
+from tilewright.analysis.footprint import footprint_of
 from tilewright.errors import CompileError, Error, too_deep
 from tilewright.frontend.branches import BROKEN, RESULT, RETURNED, SKIPPING
 from tilewright.frontend.expressions import unsupported
@@ -17,11 +18,14 @@ from tilewright.frontend.foreign import adopt
 from tilewright.frontend.loops import Loops
 from tilewright.frontend.scope import Guard, Outside
 from tilewright.frontend.source import KernelSource
+from tilewright.frontend.stepping import emit_stop, is_breakpoint
 from tilewright.frontend.structures import at_run_time, flatten, like, mapped
 from tilewright.ir import Block, ElementType, Function, OpBuilder, TileType, Value
 from tilewright.language.constants import static_int
-from tilewright.language.context import building
+from tilewright.language.context import Setting, building, following, setting
+from tilewright.language.releases import Change
 from tilewright.language.tensor import Tensor
+from tilewright.notes import Note
 
 MAX_CALL_DEPTH = 40
 _EXITS = (ast.Return, ast.Break, ast.Continue)
@@ -38,6 +42,7 @@ class Parameter:
 class Lowered:
     function: Function
     guards: tuple[Guard, ...]
+    unlike_triton: Sequence[Note] = ()  # where the installed Triton gives another result
 
 
 def lower(
@@ -45,25 +50,39 @@ def lower(
     signature: Mapping[str, ElementType],
     constants: Mapping[str, Any],
     aligned: Collection[str] = (),
+    setting: Setting | None = None,
 ) -> Lowered:
     """`signature` lists the function's parameters. The kernel's other ones are in `constants`."""
     params = {name: Value(TileType(dtype), name) for name, dtype in signature.items()}
     body = Block(list(params.values()))
-    outside = Outside()
+    outside, setting = Outside(), setting or Setting()
 
     def resolve(value: Any) -> Any:
         if isinstance(value, tuple):
             return mapped(resolve, value)
         return Tensor(params[value.name]) if isinstance(value, Parameter) else adopt(value)
 
-    with building(OpBuilder(body, source.loc)) as builder:
+    with building(OpBuilder(body, source.loc), setting) as builder:
         arguments = {
             name: resolve(constants.get(name, Parameter(name))) for name in source.signature.parameters
         }
         if flatten(run_function(source, arguments, builder, outside)):
             raise CompileError(f"{source.name} returns a value, so it cannot be launched", source.loc)
     function = Function(source.name, body, frozenset(aligned), loc=source.loc)
-    return Lowered(function, tuple(outside.guards.values()))
+    return Lowered(function, tuple(outside.guards.values()), setting.unlike_triton)
+
+
+def writes_through_const(source: KernelSource, function: Function) -> list[Note]:
+    if not source.const_names:
+        return []
+    footprint = footprint_of(function)
+    notes = (
+        Note(f"this {op.name} writes through '{name}', which is a tl.const", op.loc)
+        for op in footprint.accesses
+        for name in sorted(source.const_names)
+        if op.traits.writes and name in footprint.through(op)
+    )
+    return list(dict.fromkeys(notes))
 
 
 def run_function(
@@ -71,7 +90,9 @@ def run_function(
 ) -> Any:
     """Emits the body of an outermost function. Whatever goes wrong gets the user's line."""
     try:
-        return Statements(source, builder, outside, None).run(arguments)
+        result = Statements(source, builder, outside, None).run(arguments)
+        outside.watch_readings()
+        return result
     except Error as error:
         error.loc = error.loc or builder.loc
         raise error.with_traceback(None) from None
@@ -87,7 +108,10 @@ class Statements(Loops):
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
         self.variables = {**arguments, RETURNED: False, SKIPPING: False, BROKEN: False}
-        self.execute(self.source.tree.body)
+        self.declared_constant: set[str] = set()
+        self.is_stepped = setting().debugs and any(map(is_breakpoint, ast.walk(self.source.tree)))
+        with following(self.outside.release_for(self.source)):
+            self.execute(self.source.tree.body)
         if self.variables[RETURNED] is not True and self.variables.get(RESULT) is not None:
             raise CompileError(f"{self.source.name} does not return a value on every path", self.source.loc)
         return self.variables.get(RESULT)
@@ -126,8 +150,12 @@ class Statements(Loops):
     def _run_until_exit(self, pending: deque[ast.stmt]) -> None:
         while pending and not self.may_have_left:
             statement = pending.popleft()
+            if isinstance(statement, ast.Import) and ast.unparse(statement) == "import pdb":
+                continue
             self.locate(statement)
             self.check_size()
+            if self.is_stepped:
+                emit_stop(self.builder, self.source, self.variables, statement)
             if isinstance(statement, ast.If):
                 self._if(statement, pending)
             else:
@@ -144,12 +172,12 @@ class Statements(Loops):
 
     def _statement(self, node: ast.stmt) -> None:
         match node:
-            case ast.Expr(value):
+            case ast.Expr(value) if not is_breakpoint(node):
                 self.evaluate(value)
             case ast.Assign(targets, value):
-                result = at_run_time(self.evaluate(value))
+                result = self.evaluate(value)
                 for target in targets:
-                    self.assign(target, result)
+                    self.assign(target, self._as_declared(target, result))
             case ast.AnnAssign(target, annotation, value) if value is not None:
                 result = self.evaluate(value)
                 self.assign(target, result if "constexpr" in ast.unparse(annotation) else at_run_time(result))
@@ -164,7 +192,8 @@ class Statements(Loops):
             case ast.Return(value):
                 if self.loop_depth > self.callers_loops:
                     raise CompileError("'return' is not supported inside a run-time loop")
-                result = at_run_time(self.evaluate(value))
+                result = self.evaluate(value)
+                result = result if Change.RETURNED_CONSTANTS.applies else at_run_time(result)
                 self.variables |= {RESULT: result, RETURNED: True}
             case ast.Assert(test, message):
                 if (holds := self.evaluate(test)) is not True:
@@ -176,10 +205,20 @@ class Statements(Loops):
                         if item.optional_vars:
                             self.assign(item.optional_vars, adopt(entered))
                     self.execute(body)
-            case ast.Pass() | ast.AnnAssign():
+            case ast.AnnAssign(ast.Name(name), annotation) if "constexpr" in ast.unparse(annotation):
+                self.declared_constant |= {name} if Change.BARE_ANNOTATIONS.applies else set()
+            case ast.Pass() | ast.AnnAssign() | ast.Expr():
                 pass
             case _:
                 raise unsupported(node)
+
+    def _as_declared(self, target: ast.expr, value: Any) -> Any:
+        if isinstance(target, ast.Name) and target.id in self.declared_constant:
+            self.declared_constant.remove(target.id)
+            return value
+        if self.declared_constant and isinstance(target, ast.Tuple) and len(target.elts) == len(value):
+            return tuple(map(self._as_declared, target.elts, value))
+        return at_run_time(value)
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):

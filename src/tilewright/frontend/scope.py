@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import enum
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from tilewright import language as tl
 from tilewright.errors import CompileError
-from tilewright.frontend.foreign import Unsupported, adopt, member
+from tilewright.frontend.foreign import (
+    TritonModule,
+    Unsupported,
+    adopt,
+    as_tritons,
+    installed_release,
+    member,
+)
 from tilewright.frontend.source import KernelSource
+from tilewright.ir import PointerType, ScalarType
+from tilewright.language import dtypes
+from tilewright.language.context import Release, setting
+from tilewright.language.debugging import formatted, python_print
 from tilewright.language.tensor import Tensor, is_method, to_tensor
 
 
@@ -66,17 +79,30 @@ def _absolute(x: Any) -> Any:
     return tl.abs(x) if isinstance(x, Tensor) else abs(x)
 
 
+_CLASSES: dict[Any, Any] = {
+    tl.pointer_type: PointerType,
+    tl.dtype: (ScalarType, PointerType, dtypes.BlockType),
+}
+
+
 def _is_instance(value: Any, kinds: Any) -> bool:
     """Constants are not wrapped here, so whatever is no run-time value counts as a constexpr."""
     kinds = kinds if isinstance(kinds, tuple) else (kinds,)
+    kinds = tuple(_CLASSES.get(kind, kind) for kind in kinds)
     return isinstance(value, kinds) or (tl.constexpr in kinds and not isinstance(value, Tensor))
 
 
 BUILTINS: dict[str, Any] = {
     name: getattr(builtins, name)
-    for name in ("len", "int", "float", "bool", "str", "tuple", "list", "getattr", "hasattr", "round", "pow")
+    for name in ("len", "int", "float", "bool", "tuple", "list", "getattr", "hasattr", "round", "pow")
 }
-BUILTINS |= {"range": tl.range, "print": tl.device_print, "abs": _absolute, "isinstance": _is_instance}
+BUILTINS |= {
+    "range": tl.range,
+    "print": python_print,
+    "str": formatted,
+    "abs": _absolute,
+    "isinstance": _is_instance,
+}
 BUILTINS |= {"min": _extremum(min, tl.minimum), "max": _extremum(max, tl.maximum)}
 
 
@@ -94,6 +120,18 @@ class Outside:
     def _guard(self, holder: Any, name: str, value: Any) -> None:
         self.guards[id(holder), name] = Guard(holder, name, value)
         self._guard_inside(value)
+
+    def release_for(self, source: KernelSource) -> Release | None:
+        """The Triton whose rules a function follows. One that names no language follows its caller."""
+        if source.language != "triton":
+            return None if source.language else setting().triton
+        if triton := sys.modules.get("triton"):
+            self._guard(triton, "__version__", triton.__version__)
+        return installed_release()
+
+    def watch_readings(self) -> None:
+        for what, read in setting().readings.items():
+            self._reread(None, what, read)
 
     def _reread(self, holder: Any, what: str, read: Callable[[], Any], keep_alive: Any = None) -> None:
         self.guards[id(holder), what] = Guard(_Reading(read, keep_alive), "unchanged", True)
@@ -142,7 +180,13 @@ class Outside:
 
     def attribute(self, holder: Any, name: str) -> Any:
         if isinstance(holder, Unsupported):
-            return Unsupported(f"{holder.name}.{name}")
+            return Unsupported(f"{holder.name}.{name}", holder.reason)
+        if isinstance(holder, TritonModule):
+            return holder.member(name)
+        if name in dtypes.ATTRIBUTES and (holder is tl.dtype or isinstance(holder, ScalarType | PointerType)):
+            return dtypes.ATTRIBUTES[name](holder)
+        if name == "type" and not hasattr(holder, name):
+            return dtypes.ConstantType(holder)
         if isinstance(holder, ModuleType) and holder.__name__.startswith("tilewright.language"):
             return member(holder, name)
         if isinstance(holder, int | float) and (name in ("dtype", "shape") or is_method(name)):
@@ -156,12 +200,26 @@ class Outside:
             return self._watch(holder, name, value)
         return self._computed(holder, f".{name}", lambda: getattr(holder, name))
 
+    def lookup(self, holder: Any, name: str, *default: Any) -> Any:
+        """Python's `getattr`."""
+        if default and not self.has(holder, name):
+            return default[0]
+        return self.attribute(holder, name)
+
+    def has(self, holder: Any, name: str) -> bool:
+        """Python's `hasattr`."""
+        return hasattr(holder.theirs if isinstance(holder, TritonModule) else holder, name)
+
     def item(self, holder: Any, index: Any) -> Any:
+        if isinstance(holder, dict) and setting().triton and index not in holder:
+            index = as_tritons(index)
         return self._computed(holder, f"[{index!r}]", lambda: holder[index])
 
     def _computed(self, holder: Any, what: str, read: Callable[[], Any]) -> Any:
         value = adopt(read())
-        is_mutable = not _is_ours(holder) and not isinstance(holder, int | float | str | tuple | dict)
+        is_mutable = not _is_ours(holder) and not isinstance(
+            holder, int | float | str | tuple | dict | enum.Enum
+        )
         if is_mutable and isinstance(value, int | float | str | None):
             self._reread(holder, what, lambda: repr(read()))
         return value

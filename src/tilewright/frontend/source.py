@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
 import re
@@ -17,10 +18,13 @@ from tilewright.ir.types import scalar_type_named
 class KernelSource:
     """The text is read when the function is decorated, so a later edit of its file cannot mislead."""
 
-    def __init__(self, fn: Callable[..., Any], text: tuple[Sequence[str], int] | None = None) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], text: tuple[Sequence[str], int] | None = None, is_tritons: bool = False
+    ) -> None:
         if not inspect.isfunction(fn) or fn.__name__ == "<lambda>":
             raise CompileError(f"only a function defined with `def` can be compiled, not {fn!r}")
         self.fn = fn
+        self.is_tritons = is_tritons  # it was decorated with `triton.jit`
         self.name = fn.__name__
         self.file = fn.__code__.co_filename
         try:
@@ -46,6 +50,35 @@ class KernelSource:
     def constexpr_names(self) -> frozenset[str]:
         """The parameters annotated as compile-time constants."""
         return frozenset(name for name, text in self._annotations.items() if "constexpr" in text)
+
+    @functools.cached_property
+    def const_names(self) -> frozenset[str]:
+        """The pointers annotated as ones that are only read."""
+        return frozenset(
+            name for name, text in self._annotations.items() if re.search(r"\bconst(_pointer)?\b", text)
+        )
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether it was loaded without running its file. Its `triton` is then a stand-in made of our objects."""
+        return type(self.fn.__globals__) is not dict
+
+    @functools.cached_property
+    def language(self) -> str | None:
+        """The package whose language it is written in: "tilewright" or "triton". None if nothing tells."""
+        if self.is_lazy:
+            return "triton" if self.is_tritons else None
+        visible = dict(self.fn.__globals__)
+        for name, cell in zip(self.fn.__code__.co_freevars, self.fn.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # it is still empty
+                visible[name] = cell.cell_contents
+        named = (node for part in (self.tree.args, *self.tree.body) for node in ast.walk(part))
+        used = [visible.get(node.id) for node in named if isinstance(node, ast.Name)]
+        modules = {x.__name__ if inspect.ismodule(x) else str(getattr(x, "__module__", "")) for x in used}
+        for package in ("tilewright", "triton"):
+            if any(module == package or module.startswith(f"{package}.language") for module in modules):
+                return package
+        return "triton" if self.is_tritons else None
 
     @functools.cached_property
     def declared_types(self) -> dict[str, ScalarType]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -94,8 +97,14 @@ def high_product(a: Array, b: Array) -> Array:
 
 
 def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
-    wide = np.float64 if a.dtype == np.float32 else np.longdouble
-    return (a.astype(wide) * b.astype(wide) + c.astype(wide)).astype(a.dtype)
+    if a.dtype != np.float32:
+        return from_libm("fma", "ddd")(a, b, c)
+    product, addend = a.astype(np.float64) * b, c.astype(np.float64)
+    total = np.asarray(product + addend)
+    lost = (product - (total - (total - product))) + (addend - (total - product))
+    # An inexact sum is made odd, so that rounding it again gives what one rounding would.
+    nudged = (np.abs(lost) > 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(nudged, np.nextafter(total, lost * np.inf), total).astype(np.float32)
 
 
 def round_half_away(x: Array) -> Array:
@@ -103,8 +112,23 @@ def round_half_away(x: Array) -> Array:
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-def erf(x: Array) -> Array:
-    return np.vectorize(math.erf, otypes=[np.float64])(x).astype(x.dtype)
+@functools.cache
+def from_libm(name: str, parameters: str = "d") -> Callable[..., Array]:
+    """A function of the C library that NumPy lacks, computed in double. A parameter is "d" or, if an int, "i"."""
+
+    def apply(*xs: Array) -> Array:
+        kinds = [ctypes.c_int if kind == "i" else ctypes.c_double for kind in parameters]
+        function = ctypes.CFUNCTYPE(ctypes.c_double, *kinds)((name, ctypes.pythonapi))
+        given = (np.asarray(x).astype(kind) for x, kind in zip(xs, kinds))
+        return np.vectorize(function, otypes=[np.float64])(*given).astype(xs[-1].dtype)
+
+    return apply
+
+
+def ordered_by_bits(x: Array) -> Array:
+    """Integers that order floats totally."""
+    bits = x.view(f"i{x.itemsize}")
+    return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
 def identity_of(kind: str, dtype: ScalarType) -> Any:

@@ -54,7 +54,7 @@ def _elementwise(name: str, arity: int, kinds: tuple[str, ...], fn: Meaning, com
     define(name, evaluate, elementwise=True, compares=compares, commutative=commutative)(infer)
 
 
-_elementwise("add", 2, _NUMBER, np.add)
+_elementwise("add", 2, _NUMBER, np.add)  # with `rounded`, add, sub and mul must not fuse with anything
 _elementwise("sub", 2, _NUMBER, np.subtract)
 _elementwise("mul", 2, _NUMBER, np.multiply)
 _elementwise("div", 2, _FLOAT, np.divide)  # hint: precise, for a correctly rounded result on a GPU
@@ -92,9 +92,15 @@ UNARY_MATH: dict[str, Meaning] = {
     **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan")},
     "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
     "round": arithmetic.round_half_away,
-    "erf": arithmetic.erf,
+    **{name: getattr(np, f"arc{name[1:]}") for name in ("asinh", "acosh", "atanh")},
+    **{
+        name: arithmetic.from_libm(name)
+        for name in ("erf", "erfc", "lgamma", "tgamma", "j0", "j1", "y0", "y1")
+    },
 }
 BINARY_MATH: dict[str, Meaning] = {"pow": np.power, "atan2": np.arctan2, "copysign": np.copysign}
+BINARY_MATH |= {"hypot": np.hypot, "nextafter": np.nextafter}
+BINARY_MATH |= {name: arithmetic.from_libm(name, "id") for name in ("jn", "yn")}  # the order is a whole float
 for _arity, _table in ((1, UNARY_MATH), (2, BINARY_MATH)):
     for _name, _function in _table.items():
         _elementwise(_name, _arity, _FLOAT, _function)
@@ -400,7 +406,10 @@ ATOMICS = ("add", "max", "min", "and", "or", "xor", "xchg")
 
 @define("atomic", reads=True, writes=True, mask_at=2)
 def _atomic(op: Op) -> list[TileType]:
-    """atomic(pointer, value[, mask]) {kind}: gives the old values, and 0 in masked-off lanes."""
+    """atomic(pointer, value[, mask]) {kind}: gives the old values, and 0 in masked-off lanes.
+
+    max and min order fp32 and fp64 by their bits, as a GPU does: -NaN < -inf, -0.0 < 0.0 and inf < NaN.
+    """
     pointee, kind = _pointee(op, op.operands[1:2], op.operands[2:]), op.attrs["kind"]
     kinds = _INTEGER if kind in ("and", "or", "xor") else _NUMBER
     fits = kind in ATOMICS and pointee.element.kind in kinds and pointee.element.bits >= 16
@@ -417,10 +426,26 @@ def _atomic_cas(op: Op) -> list[TileType]:
 @define("wait", ordered=True)  # wait() {tag}
 @define("barrier", ordered=True)  # barrier(): between the threads of one program on a GPU
 @define("assume", ordered=True)  # assume(condition)
-@define("assert", ordered=True)  # assert(condition) {message}: checked by the interpreter
-@define("print", ordered=True)  # print(*values) {prefix}
+@define("assert", ordered=True)  # assert(condition, *values) {message}: checked by the interpreter
+@define("print", ordered=True)  # print(*values) {prefix}; hints: hex, and a whole template for str.format
+@define("warn", ordered=True)  # warn(condition, *values) {message}: only for a target that debugs
+@define("stop", ordered=True)  # stop(*values) {variables, hook}: likewise; where a debugger may stop
 def _no_results(op: Op) -> list[TileType]:
     return []
+
+
+# What only a target with PTX is given. Lane i of each result depends on lane i of the operands.
+
+
+@define("libdevice")  # libdevice(*xs) {function, to}
+@define("ptx")  # ptx(*xs) {text, constraints, pack, to}
+@define(
+    "ptx_effect", ordered=True
+)  # the same, if it may touch memory through its pointers or do anything else
+def _passed_through(op: Op) -> list[TileType]:
+    shapes = {x.shape for x in op.operands} or {()}
+    _require(len(shapes) == 1, op, "the operands must have one shape")
+    return [TileType(dtype, *shapes) for dtype in op.attrs["to"]]
 
 
 # Control flow. There is no early exit: the front end turns `return` into branches.

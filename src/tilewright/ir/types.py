@@ -42,6 +42,23 @@ class _DTypeQueries:
     def is_fp8(self) -> bool:
         return self.kind == "float" and self.bits == 8
 
+    def is_standard_floating(self) -> bool:
+        return self.kind == "float" and self.bits > 8
+
+    def is_block(self) -> bool:
+        return False
+
+    is_const = is_block
+
+    def with_element_ty(self, element_ty: Any) -> Any:
+        return element_ty
+
+    def __getattr__(self, attribute: str) -> Any:
+        # Triton has one predicate per type: is_fp16, is_bf16, is_int64 and so on.
+        if attribute.startswith("is_") and attribute[3:] in (*_BY_NAME, "fp8e4b15", "fp8e4b8", "fp8e5b16"):
+            return lambda: self is _BY_NAME.get(attribute[3:])
+        raise AttributeError(f"a dtype has no attribute '{attribute}'")
+
     @property
     def itemsize(self) -> int:
         """Bytes in memory, where a bool takes one."""
@@ -87,11 +104,8 @@ class ScalarType(_DTypeQueries):
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_type, (self.name,)
 
-    def __getattr__(self, attribute: str) -> Any:
-        # Triton has one predicate per type: is_fp16, is_bf16, is_int64 and so on.
-        if attribute.startswith("is_") and attribute[3:] in _BY_NAME:
-            return lambda: self is _BY_NAME[attribute[3:]]
-        raise AttributeError(f"a dtype has no attribute '{attribute}'")
+    def codegen_name(self) -> str:
+        return self.long_name
 
     @property
     def lowest(self) -> int:
@@ -112,6 +126,10 @@ class ScalarType(_DTypeQueries):
     @property
     def fp_mantissa_width(self) -> int:
         return {fp8e4nv: 3, fp8e5: 2, fp16: 10, bf16: 7, fp32: 23, fp64: 52}[self]
+
+    @property
+    def exponent_bias(self) -> int:
+        return (1 << (self.bits - self.fp_mantissa_width - 2)) - 1
 
 
 class PointerType(_DTypeQueries):

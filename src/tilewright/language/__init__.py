@@ -5,6 +5,7 @@ from typing import Any as _Any
 
 from tilewright.ir import types as _types
 from tilewright.language import extra, math
+from tilewright.language import indexing as indexing  # gives tiles their subscripts
 from tilewright.language.blocks import (
     advance,
     load_tensor_descriptor,
@@ -12,18 +13,17 @@ from tilewright.language.blocks import (
     make_tensor_descriptor,
     store_tensor_descriptor,
 )
-from tilewright.language.constants import PropagateNan, const, pointer_type, range, static_range
+from tilewright.language.constants import PropagateNan, condition, const, pointer_type, range, static_range
+from tilewright.language.debugging import device_assert, device_print, static_assert, static_print
 from tilewright.language.directives import (
     assume,
     debug_barrier,
-    device_assert,
-    device_print,
+    expect_zero,
     max_constancy,
     max_contiguous,
     multiple_of,
-    static_assert,
-    static_print,
 )
+from tilewright.language.lanewise import map_elementwise
 from tilewright.language.math import (
     abs,
     add,
@@ -32,7 +32,6 @@ from tilewright.language.math import (
     clamp,
     cos,
     div_rn,
-    dot,
     erf,
     exp,
     exp2,
@@ -59,15 +58,29 @@ from tilewright.language.memory import (
     atomic_add,
     atomic_and,
     atomic_cas,
+    atomic_load,
     atomic_max,
     atomic_min,
     atomic_or,
+    atomic_store,
     atomic_xchg,
     atomic_xor,
     load,
     store,
 )
-from tilewright.language.random import rand, rand4x, randint, randint4x, randn, randn4x, uint_to_uniform_float
+from tilewright.language.products import dot, dot_scaled
+from tilewright.language.ptx import inline_asm_elementwise
+from tilewright.language.random import (
+    philox,
+    philox_impl,
+    rand,
+    rand4x,
+    randint,
+    randint4x,
+    randn,
+    randn4x,
+    uint_to_uniform_float,
+)
 from tilewright.language.reductions import (
     argmax,
     argmin,
@@ -123,7 +136,9 @@ from tilewright.language.shapes import (
     ravel,
     reshape,
     split,
+    squeeze,
     trans,
+    unsqueeze,
     view,
     zeros,
     zeros_like,
@@ -146,20 +161,21 @@ dtype = _types.ScalarType
 # fmt: off
 __all__ = [  # noqa: RUF022
     "PropagateNan", "abs", "add", "advance", "alloc", "arange", "argmax", "argmin", "associative_scan",
-    "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or",
-    "atomic_xchg", "atomic_xor", "bfloat16", "broadcast", "broadcast_to", "cast", "cat", "cdiv", "ceil",
-    "clamp", "coladd", "colmax", "colmul", "colsum", "const", "constant", "constexpr", "cos", "cumprod", "cumsum",
-    "debug_barrier", "device_assert", "device_print", "div", "div_rn", "dot", "dtype", "erf", "exp", "exp2",
-    "expand_dims", "extra", "fdiv", "flip", "float16", "float32", "float64", "float8e4nv", "float8e5",
-    "floor", "fma", "full", "gather", "gelu", "histogram", "int1", "int16", "int32", "int64", "int8",
+    "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_load", "atomic_max", "atomic_min",
+    "atomic_or", "atomic_store", "atomic_xchg", "atomic_xor", "bfloat16", "broadcast", "broadcast_to", "cast",
+    "cat", "cdiv", "ceil", "clamp", "coladd", "colmax", "colmul", "colsum", "condition", "const", "constant",
+    "constexpr", "cos", "cumprod", "cumsum", "debug_barrier", "device_assert", "device_print", "div",
+    "div_rn", "dot", "dot_scaled", "dtype", "erf", "exp", "exp2", "expand_dims", "expect_zero", "extra",
+    "fdiv", "flip", "float16", "float32", "float64", "float8e4nv", "float8e5", "floor", "fma", "full",
+    "gather", "gelu", "histogram", "inline_asm_elementwise", "int1", "int16", "int32", "int64", "int8",
     "interleave", "join", "load", "load_tensor_descriptor", "log", "log2", "make_block_ptr",
-    "make_tensor_descriptor", "math", "matmul", "max", "max_constancy", "max_contiguous", "maximum", "min",
-    "minimum", "mul", "multiple_of", "neg", "num_programs", "permute", "pointer_type", "program_id", "rand",
-    "rand4x", "randint", "randint4x", "randn", "randn4x", "range", "ravel", "reduce", "reduce_or", "relu",
-    "reshape", "rowadd", "rowdiv", "rowmax", "rowmean", "rowmul", "rowsub", "rowsum", "rsqrt", "sigmoid",
-    "silu", "sin", "softmax", "sort", "split", "sqrt", "sqrt_rn", "static_assert", "static_print",
-    "static_range", "store", "store_tensor_descriptor", "sub", "sum", "swizzle2d", "tanh", "tensor", "topk", "trans",
-    "uint16", "uint32", "uint64", "uint8", "uint_to_uniform_float", "umulhi", "view", "where", "xor_sum",
-    "zeros", "zeros_like",
+    "make_tensor_descriptor", "map_elementwise", "math", "matmul", "max", "max_constancy", "max_contiguous",
+    "maximum", "min", "minimum", "mul", "multiple_of", "neg", "num_programs", "permute", "philox",
+    "philox_impl", "pointer_type", "program_id", "rand", "rand4x", "randint", "randint4x", "randn", "randn4x",
+    "range", "ravel", "reduce", "reduce_or", "relu", "reshape", "rowadd", "rowdiv", "rowmax", "rowmean",
+    "rowmul", "rowsub", "rowsum", "rsqrt", "sigmoid", "silu", "sin", "softmax", "sort", "split", "sqrt",
+    "sqrt_rn", "squeeze", "static_assert", "static_print", "static_range", "store", "store_tensor_descriptor",
+    "sub", "sum", "swizzle2d", "tanh", "tensor", "topk", "trans", "uint16", "uint32", "uint64", "uint8",
+    "uint_to_uniform_float", "umulhi", "unsqueeze", "view", "where", "xor_sum", "zeros", "zeros_like",
 ]
 # fmt: on

@@ -9,7 +9,12 @@ from tilewright.errors import CompileError
 from tilewright.ir import types
 from tilewright.language import memory
 from tilewright.language.constants import static_ints
-from tilewright.language.tensor import BlockType, Tensor, emit, lift, to_tensor
+from tilewright.language.dtypes import BlockType
+from tilewright.language.lanewise import repeat_while_any
+from tilewright.language.math import where
+from tilewright.language.releases import Change
+from tilewright.language.shapes import arange
+from tilewright.language.tensor import Tensor, binary, cast, constant, emit, lift, to_tensor
 
 
 class BlockPointer(NamedTuple):
@@ -31,6 +36,9 @@ class BlockPointer(NamedTuple):
     def advance(self, offsets: Sequence[Any]) -> BlockPointer:
         steps = _per_axis(offsets, self.block_shape, "offsets")
         return self._replace(offsets=tuple(at + step for at, step in zip(self.offsets, steps)))
+
+    def load(self, *args: Any, **kwargs: Any) -> Tensor:
+        return memory.load(self, *args, **kwargs)
 
     def store(self, value: Any, *args: Any, **kwargs: Any) -> None:
         memory.store(self, value, *args, **kwargs)
@@ -97,6 +105,8 @@ class TensorDescriptor(NamedTuple):
 
     @property
     def shape(self) -> tuple[Tensor, ...]:
+        if Change.TRITONS_OWN_TYPES.applies:
+            return tuple(cast(extent, types.i32) for extent in self.origin.shape)
         return self.origin.shape
 
     @property
@@ -121,9 +131,61 @@ class TensorDescriptor(NamedTuple):
         pointers, mask = self._lanes(offsets)
         memory.store(pointers, value, mask)
 
-    def atomic_add(self, offsets: Sequence[Any], value: Tensor) -> None:
+    def _rows(self, x_offsets: Tensor, y_offset: Any) -> tuple[Tensor, Tensor]:
+        if len(self.block_shape) != 2 or self.block_shape[0] != 1:
+            raise CompileError(f"gather and scatter need a block of one row, not {list(self.block_shape)}")
+        if len(to_tensor(x_offsets).shape) != 1 or not x_offsets.dtype.is_int():
+            raise CompileError(f"the rows must be a one-dimensional tile of integers, not {x_offsets!r}")
+        (first,), (height, width) = _per_axis(y_offset, (1,), "column"), self.origin.shape
+        rows, columns = cast(x_offsets, types.i64)[:, None], (first + arange(0, self.block_shape[1]))[None, :]
+        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        return self.origin.base + rows * self.strides[0] + columns * self.strides[1], inside
+
+    def gather(self, x_offsets: Tensor, y_offset: Any) -> Tensor:
+        return memory.load(*self._rows(x_offsets, y_offset), other=memory.padding_value(self.padding))
+
+    def scatter(self, value: Tensor, x_offsets: Tensor, y_offset: Any) -> None:
+        pointers, mask = self._rows(x_offsets, y_offset)
+        memory.store(pointers, value, mask)
+
+    def _update(self, kind: str, offsets: Sequence[Any], value: Tensor) -> None:
         pointers, mask = self._lanes(offsets)
-        memory.atomic_add(pointers, value, mask)
+        if kind in ("max", "min") and self.dtype in (types.fp16, types.bf16):
+            assert mask is not None
+            return _update_by_swapping(kind, where(mask, pointers, self.origin.base), value, mask)
+        memory.atomic(kind, pointers, value, mask, None, None)
+
+    def atomic_add(self, offsets: Sequence[Any], value: Tensor) -> None:
+        self._update("add", offsets, value)
+
+    def atomic_max(self, offsets: Sequence[Any], value: Tensor) -> None:
+        self._update("max", offsets, value)
+
+    def atomic_min(self, offsets: Sequence[Any], value: Tensor) -> None:
+        self._update("min", offsets, value)
+
+    def atomic_and(self, offsets: Sequence[Any], value: Tensor) -> None:
+        self._update("and", offsets, value)
+
+    def atomic_or(self, offsets: Sequence[Any], value: Tensor) -> None:
+        self._update("or", offsets, value)
+
+    def atomic_xor(self, offsets: Sequence[Any], value: Tensor) -> None:
+        self._update("xor", offsets, value)
+
+
+def _update_by_swapping(kind: str, pointers: Tensor, value: Tensor, mask: Tensor) -> None:
+    """Triton has no max or min of 16-bit floats through pointers. A lane with nothing to do swaps like for like."""
+
+    def bits(x: Tensor) -> Tensor:
+        return cast(x, types.i16, bitcast=True)
+
+    def attempt(guess: Tensor, pending: Tensor) -> list[Tensor]:
+        wanted = where(pending, binary(kind, guess, cast(value, guess.dtype)), guess)
+        found = memory.atomic_cas(pointers, guess, wanted)
+        return [found, pending & (bits(found) != bits(guess))]
+
+    repeat_while_any([constant(0, pointers.dtype.element_ty, pointers.shape), mask], attempt)
 
 
 def make_tensor_descriptor(

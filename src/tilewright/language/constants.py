@@ -55,7 +55,7 @@ for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift lt l
 
 
 class const(_Anything):
-    """Marks a pointer parameter as one that is only read. It is a note for the reader, and is not checked."""
+    """Marks a pointer parameter as one that is only read. A launch warns if the kernel writes through it."""
 
 
 class PropagateNan(enum.Enum):
@@ -105,6 +105,11 @@ class static_range(_Loop):
         self.bounds = [
             static_int(bound, "a bound of static_range") for bound in range(arg1, arg2, step).bounds
         ]
+
+
+def condition(arg1: Any, disable_licm: bool = False) -> Any:
+    """The test of a `while`. The hint has no effect."""
+    return arg1
 
 
 def static_int(value: Any, what: str) -> int:

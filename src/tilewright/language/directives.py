@@ -1,4 +1,4 @@
-"""Hints to the compiler, assertions and printing."""
+"""Hints to the compiler."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.language.constants import static_ints
 from tilewright.language.context import builder
-from tilewright.language.tensor import Tensor, emit, to_tensor, truth
+from tilewright.language.tensor import Tensor, emit, truth
 
 
 def _hinted(kind: str, x: Any, values: Any) -> Any:
@@ -45,25 +45,6 @@ def debug_barrier() -> None:
     builder().append("barrier", [])
 
 
-def static_assert(cond: Any, msg: str = "") -> None:
-    """Stops the compile with `msg` unless the compile-time `cond` is true."""
-    if not cond:
-        raise CompileError(f"static_assert failed{': ' if msg else ''}{msg}")
-
-
-def static_print(*values: Any, **options: Any) -> None:
-    """Prints while the kernel compiles: constants as they are, and the types of run-time values."""
-    print(*(v.value.type if isinstance(v, Tensor) else v for v in values), **options)
-
-
-def device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
-    """On `cpu_sim`, raises KernelFault with `msg` if `cond` is false in a lane that `mask` selects."""
-    holds = truth(cond) if mask is None else truth(cond) | ~truth(mask)
-    builder().append("assert", [holds.value], message=str(msg))
-
-
-def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
-    """Prints `prefix` and the values of `args` from each program that gets here."""
-    if not isinstance(prefix, str):
-        raise CompileError(f"the first argument of a print must be a string, not {prefix!r}")
-    builder().append("print", [to_tensor(x).value for x in args], prefix=prefix)
+def expect_zero(x: Any, mask: Any) -> Any:
+    """Returns `x`, with the promise that it is 0 where `mask` is true."""
+    return x

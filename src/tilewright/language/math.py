@@ -1,4 +1,4 @@
-"""Elementwise maths and the matrix product."""
+"""Elementwise maths."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.ir import types
 from tilewright.language.constants import PropagateNan
+from tilewright.language.releases import Change
 from tilewright.language.tensor import (
     Tensor,
     binary,
     broadcast_all,
     cast,
-    constant,
     emit,
     method,
     promote,
+    promote_all,
     to_tensor,
     truth,
+    typed,
 )
 
 
@@ -125,24 +127,27 @@ def sigmoid(x: Any) -> Tensor:
 
 def div_rn(x: Any, y: Any) -> Tensor:
     """x / y, correctly rounded on every target."""
-    return emit("div", *(wide_float(v, "div_rn") for v in promote(to_tensor(x), to_tensor(y))), precise=True)
+    return emit("div", *(wide_float(v, "div_rn") for v in promote(*typed(x, y))), precise=True)
 
 
-def fdiv(x: Any, y: Any, ieee_rounding: bool = False) -> Tensor:
-    """x / y, which a GPU may approximate unless `ieee_rounding` is set."""
-    return div_rn(x, y) if ieee_rounding else binary("div", to_tensor(x), to_tensor(y))
+def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> Tensor:
+    """x / y, which a GPU may approximate unless `ieee_rounding` is set. `approx` only says so again."""
+    if ieee_rounding and approx:
+        raise CompileError("fdiv takes ieee_rounding or approx, not both")
+    a, b = typed(x, y)
+    quotient = div_rn(*promote(a, b, divides=True)) if ieee_rounding else binary("div", a, b)
+    is_narrow = Change.WIDE_FDIV.is_awaited and a.dtype is b.dtype and a.dtype.is_floating()
+    return cast(quotient, a.dtype) if is_narrow else quotient
 
 
 def fma(x: Any, y: Any, z: Any) -> Tensor:
     """x * y + z, rounded once."""
-    a, b = promote(to_tensor(x), to_tensor(y))
-    b, c = promote(b, to_tensor(z))
-    return emit("fma", promote(a, c)[0], b, c)
+    return emit("fma", *promote_all(*typed(x, y, z)))
 
 
 def umulhi(x: Any, y: Any) -> Tensor:
     """The upper half of the double-width product of two integers, read as unsigned."""
-    return emit("umulhi", *promote(to_tensor(x), to_tensor(y)))
+    return emit("umulhi", *promote(*typed(x, y)))
 
 
 def add(x: Any, y: Any, sanitize_overflow: bool = True) -> Tensor:
@@ -183,13 +188,13 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
     return emit("select", *broadcast_all(truth(condition), *promote(x, y)))
 
 
-def lift_bfloat16(x: Any) -> Tensor:
-    tile = to_tensor(x)
-    return cast(tile, types.fp32) if tile.dtype is types.bf16 else tile
+def lift_bfloat16(x: Any) -> Any:
+    widens = isinstance(x, Tensor) and x.dtype is types.bf16 and not Change.NARROW_BFLOAT16.applies
+    return cast(x, types.fp32) if widens else x
 
 
 def _extremum(name: str, x: Any, y: Any, propagate_nan: PropagateNan) -> Tensor:
-    a, b = promote(lift_bfloat16(x), lift_bfloat16(y))
+    a, b = promote(*map(lift_bfloat16, typed(x, y)))
     keeps_nan = propagate_nan is PropagateNan.ALL and a.dtype.is_floating()
     return binary(f"{name}_nan" if keeps_nan else name, a, b)
 
@@ -206,6 +211,8 @@ def minimum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> 
 
 def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> Tensor:
     """minimum(maximum(x, min), max)."""
+    if Change.WEAK_LITERALS.applies:
+        x, min, max = promote_all(x, min, max)
     return minimum(maximum(x, min, propagate_nan), max, propagate_nan)
 
 
@@ -215,40 +222,3 @@ def swizzle2d(i: Any, j: Any, size_i: Any, size_j: Any, size_g: Any) -> tuple[An
     first_row = position // per_group * size_g
     rows = minimum(size_i - first_row, size_g)
     return first_row + position % per_group % rows, position % per_group // rows
-
-
-_PRECISIONS = {"tf32": "tf32", "tf32x3": "tf32x3", "bf16x3": "tf32x3", "bf16x6": "tf32x3", "ieee": "ieee"}
-
-
-def dot(
-    input: Tensor,
-    other: Tensor,
-    acc: Tensor | None = None,
-    input_precision: str | None = None,
-    allow_tf32: bool | None = None,
-    max_num_imprecise_acc: int | None = None,
-    out_dtype: Any = types.fp32,
-) -> Tensor:
-    """acc + input @ other, where leading axes are a batch. Floats give float32 by default, and int8 gives int32.
-
-    An NVIDIA GPU rounds float32 operands to TF32 unless `input_precision` is "ieee" or "tf32x3".
-    """
-    a, b = to_tensor(input), to_tensor(other)
-    precision = _PRECISIONS.get((input_precision or ("ieee" if allow_tf32 is False else "tf32")).lower())
-    if precision is None:
-        raise CompileError(
-            f"input_precision must be one of {', '.join(_PRECISIONS)}, not {input_precision!r}"
-        )
-    if a.dtype.is_int():
-        dtype = types.i32
-    elif out_dtype is types.bf16:
-        raise CompileError("dot cannot give bf16; take fp32 and cast it")
-    else:
-        dtype = {types.fp64: types.fp64, types.fp32: types.fp32, types.bf16: types.fp32}.get(
-            a.dtype, out_dtype
-        )
-    if acc is None:
-        acc = constant(0, dtype, (*a.shape[:-1], *b.shape[-1:]))
-    elif acc.dtype is not dtype:
-        raise CompileError(f"the accumulator of this dot must be {dtype}, not {acc.dtype}")
-    return emit("dot", a, b, acc, precision=precision)

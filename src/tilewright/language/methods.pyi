@@ -15,6 +15,8 @@ class Methods(int, float):  # type: ignore[misc]
     atomic_and, atomic_or, atomic_xor = memory.atomic_and, memory.atomic_or, memory.atomic_xor
     broadcast_to, expand_dims, reshape = shapes.broadcast_to, shapes.expand_dims, shapes.reshape
     view, ravel, item, permute, trans = shapes.view, shapes.ravel, shapes.item, shapes.permute, shapes.trans
+    squeeze, unsqueeze = shapes.squeeze, shapes.unsqueeze
+    atomic_load, atomic_store = memory.atomic_load, memory.atomic_store
     split, gather, flip = shapes.split, shapes.gather, shapes.flip
     sum, xor_sum, reduce_or = reductions.sum, reductions.xor_sum, reductions.reduce_or
     max, min, argmax, argmin = reductions.max, reductions.min, reductions.argmax, reductions.argmin

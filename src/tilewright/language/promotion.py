@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.ir import ScalarType, types
+from tilewright.language.releases import Change
 
 _RANK = {"bool": 0, "int": 1, "uint": 1, "float": 2}
 _SMALLEST_NORMAL, _LARGEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127
@@ -32,8 +33,8 @@ def with_literal(dtype: ScalarType, number: Any, divides: bool) -> ScalarType:
     if _RANK[literal.kind] > _RANK[dtype.kind]:
         return common_type(dtype, literal, divides)
     if dtype.is_int() and not dtype.lowest <= number <= dtype.highest:
-        raise CompileError(f"the constant {number} does not fit in {dtype}; cast the tile first")
-    return types.fp32 if divides and dtype in (types.fp16, types.bf16) else dtype
+        raise CompileError(f"the constant {number} is out of range for {dtype}; cast the tile first")
+    return common_type(dtype, dtype, divides)
 
 
 def common_type(a: ScalarType, b: ScalarType, divides: bool = False) -> ScalarType:
@@ -41,6 +42,8 @@ def common_type(a: ScalarType, b: ScalarType, divides: bool = False) -> ScalarTy
     if types.fp64 in pair:
         return types.fp64
     if types.fp32 in pair or (divides and (types.fp16 in pair or types.bf16 in pair)):
+        return types.fp32
+    if divides and (a.is_fp8() or b.is_fp8()) and Change.WIDE_FLOAT8_DIVISION.applies:
         return types.fp32
     if types.fp16 in pair:
         return types.fp16

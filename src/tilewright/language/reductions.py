@@ -8,10 +8,12 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.ir import TileType, Value, types
 from tilewright.language.constants import static_axis, static_int
-from tilewright.language.context import builder
-from tilewright.language.math import exp, lift_bfloat16, where
-from tilewright.language.shapes import expand_dims, flip, gather, lane_index, ravel, reshape
+from tilewright.language.context import builder, setting
+from tilewright.language.math import exp, fdiv, lift_bfloat16, where
+from tilewright.language.releases import Change
+from tilewright.language.shapes import expand_dims, flip, lane_index, ravel, reshape
 from tilewright.language.tensor import Tensor, cast, emit, method, to_tensor
+from tilewright.notes import Note
 
 
 def _kept(result: Tensor, x: Tensor, axis: int | None, keep_dims: bool) -> Tensor:
@@ -22,6 +24,7 @@ def _kept(result: Tensor, x: Tensor, axis: int | None, keep_dims: bool) -> Tenso
 
 def _reduce(kind: str, x: Tensor, axis: int | None, keep_dims: bool) -> Tensor:
     axes = range(len(x.shape)) if axis is None else [static_axis(axis, len(x.shape))]
+    kind = "xor" if kind == "add" and x.dtype.is_bool() else kind
     result = x
     if len(axes) > 1 and x.dtype.is_floating() and x.dtype.bits < 32:
         result = cast(x, types.fp32)  # so that it is rounded once
@@ -50,14 +53,18 @@ def xor_sum(input: Tensor, axis: int | None = None, keep_dims: bool = False) -> 
 
 
 @method
-def reduce_or(input: Tensor, axis: int | None, keep_dims: bool = False) -> Tensor:
+def reduce_or(input: Tensor, axis: int | None = None, keep_dims: bool = False) -> Tensor:
     """The bitwise or of the integers along an axis, or in the whole tile."""
     return _reduce("or", input, axis, keep_dims)
 
 
+def _comparable(x: Tensor) -> Tensor:
+    return x if x.dtype.bits >= 32 else cast(x, types.fp32 if x.dtype.is_floating() else types.i32)
+
+
 def _extreme(kind: str, input: Any, axis: int | None, with_index: bool, keep_dims: bool) -> Any:
-    x = lift_bfloat16(input)
-    wide = x if x.dtype.bits >= 32 else cast(x, types.fp32 if x.dtype.is_floating() else types.i32)
+    x = lift_bfloat16(to_tensor(input))
+    wide = _comparable(x)
     if not with_index:
         return _reduce(kind, wide, axis, keep_dims)
     lanes, along = (ravel(wide), 0) if axis is None else (wide, static_axis(axis, len(x.shape)))
@@ -109,11 +116,17 @@ def softmax(
     x: Tensor, dim: int | None = None, keep_dims: bool = False, ieee_rounding: bool = False
 ) -> Tensor:
     """exp(x), scaled so that it sums to 1 along `dim`, which is the first axis by default."""
-    powers = exp(x - max(x, dim or 0, keep_dims=keep_dims))
-    return powers / sum(powers, dim or 0, keep_dims=keep_dims)
+    axis = static_axis(dim or 0, len(x.shape))
+    if axis and not keep_dims and Change.SOFTMAX_AXIS.is_awaited:
+        problem = "before 3.9, Triton's softmax is wrong along any axis but the first; pass keep_dims=True"
+        setting().unlike_triton.append(Note(problem, builder().loc))
+    powers = exp(x - max(x, axis, keep_dims=True))
+    return fdiv(powers, sum(powers, axis, keep_dims=True), ieee_rounding)
 
 
 def _scan(kind: str, x: Tensor, axis: int, reverse: bool) -> Tensor:
+    if x.dtype.is_bool():
+        return cast(_scan(kind, cast(x, types.i32), axis, reverse) & 1, types.i1)
     if reverse:
         return flip(_scan(kind, flip(x, axis), axis, False), axis)
     return emit("scan", x, kind=kind, axis=static_axis(axis, len(x.shape)))
@@ -126,9 +139,10 @@ def cumsum(input: Tensor, axis: int = 0, reverse: bool = False, dtype: Any = Non
 
 
 @method
-def cumprod(input: Tensor, axis: int = 0, reverse: bool = False) -> Tensor:
+def cumprod(input: Tensor, axis: int = 0, reverse: bool = False, dtype: Any = None) -> Tensor:
     """Running products along an axis, each including its own lane. `reverse` starts at the far end."""
-    return _scan("mul", lift_bfloat16(input), axis, reverse)
+    x = lift_bfloat16(input)
+    return _scan("mul", _summable(x, dtype) if dtype or Change.WIDE_CUMPROD.applies else x, axis, reverse)
 
 
 def _combined(name: str, xs: Sequence[Tensor], axis: int, combine_fn: Callable[..., Any]) -> list[Tensor]:
@@ -168,14 +182,16 @@ def sort(x: Tensor, dim: int | None = None, descending: bool = False) -> Tensor:
     """Orders each row along the last axis, smallest first unless `descending`."""
     if dim is not None and static_axis(dim, len(x.shape)) != len(x.shape) - 1:
         raise CompileError("only the last axis can be sorted")
-    return emit("sort", x, descending=bool(descending))
+    lanes = cast(x, types.i32) if x.dtype.is_bool() else x
+    return cast(emit("sort", lanes, descending=bool(descending)), x.dtype)
 
 
-def topk(x: Tensor, k: int, dim: int | None = None) -> Tensor:
-    """The `k` largest lanes of each row along the last axis, largest first."""
+def topk(x: Tensor, k: int, dim: int | None = None, descending: bool = True) -> Tensor:
+    """The `k` largest lanes of each row along the last axis, largest first; or the smallest, smallest first."""
     if not 0 < static_int(k, "k") <= x.shape[-1]:
         raise CompileError(f"cannot take the top {k} of {x.shape[-1]} lanes")
-    return gather(sort(x, dim, descending=True), lane_index((*x.shape[:-1], k), len(x.shape) - 1), -1)
+    top = sort(x, dim, descending)[..., :k]
+    return _comparable(top) if k < x.shape[-1] and Change.TRITONS_OWN_TYPES.applies else top
 
 
 @method

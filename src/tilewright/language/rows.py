@@ -9,7 +9,8 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.ir import types
 from tilewright.language import reductions
-from tilewright.language.math import dot, erf, maximum, sigmoid
+from tilewright.language.math import erf, maximum, sigmoid
+from tilewright.language.products import dot
 from tilewright.language.shapes import full
 from tilewright.language.tensor import Tensor, binary, cast, to_tensor
 

@@ -8,11 +8,12 @@ from tilewright.errors import CompileError
 from tilewright.ir import types
 from tilewright.language.constants import static_axis, static_int, static_ints
 from tilewright.language.context import builder
+from tilewright.language.dtypes import check_dtype
+from tilewright.language.releases import Change
 from tilewright.language.tensor import (
     Tensor,
     broadcast_all,
     cast,
-    check_dtype,
     constant,
     emit,
     method,
@@ -100,10 +101,27 @@ def item(input: Tensor) -> Tensor:
 def expand_dims(input: Any, axis: Any) -> Tensor:
     """Adds an axis of extent 1 at each given position of the result."""
     x, axes = to_tensor(input), static_ints([axis], "the axes")
-    shape = list(x.shape)
-    for position in sorted({static_axis(a, len(x.shape) + len(axes)) for a in axes}):
+    shape, positions = list(x.shape), {static_axis(a, len(x.shape) + len(axes)) for a in axes}
+    if len(positions) < len(axes):
+        raise CompileError(f"the axes {list(axes)} name one position twice")
+    for position in sorted(positions):
         shape.insert(position, 1)
     return reshape(x, shape)
+
+
+@method
+def unsqueeze(x: Any, dim: int) -> Tensor:
+    """Adds an axis of extent 1 at this position of the result."""
+    return expand_dims(x, static_int(dim, "the axis"))
+
+
+@method
+def squeeze(x: Tensor, dim: int) -> Tensor:
+    """Drops an axis of extent 1."""
+    axis = static_axis(dim, len(x.shape))
+    if x.shape[axis] != 1:
+        raise CompileError(f"only an axis of extent 1 can be squeezed, not axis {dim} of {list(x.shape)}")
+    return reshape(x, x.shape[:axis] + x.shape[axis + 1 :])
 
 
 @method
@@ -123,7 +141,14 @@ def trans(input: Tensor, *dims: Any) -> Tensor:
 
 def join(a: Any, b: Any) -> Tensor:
     """Pairs two tiles' lanes along a new last axis of extent 2."""
-    return emit("join", *promote(a, b))
+    pairs = emit("join", *promote(a, b))
+    is_as_wide = (
+        isinstance(a, Tensor)
+        and a.dtype.is_int()
+        and pairs.dtype.is_int()
+        and a.dtype.bits == pairs.dtype.bits
+    )
+    return cast(pairs, a.dtype) if is_as_wide and Change.TRITONS_OWN_TYPES.applies else pairs
 
 
 @method
@@ -138,11 +163,17 @@ def interleave(a: Tensor, b: Tensor) -> Tensor:
     return pairs if len(pairs.shape) == 1 else reshape(pairs, *pairs.shape[:-2], 2 * pairs.shape[-2])
 
 
-def cat(input: Tensor, other: Tensor, can_reorder: bool = False) -> Tensor:
-    """The lanes of `input`, and then those of `other`."""
-    if len(input.shape) != 1:
-        raise CompileError(f"cat needs one-dimensional tiles, not {input!r}")
-    return ravel(trans(join(input, other)))
+def cat(input: Tensor, other: Tensor, can_reorder: bool = False, dim: int = 0) -> Tensor:
+    """The lanes of `input` along `dim`, and then those of `other`."""
+    rank, axis = len(input.shape), static_axis(dim, len(input.shape))
+    before, after = input.shape[:axis], input.shape[axis + 1 :]
+    if len(other.shape) != rank or (other.shape[:axis], other.shape[axis + 1 :]) != (before, after):
+        raise CompileError(f"cannot cat {list(input.shape)} and {list(other.shape)} along axis {dim}")
+    shape = (*before, input.shape[axis] + other.shape[axis], *after)
+    if input.shape == other.shape:
+        return reshape(permute(join(input, other), *range(axis), rank, *range(axis, rank)), shape)
+    at, first = lane_index(shape, axis), input.shape[axis]
+    return emit("select", at < first, *promote(gather(input, at, axis), gather(other, at - first, axis)))
 
 
 @method

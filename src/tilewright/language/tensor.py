@@ -4,13 +4,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tilewright.errors import CompileError
-from tilewright.ir import ElementType, PointerType, ScalarType, Value, types
+from tilewright.ir import ElementType, Value, types
 from tilewright.language.context import builder
+from tilewright.language.dtypes import BlockType, check_dtype
 from tilewright.language.promotion import common_shape, common_type, literal_type, with_literal
+from tilewright.language.releases import Change
 
 if TYPE_CHECKING:
     from tilewright.language.methods import Methods
@@ -18,20 +21,6 @@ else:
     Methods = object
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-class BlockType(NamedTuple):
-    """What `tile.type` gives."""
-
-    element_ty: Any
-    shape: tuple[int, ...]
-
-    @property
-    def scalar(self) -> Any:
-        return self.element_ty
-
-    def is_block(self) -> bool:
-        return True
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -74,13 +63,7 @@ class Tensor(Methods):
             return _METHODS[name].__get__(self)
 
     def __getitem__(self, index: Any) -> Tensor:
-        shape = list(self.shape)
-        for position, entry in enumerate(index if isinstance(index, tuple) else (index,)):
-            if entry is None:
-                shape.insert(position, 1)
-            elif not (isinstance(entry, slice) and entry.start is entry.stop is entry.step is None):
-                raise CompileError(f"a tile can be indexed only by ':' and None, not by {entry!r}")
-        return Tensor(builder().reshape(self.value, shape))
+        return _METHODS["__getitem__"](self, index)
 
     def __bool__(self) -> bool:
         raise CompileError(f"{self!r} is used where a compile-time constant is needed")
@@ -92,6 +75,8 @@ class Tensor(Methods):
         return f"a run-time value of type {self.value.type}"
 
     def __neg__(self) -> Tensor:
+        if self.dtype.is_floating() and Change.NEGATED_ZERO.applies:
+            return negated(self)
         return binary("sub", constant(0, self.dtype), self)
 
     def __pos__(self) -> Tensor:
@@ -123,9 +108,9 @@ class Tensor(Methods):
 _METHODS: dict[str, Any] = {}
 
 
-def method(function: F) -> F:
+def method(function: F, name: str = "") -> F:
     """Makes `x.f(...)` mean `f(x, ...)`."""
-    _METHODS[function.__name__] = function
+    _METHODS[name or function.__name__] = function
     return function
 
 
@@ -138,7 +123,12 @@ def emit(name: str, *operands: Tensor, **attrs: Any) -> Tensor:
 
 
 def constant(number: Any, dtype: ElementType, shape: tuple[int, ...] = ()) -> Tensor:
-    return Tensor(builder().const(number or 0, dtype, shape))  # as in Triton, a literal -0.0 is 0.0
+    return Tensor(builder().const(number if Change.NEGATIVE_ZERO.applies else number or 0, dtype, shape))
+
+
+def negated(x: Tensor) -> Tensor:
+    """Unlike 0 - x, it flips the sign of a zero too."""
+    return emit("mul", x, constant(-1, x.dtype, x.shape))
 
 
 def to_tensor(x: Any) -> Tensor:
@@ -154,13 +144,6 @@ def stretch(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 def broadcast_all(*xs: Tensor) -> list[Tensor]:
     shape = common_shape(*(x.shape for x in xs))
     return [stretch(x, shape) for x in xs]
-
-
-def check_dtype(dtype: Any) -> Any:
-    dtype = dtype.element_ty if isinstance(dtype, BlockType) else dtype
-    if not isinstance(dtype, ScalarType | PointerType):
-        raise CompileError(f"expected a dtype such as tl.float32, not {dtype!r}")
-    return dtype
 
 
 @method
@@ -208,6 +191,20 @@ def promote(a: Any, b: Any, divides: bool = False) -> list[Tensor]:
     return broadcast_all(*(lift(x, dtype) if isinstance(x, Tensor) else constant(x, dtype) for x in (a, b)))
 
 
+def typed(*operands: Any) -> list[Any]:
+    """The operands of a comparison or a function, where a literal has a dtype of its own before Triton 3.9."""
+    return list(operands if Change.WEAK_LITERALS.applies else map(to_tensor, operands))
+
+
+def promote_all(*operands: Any) -> list[Tensor]:
+    """Like `promote`, for more operands. The tiles meet first, so that each literal is rounded once."""
+    tiles = [x for x in operands if isinstance(x, Tensor)] or [to_tensor(x) for x in operands]
+    dtype = functools.reduce(common_type, (x.dtype for x in tiles))
+    for number in (x for x in operands if not isinstance(x, Tensor)):
+        dtype = with_literal(dtype, number, divides=False)
+    return broadcast_all(*(lift(x, dtype) if isinstance(x, Tensor) else constant(x, dtype) for x in operands))
+
+
 def lift(x: Tensor, dtype: ElementType) -> Tensor:
     """A cast that the user did not write, which `widen_offsets` therefore looks through."""
     is_offset = x.dtype is types.i32 and dtype is types.i64
@@ -224,7 +221,7 @@ def binary(name: str, a: Any, b: Any) -> Tensor:
     if any(isinstance(x, Tensor) and x.dtype.is_ptr() for x in (a, b)):
         return _pointer_arithmetic(name, to_tensor(a), to_tensor(b))
     if name in _COMPARISONS:
-        a, b = to_tensor(a), to_tensor(b)
+        a, b = typed(a, b)
     x, y = promote(a, b, divides=name in ("div", "quot", "rem"))
     if name == "div" and x.dtype.is_int():
         return emit(name, cast(x, types.fp32), cast(y, types.fp32))

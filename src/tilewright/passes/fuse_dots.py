@@ -21,7 +21,7 @@ class _Fuser(Rewriter):
         self.uses = uses
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        for k in (0, 1) if op.name == "add" else ():
+        for k in (0, 1) if op.name == "add" and not op.attrs.get("rounded") else ():
             product = operands[k].made_by("dot")
             is_alone = self.uses.count(op.operands[k]) == 1 and product in self.block.ops[-_FURTHEST:]
             if product and is_alone and constant_of(product.operands[2]) == 0:

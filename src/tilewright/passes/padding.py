@@ -23,6 +23,8 @@ _KEEP_PADDING_APART = (
     "scan",
     "scan_with",
     "print",
+    "libdevice",
+    "ptx",
 )  # no real lane reads an added one
 
 

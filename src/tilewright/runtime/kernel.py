@@ -12,12 +12,14 @@ from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from tilewright.analysis.footprint import footprint_of
+from tilewright.backends import get_target
 from tilewright.backends.base import Executable, LaunchRecord, NativeEntry
 from tilewright.buffers import Buffer
-from tilewright.errors import CompileError, Error, LaunchError, recursion_reported
-from tilewright.frontend import Guard, KernelSource, Lowered, adopt, lower
+from tilewright.errors import CompileError, Error, LaunchError, recursion_reported, warn
+from tilewright.frontend import Guard, KernelSource, Lowered, adopt, lower, writes_through_const
 from tilewright.ir import ElementType, Function, PointerType, ScalarType, format_function
 from tilewright.ir.types import parse_type
+from tilewright.language.context import Setting
 from tilewright.passes import dumps, run_passes
 from tilewright.passes.simplify import simplify
 from tilewright.passes.widen import widen_offsets
@@ -76,9 +78,16 @@ class Launchable:
         if hook := context.recorder.get():
             return hook(self, grid, args, kwargs)
         compiled, record = self.prepare(grid, args, kwargs)
+        for note in compiled.warnings:
+            warn(note.message, note.source)
         record.run()
         device = next((a.device for a in record.arguments if isinstance(a, Buffer)), None)
-        if remember and device and (entry := record.executable.native_entry(device)):
+        if (
+            remember
+            and device
+            and not compiled.warnings
+            and (entry := record.executable.native_entry(device))
+        ):
             remember(compiled, entry)
         return compiled
 
@@ -171,14 +180,14 @@ class Kernel(Launchable):
             found = self._variants.get(key)
             if found is None or not all(guard.holds() for guard in found.guards):
                 with dumps.dumping(f"{self.name}-{target}"):
-                    lowered = self._lower(seen)
+                    lowered = self._lower(seen, Setting(get_target(target), options))
                     executable = compile_function(lowered.function, target, options)
                 found = CompiledKernel(self, seen, target, options, declared, lowered, executable)
                 self._variants[key] = found
         return found
 
-    def _lower(self, seen: Specialization) -> Lowered:
-        lowered = lower(self.source, seen.signature, seen.constants, seen.aligned)
+    def _lower(self, seen: Specialization, setting: Setting | None = None) -> Lowered:
+        lowered = lower(self.source, seen.signature, seen.constants, seen.aligned, setting)
         dumps.write_ir("front_end", lowered.function)
         # Widening comes first, since folding would wrap products of constants.
         passes = (widen_offsets, simplify) if seen.wide else (simplify,)
@@ -231,6 +240,8 @@ class CompiledKernel(Launchable):
         self.function = lowered.function  # before the target's passes
         self.guards: tuple[Guard, ...] = lowered.guards
         self.written = footprint_of(lowered.function).written
+        self.warnings = writes_through_const(kernel.source, lowered.function)
+        self.unlike_triton = lowered.unlike_triton
         self._declared = declared
         self.bound = {n: v for n, v in seen.constants.items() if declared or n in kernel.policy.constexprs}
         free = [p for name, p in kernel.parameters.parameters.items() if name not in self.bound]
@@ -257,7 +268,7 @@ class CompiledKernel(Launchable):
     @property
     def notes(self) -> list[str]:
         """What runs slowly and why, and which hints had no effect, each with its source line."""
-        return [str(note) for note in self.executable.notes]
+        return [str(note) for note in (*self.warnings, *self.executable.notes)]
 
     @property
     def runs_on(self) -> str:

@@ -222,7 +222,8 @@ class _Module(dict[str, Any]):
         made = _Locals(self)
         self._execute(bare, made)
         text = self.lines[definition.lineno - 1 : definition.end_lineno], definition.lineno
-        return Kernel(KernelSource(made[definition.name], text))
+        is_tritons = any("triton" in ast.unparse(decorator) for decorator in definition.decorator_list)
+        return Kernel(KernelSource(made[definition.name], text, is_tritons))
 
     def _imported(self, statement: ast.Import | ast.ImportFrom, name: str) -> Any:
         alias = next(a for a in statement.names if (a.asname or a.name.partition(".")[0]) == name)

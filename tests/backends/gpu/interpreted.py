@@ -52,7 +52,12 @@ def register():
     interpreter._patch_lang_tensor = patch_with_index
     backend = f"{__name__}:InterpretedBackend"
     TARGETS["interpreted"] = replace(
-        TARGETS["cuda"], name="interpreted", backend=backend, device="cpu", mispacks_short_integers=False
+        TARGETS["cuda"],
+        name="interpreted",
+        backend=backend,
+        device="cpu",
+        mispacks_short_integers=False,
+        has_ptx=False,
     )
 
 

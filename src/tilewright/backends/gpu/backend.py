@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewright.backends.base import Availability, Backend, Executable, Options
 from tilewright.backends.gpu.devices import find_gpu, is_installed
 from tilewright.backends.gpu.executable import GpuExecutable
+from tilewright.backends.gpu.roundings import has_rounded_ops
 from tilewright.ir import Function
 from tilewright.targets import GpuTarget
 
@@ -13,6 +14,8 @@ class GpuBackend(Backend):
     target: GpuTarget
 
     def compile(self, function: Function, options: Options) -> Executable:
+        if not self.target.has_ptx and has_rounded_ops(function):  # nothing finer keeps them apart there
+            options = {**options, "enable_fp_fusion": False}
         return GpuExecutable(function, self.target, options)
 
     def availability(self) -> Availability:

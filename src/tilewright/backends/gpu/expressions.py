@@ -220,6 +220,19 @@ def _opaque(op: Op, x: Expr) -> Expr:
     )
 
 
+@_spells("libdevice")
+def _libdevice(op: Op, *xs: Expr) -> Expr:
+    return _call(op, f"libdevice.{op.attrs['function']}", *(x.whole.text for x in xs))
+
+
+@_spells("ptx", "ptx_effect")
+def _ptx(op: Op, *xs: Expr) -> Expr:
+    args, dtypes = ", ".join(x.whole.text for x in xs), ", ".join(map(type_name, op.attrs["to"]))
+    texts = ascii(op.attrs["text"]), ascii(op.attrs["constraints"]), f"[{args}]"
+    results = f"({dtypes})" if len(op.results) > 1 else dtypes
+    return _call(op, "tl.inline_asm_elementwise", *texts, results, not op.traits.ordered, op.attrs["pack"])
+
+
 @_spells("const")
 def _const(op: Op) -> Expr:
     number = op.attrs["value"]
@@ -363,4 +376,4 @@ def _assert(op: Op, condition: Expr) -> Expr:
 @_spells("print")
 def _print(op: Op, *xs: Expr) -> Expr:
     prefix = op.attrs.get("prefix", "").encode("ascii", "replace").decode()
-    return _call(op, "tl.device_print", repr(prefix), *(x.whole.text for x in xs))
+    return _call(op, "tl.device_print", repr(prefix), *(x.whole.text for x in xs), *keywords(op, "hex"))

@@ -19,7 +19,7 @@ def _written_values(function: Function) -> set[Value]:
     for op in function.walk():
         if op.traits.writes:
             roots += op.operands[1 : op.traits.mask_at]
-        elif op.name == "print" or (op.regions and not op.traits.control):
+        elif op.name in ("print", "ptx_effect") or (op.regions and not op.traits.control):
             roots += [*op.operands, *(v for region in op.regions for v in region.yields)]
     return feeding(
         function.body, roots, lambda op: filter(None, [op.other]) if op.traits.accesses else op.operands

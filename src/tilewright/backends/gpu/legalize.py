@@ -65,7 +65,14 @@ class _Legalizer(Rewriter):
         return [self.cast(self.binary("shr", self.value("mul", a, b), bits), op.result.dtype)]
 
     def _gather(self, op: Op, x: Value, index: Value) -> list[Value]:
-        index = self.cast(index, types.i32)
+        index, axis = self.cast(index, types.i32), op.attrs["axis"]
+        if len(x.shape) > 1 and index.shape[axis] > x.shape[axis]:  # Triton 3.6 fails an assertion on these
+            flat = self.const(0, types.i32, index.shape)
+            for k, extent in enumerate(x.shape):
+                along = index if k == axis else self.iota(index.shape, k)
+                flat = self.value("add", self.binary("mul", flat, extent), along)
+            lines = [self.reshape(v, [v.type.size]) for v in (x, flat)]
+            return [self.reshape(self._gather(replace(op, attrs={"axis": 0}), *lines)[0], index.shape)]
         if x.dtype.is_ptr():
             (taken,) = self.copy(op, [self.value("bitcast", x, to=types.i64), index])
             return [self.value("bitcast", taken, to=x.dtype)]
@@ -124,22 +131,28 @@ class _Legalizer(Rewriter):
         return self.loop(bounds, operands[3:], body, **op.attrs)
 
     def _while(self, op: Op, *initial: Value) -> list[Value]:
-        """Python's loop tests one expression, so a longer test moves before the loop and to its end."""
+        """Python's loop tests one expression, so a longer test moves before the loop and to its end.
+
+        Triton 3.6 drops a result that only the test uses, and then miscounts the tiles after it. So tiles go first.
+        """
         test, body = op.regions
-        simple = all(len(o.results) == 1 and not o.regions and not o.has_effects for o in test.ops)
-        if simple and len(test.ops) <= 8 and not any(o.traits.reads for o in test.ops):
-            return self.copy(op, initial)
+        plain = [len(o.results) == 1 and not (o.regions or o.has_effects or o.traits.reads) for o in test.ops]
+        is_simple = all(plain) and len(plain) <= 8 and not any(v.shape for o in test.ops for v in o.operands)
+        order = sorted(range(len(initial)), key=lambda k: not initial[k].shape)
 
-        def tested(carried: Sequence[Value]) -> list[Value]:
-            return [*self.inline(test, carried), *carried]
+        def stored(carried: Sequence[Value]) -> list[Value]:
+            return [*(carried[k] for k in order), *([] if is_simple else self.inline(test, carried))]
 
-        operands = tested(initial)
+        def taken(values: Sequence[Value]) -> list[Value]:
+            return [value for _, value in sorted(zip(order, values), key=lambda pair: pair[0])]
+
+        operands = stored(initial)
         carried_types = [v.type for v in operands]
         regions = [
-            self.region(carried_types, lambda going, *_: [going]),
-            self.region(carried_types, lambda _, *carried: tested(self.inline(body, carried))),
+            self.region(carried_types, lambda *vs: self.inline(test, taken(vs)) if is_simple else vs[-1:]),
+            self.region(carried_types, lambda *vs: stored(self.inline(body, taken(vs)))),
         ]
-        return self.append("while", operands, regions, **op.attrs).results[1:]
+        return taken(self.append("while", operands, regions, **op.attrs).results)
 
 
 class _DotFitter(Rewriter):

@@ -7,6 +7,7 @@ from functools import partial
 from tilewright.backends.gpu.block_pointers import block_pointer_ops
 from tilewright.backends.gpu.guards import guard_edge_cases
 from tilewright.backends.gpu.legalize import fit_dots, legalize, without_tf32
+from tilewright.backends.gpu.roundings import spell_roundings_in_ptx
 from tilewright.backends.gpu.short_integers import widen_short_integers
 from tilewright.ir import Function
 from tilewright.passes import run_passes
@@ -28,6 +29,7 @@ def for_gpu(function: Function, target: GpuTarget, warps: int) -> Function:
         partial(insert_barriers, threads=warps * target.warp_size),
         guard_edge_cases,
         *[widen_short_integers] * target.mispacks_short_integers,
+        *[spell_roundings_in_ptx] * target.has_ptx,
         legalize,
     )
 

@@ -126,6 +126,7 @@ class _Printer:
         user, *others = self.uses.users(result)
         if (
             op.traits.reads
+            or op.traits.ordered
             or others
             or (user if isinstance(user, Block) else self.order.block_of[user]) is not block
         ):

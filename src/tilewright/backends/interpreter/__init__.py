@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from tilewright.analysis.footprint import footprint_of
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, Options
+from tilewright.backends.interpreter.debugger import Debugger
 from tilewright.backends.interpreter.memory import Memory
 from tilewright.backends.interpreter.program import Program, scalar_values
 from tilewright.buffers import Buffer
@@ -26,11 +28,11 @@ class InterpreterExecutable(Executable):
     def launch(self, grid: Grid, arguments: Sequence[Argument]) -> None:
         named = {p.name: a for p, a in zip(self.function.params, arguments) if isinstance(a, Buffer)}
         memory = Memory(self._footprint, named, grid)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), contextlib.closing(Debugger(self.function)) as debugger:
             values = scalar_values(self.function, arguments)
             for z, y, x in itertools.product(*map(range, reversed(grid))):
                 memory.begin_program()
-                Program(memory, (x, y, z), grid).run(self.function.body, values)
+                Program(memory, (x, y, z), grid, debugger).run(self.function.body, values)
 
     def files(self) -> dict[str, str]:
         return {f"{self.function.name}.ir": self.source}

@@ -16,6 +16,7 @@ import numpy as np
 from tilewright.analysis.footprint import ProgramFootprint
 from tilewright.backends.base import Grid
 from tilewright.backends.interpreter.races import Race, Shadow
+from tilewright.backends.interpreter.views import holds
 from tilewright.buffers import Buffer
 from tilewright.errors import KernelFault, LaunchError
 from tilewright.ir import Op
@@ -31,6 +32,13 @@ def _turns(offsets: Array) -> list[Array]:
 
 def _element_size(op: Op) -> int:
     return int(op.pointer.dtype.element_ty.itemsize)
+
+
+def _choice(variable: str, *choices: str) -> str:
+    chosen = os.environ.get(variable) or choices[0]
+    if chosen not in choices:
+        raise LaunchError(f"{variable} must be {', '.join(choices[:-1])} or {choices[-1]}, not {chosen!r}")
+    return chosen
 
 
 class Region:
@@ -53,9 +61,9 @@ class Memory:
     def __init__(self, footprint: ProgramFootprint, buffers: Mapping[str, Buffer], grid: Grid) -> None:
         self.buffers, self.grid, self.footprint = buffers, grid, footprint
         self.program = 0  # counted from 1
-        self.on_race = os.environ.get("TILEWRIGHT_RACES") or "error"
-        if self.on_race not in ("error", "warn", "off"):
-            raise LaunchError(f"TILEWRIGHT_RACES must be error, warn or off, not {self.on_race!r}")
+        self.warned: set[Op] = set()  # each op warns once a launch
+        self.on_race = _choice("TILEWRIGHT_RACES", "error", "warn", "off")
+        self.keeps_to_views = _choice("TILEWRIGHT_BOUNDS", "storage", "view") == "view"
         self.bounds = {name: buffer.storage for name, buffer in buffers.items()}
         self.regions = _merge_overlapping(self.bounds)
         if self.on_race != "off" and math.prod(grid) > 1:
@@ -113,6 +121,8 @@ class Memory:
         size, names = _element_size(op), self._names(op)
         if size > 1 and int(np.bitwise_or.reduce(addresses)) % size:
             raise self._fault(op, int(addresses[np.argmax(addresses % size)]), "is misaligned")
+        if self.keeps_to_views and None not in self.footprint.through(op):
+            self._check_views(op, addresses, names)
         spans = [(*self.bounds[name], self.regions[name]) for name in names]
         if spans and spans[0][0] <= addresses.min() and addresses.max() <= spans[0][1] - size:
             yield spans[0][2], slice(None), addresses - spans[0][2].low
@@ -127,6 +137,19 @@ class Memory:
                 yield region, lanes, addresses[lanes] - region.low
         if left.any():
             raise self._fault(op, int(addresses[np.argmax(left)]), "is out of bounds")
+
+    def _check_views(self, op: Op, addresses: Array, names: list[str]) -> None:
+        inside = np.zeros(len(addresses), bool)
+        for name in names:
+            buffer = self.buffers[name]
+            pieces = range(0, _element_size(op), buffer.dtype.itemsize)  # a cast pointer may span elements
+            inside |= np.logical_and.reduce([holds(buffer, addresses + piece) for piece in pieces])
+        if not inside.all():
+            address = int(addresses[np.argmin(inside)])
+            if any(low <= address < high for low, high in map(self.bounds.__getitem__, names)):
+                view = min((self.buffers[name] for name in names), key=lambda b: abs(address - b.address))
+                layout = f"the shape {list(view.shape)} and the strides {list(view.strides)}"
+                raise self._fault(op, address, f"is out of bounds of its view, which has {layout}")
 
     def _report(self, op: Op, addresses: Array, race: Race | None) -> None:
         if race is None:

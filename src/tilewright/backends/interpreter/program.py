@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.backends.base import Argument, Grid
+from tilewright.backends.interpreter.debugger import Debugger
 from tilewright.backends.interpreter.memory import Memory
 from tilewright.buffers import Buffer
-from tilewright.errors import KernelFault
+from tilewright.errors import KernelFault, warn
 from tilewright.ir import OPS, Block, Function, Op, Value
-from tilewright.ir.arithmetic import Array, as_number
+from tilewright.ir.arithmetic import Array, as_number, ordered_by_bits
 
 
 def scalar_values(function: Function, arguments: Sequence[Argument]) -> list[Array]:
@@ -22,9 +23,35 @@ def scalar_values(function: Function, arguments: Sequence[Argument]) -> list[Arr
     ]
 
 
+def _updated(op: Op, now: Array, given: Array) -> Array:
+    kind = op.attrs["kind"]
+    if kind in ("max", "min") and op.result.dtype.is_floating() and op.result.dtype.bits >= 32:
+        return np.where((ordered_by_bits(given) > ordered_by_bits(now)) == (kind == "max"), given, now)
+    meaning = kind != "xchg" and OPS[kind].evaluate
+    return meaning(Op(kind, [op.operands[1]] * 2), now, given) if meaning else given
+
+
+class _Shown:
+    """A format applies to each lane."""
+
+    def __init__(self, lanes: Array) -> None:
+        is_foreign = lanes.dtype.kind == "V" or lanes.dtype.name.startswith(
+            "float8"
+        )  # ml_dtypes has no formats
+        self.lanes = np.asarray(lanes, np.float32 if is_foreign else None)
+
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self.lanes)
+        return np.array2string(self.lanes, formatter={"all": lambda x: format(np.asarray(x).item(), spec)})
+
+
 class Program:
-    def __init__(self, memory: Memory, program_id: tuple[int, int, int], grid: Grid) -> None:
+    def __init__(
+        self, memory: Memory, program_id: tuple[int, int, int], grid: Grid, debugger: Debugger | None = None
+    ) -> None:
         self.memory = memory
+        self.debugger = debugger
         self.program_id = program_id
         self.grid = grid
         self.values: dict[Value, Array] = {}
@@ -77,13 +104,10 @@ class Program:
         self.memory.store(op, np.ravel(pointers)[active], np.ravel(value)[active])
 
     def _atomic(self, op: Op, pointers: Array, value: Array, mask: Array = None) -> list[Array]:
-        active, kind = slice(None) if mask is None else np.ravel(mask), op.attrs["kind"]
-        combine, meaning = Op(kind, [op.operands[1]] * 2), kind != "xchg" and OPS[kind].evaluate
+        active = slice(None) if mask is None else np.ravel(mask)
         given, old = np.ravel(value)[active], np.zeros(op.result.type.size, op.result.dtype.numpy)
         old[active] = self.memory.update(
-            op,
-            np.ravel(pointers)[active],
-            lambda now, lanes: meaning(combine, now, given[lanes]) if meaning else given[lanes],
+            op, np.ravel(pointers)[active], lambda now, lanes: _updated(op, now, given[lanes])
         )
         return [old.reshape(op.result.shape)]
 
@@ -108,12 +132,27 @@ class Program:
     def _assume(self, op: Op, condition: Array) -> None:
         pass
 
-    def _assert(self, op: Op, condition: Array) -> None:
+    def _assert(self, op: Op, condition: Array, *values: Array) -> None:
         if not np.all(condition):
-            raise self._fault(op, f"the assertion '{op.attrs['message']}' failed", int(np.argmin(condition)))
+            message = op.attrs["message"].format(*map(_Shown, values)) if values else op.attrs["message"]
+            raise self._fault(op, f"the assertion '{message}' failed", int(np.argmin(condition)))
 
     def _print(self, op: Op, *values: Array) -> None:
+        if "template" in op.attrs:
+            return print(op.attrs["template"].format(*map(_Shown, values)), end="")
+        if op.attrs.get("hex"):
+            bits = [np.asarray(x).view(f"u{x.itemsize}") for x in values]
+            values = tuple(format(_Shown(x), f"#0{2 + 2 * x.itemsize}x") for x in bits)
         print(f"pid {self.program_id} {op.attrs['prefix']}", *values)
+
+    def _warn(self, op: Op, condition: Array, *values: Array) -> None:
+        if np.any(condition) and op not in self.memory.warned:
+            self.memory.warned.add(op)
+            warn(f"{op.attrs['message'].format(*values)} (in program {self.program_id})", op.loc)
+
+    def _stop(self, op: Op, *values: Array) -> None:
+        if self.debugger:
+            self.debugger.stop(op, values)
 
     def _if(self, op: Op, condition: Array) -> list[Array]:
         return self.run(op.regions[0 if condition else 1])
