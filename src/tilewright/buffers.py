@@ -109,4 +109,11 @@ def _describe_tensor(x: Any) -> Buffer:
     if x.device.type not in ("cpu", "cuda") or str(x.layout) != "torch.strided":
         raise LaunchError(f"a {x.layout} tensor on the device '{x.device}' is not supported")
     dtype = _dtype(str(x.dtype).removeprefix("torch."))
+    try:
+        storage = x.untyped_storage()
+        has_memory = storage.device.type != "meta" and storage.data_ptr() != 0
+    except RuntimeError:  # a subclass or a wrapper of torch.func's, which only stands for other tensors
+        has_memory = False
+    if not has_memory and x.numel():
+        raise LaunchError(f"this {type(x).__name__} has no memory: it is fake, or a wrapper, or was freed")
     return Buffer(x, x.data_ptr(), dtype, tuple(x.shape), x.stride(), str(x.device))

@@ -45,6 +45,25 @@ def _typical(sizes: Array) -> Array:
     return np.broadcast_to(np.take_along_axis(rows, middle, 1), rows.shape).reshape(sizes.shape)
 
 
+def _errors_and_sizes(ours: Array, theirs: Array, dtype: str) -> tuple[Array, Array]:
+    with np.errstate(invalid="ignore"):
+        same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+        errors = np.where(same, 0, np.abs(ours - theirs) - _UNDERFLOW[dtype])
+    return errors, np.where(np.isfinite(theirs), np.abs(theirs), 0)
+
+
+def differing(actual: Array, expected: Array, before: Array, slack: float) -> Array:
+    """Which elements of two flat results differ. Only those that changed from `before` count as typical."""
+    if (dtype := actual.dtype.name) not in TOLERANCES:
+        return np.asarray(actual != expected)
+    with np.errstate(invalid="ignore"):
+        errors, sizes = _errors_and_sizes(_exact(actual), _exact(expected), dtype)
+        written = sizes[(expected != before) & (sizes > 0)]
+    return np.asarray(
+        ~(errors <= TOLERANCES[dtype] * slack * (sizes + (np.median(written) if len(written) else 0)))
+    )
+
+
 def assert_close(actual: Any, expected: Any, slack: float = 1.0) -> None:
     """Compares arrays or tensors within `slack` tolerances of `actual`'s dtype; integers must be equal.
 
@@ -58,10 +77,7 @@ def assert_close(actual: Any, expected: Any, slack: float = 1.0) -> None:
     if dtype not in TOLERANCES or not ours.size:
         return np.testing.assert_array_equal(ours, theirs)
     ours, theirs = np.atleast_1d(ours, theirs.astype(np.float64))
-    tolerance, sizes = TOLERANCES[dtype] * slack, np.where(np.isfinite(theirs), np.abs(theirs), 0)
-    with np.errstate(invalid="ignore"):
-        same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
-        errors = np.where(same, 0, np.abs(ours - theirs) - _UNDERFLOW[dtype])
+    tolerance, (errors, sizes) = TOLERANCES[dtype] * slack, _errors_and_sizes(ours, theirs, dtype)
     wrong = ~(errors <= tolerance * (sizes + _typical(sizes)))
     lost = errors > max(tolerance, 0.5) * sizes
     if not wrong.any() and np.count_nonzero(lost) > 2 + max(tolerance, 0.02) * ours.size:

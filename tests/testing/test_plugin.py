@@ -1,119 +1,83 @@
 """Runs pytest on a project that was written for a GPU."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import entry_points
+from pathlib import Path
 
 import pytest
 
 pytest.importorskip("triton")
 
-PROJECT = """
-import pytest, torch, triton
-import triton.language as tl
-
-DEVICE = triton.runtime.driver.active.get_active_torch_device()
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-
-@triton.autotune([triton.Config({}, num_warps=2), triton.Config({}, num_warps=4)], key=["n"])
-@triton.jit
-def double(x, n, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(x + at, 2 * tl.load(x + at, mask=at < n), mask=at < n)
-
-class Double(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        assert x.is_cuda and x.device == DEVICE
-        with torch.cuda.device(x.device):
-            double[(1,)](out := x.clone(), x.numel(), BLOCK=128)
-        return out
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return torch.full(gradient.shape, 2.0, device="cuda") * gradient
-
-@pytest.mark.parametrize("block", [128, 131072])
-def test_in_place(block):
-    host = torch.randn(100)
-    x = host.cuda()
-    assert x.to("cuda:0") is x
-    double[(1,)](x, 100, BLOCK=block)
-    torch.cuda.synchronize()
-    torch.testing.assert_close(x.cpu(), 2 * host)
-
-def test_autograd():
-    torch.manual_seed(0)
-    layer = torch.nn.Linear(4, 4).to("cuda")
-    x = torch.randn(3, 4, device="cuda", generator=torch.Generator(device="cuda").manual_seed(1))
-    Double.apply(layer(x)).sum().backward()
-    torch.optim.Adam(layer.cuda().parameters()).step()
-    with torch.device("cuda"):
-        torch.testing.assert_close(layer.bias.grad, torch.full((4,), 6.0))
-    assert torch.cuda.get_device_properties(0).multi_processor_count > 0
-    assert triton.runtime.driver.active.get_current_target().backend == "cuda"
-
-def test_copies_are_made_where_a_gpu_would_make_them():
-    def doubled(x):
-        double[(1,)](x, 3, BLOCK=128)
-
-    host = torch.ones(3)
-    for moved in (host.to(DEVICE), torch.as_tensor(host.numpy(), device="cuda"), host.to(host.cuda().device)):
-        doubled(moved)
-    derived = torch.zeros(3, device="cuda") + 1
-    saved = derived.to("cpu")
-    for same in (derived.cuda(), derived.to(derived.device), derived.to(DEVICE)):
-        doubled(same)
-    assert (host.sum(), saved.sum(), derived.sum()) == (3, 3, 24)
-
-    @torch.library.custom_op("project::twos", mutates_args=(), device_types="cuda")
-    def twos(x: torch.Tensor) -> torch.Tensor:
-        doubled(out := torch.ones(3, device="cuda"))
-        return out
-
-    with torch.random.fork_rng(), torch.cuda.nvtx.range("twos"), torch.cuda.stream(torch.cuda.current_stream()):
-        assert twos(derived).sum() == 6 and isinstance(torch.default_generator, torch.Generator)
-    assert torch.compile(lambda x: x + 1, fullgraph=True)(derived).sum() == 27
-    assert torch.overrides.get_testing_overrides()
-    with pytest.raises(triton.CompilationError):
-        double[(1,)](derived, 3, BLOCK=2**21)
-
-def test_out_of_bounds():
-    double[(1,)](torch.zeros(100, device="cuda"), 101, BLOCK=128)
-
-def test_stream():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        raise AssertionError
-
-def test_graph():
-    torch.cuda.CUDAGraph()
-"""
+PROJECT = Path(__file__).with_name("project")
 
 
-def run_pytest(folder, *options):
-    (folder / "test_project.py").write_text(PROJECT)
+def run_pytest(file, *options):
     installed = entry_points(group="pytest11", name="tilewright")
     plugin = [] if installed else ["-p", "tilewright.testing.plugin"]
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
-    command = [sys.executable, "-m", "pytest", "-rs", *plugin, *options]
-    result = subprocess.run(
-        command, cwd=folder, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True
-    )
+    command = [sys.executable, "-m", "pytest", "-c", os.devnull, "-p", "no:cacheprovider", "--noconftest"]
+    command += ["--rootdir=.", "--tb=short", *plugin, *options, f"{file}_cases.py"]
+    environment = os.environ | {"PYTHONPATH": paths, "COLUMNS": "200"}
+    result = subprocess.run(command, cwd=PROJECT, env=environment, capture_output=True, text=True)
     return result.stdout + result.stderr
 
 
-def test_on_the_cpu_with_a_check(tmp_path):
-    output = run_pytest(tmp_path, "--tilewright=cpu", "--tilewright-check=ascend_npu", "-k", "not bounds")
-    assert "4 passed, 2 skipped" in output, output
-    assert "no CUDA streams" in output and "no CUDA graphs" in output
-    assert "double(*fp32, BLOCK=131072)\n    overflows" in output and "1 of 2 kernel variants fit" in output
+def failed(output):
+    return set(re.findall(r"^FAILED \S+::test_(\S+)", output, re.MULTILINE))
 
 
-def test_the_interpreter_finds_a_fault(tmp_path):
-    output = run_pytest(tmp_path, "--tilewright=cpu_sim")
-    assert "1 failed, 4 passed, 2 skipped" in output and "x[100] is out of bounds" in output, output
+def test_the_stand_in_behaves_as_a_gpu():
+    output = run_pytest("device", "--tilewright=cpu")
+    assert " 13 passed" in output and not failed(output), output
+    idle = output.partition("tests that launched no kernel")[2]
+    assert set(re.findall(r"::test_(\w+)", idle)) == {"generators", "short_floats_accumulate_in_float32"}
 
 
-def test_an_unknown_target(tmp_path):
-    assert "has no on-chip memory to plan" in run_pytest(tmp_path, "--tilewright-check=cpu")
+@pytest.mark.gpu
+def test_a_gpu_behaves_so_too():
+    output = run_pytest("device")
+    assert " 13 passed" in output and not failed(output), output
+
+
+def test_an_npu_check_and_the_interpreter():
+    options = ["--tilewright=cpu_sim", "--tilewright-check=ascend_npu", "--tilewright-device=generic"]
+    output = run_pytest("check", *options, "-k", "block or bounds or idle or generic")
+    assert failed(output) == {"out_of_bounds"} and "x[100] is out of bounds" in output, output
+    assert "BLOCK=131072, num_warps=2, num_stages=3)\n    overflows" in output
+    assert "check_cases.py::test_idle\n1 of 5 tests passed with no kernel launched" in output
+
+
+def test_what_tritons_compiler_refuses():
+    options = [
+        "--tilewright=cpu",
+        "--tilewright-check=cuda",
+        "--tilewright-strict",
+        "--tilewright-device=hopper",
+    ]
+    output = run_pytest("check", *options, "-k", "not (bounds or generic or 131072)")
+    assert failed(output) == {"block[96_0]", "block[96_1]", "global", "dot[8-8]", "dot[64-1024]"}, output
+    summary = output.partition("tilewright check: cuda")[2]
+    for words in ("must be a power of 2", "at `at = tl.program_id", "global variable SCALE", "K >= 16"):
+        assert words in summary
+    assert "needs 262,144 bytes of shared memory, of 232,448" in summary
+
+
+def test_every_configuration_and_another_vendor():
+    options = ["--tilewright-autotune=all", "--tilewright=cpu", "--tilewright-check=rocm"]
+    output = run_pytest("check", *options, "-k", "fill or global")
+    assert failed(output) == {"fill[50]"}, output
+    assert "out[32] is 0.0 with (BLOCK: 64" in output and "global variable SCALE" in output
+
+
+def test_an_unknown_target():
+    assert "has no on-chip memory to plan" in run_pytest("check", "--tilewright-check=cpu")
+
+
+def test_the_entry_point_is_light_and_suits_an_old_pluggy():
+    code = "import sys, tilewright.testing.plugin; assert not {'torch', 'triton'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    folder = Path(__file__).parents[2] / "src/tilewright/testing"
+    assert not [path for path in folder.glob("*.py") if re.search(r"\bwrapper=", path.read_text())]

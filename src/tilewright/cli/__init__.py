@@ -13,6 +13,7 @@ from tilewright.errors import Error
 
 _COMMANDS = (
     "demo",
+    "run",
     "targets",
     "emit",
     "check",

@@ -7,12 +7,11 @@ import numbers
 import operator
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from tilewright.backends import get_target
 from tilewright.backends.base import Argument, Grid
 from tilewright.buffers import Buffer, describe, is_array
 from tilewright.callsite import calling_line
@@ -22,12 +21,20 @@ from tilewright.frontend.structures import mapped
 from tilewright.ir import ElementType, PointerType, ScalarType, types
 from tilewright.language import constexpr
 from tilewright.language.blocks import BlockPointer, TensorDescriptor
-from tilewright.runtime.context import choose_target
+from tilewright.runtime.context import usual_device
+from tilewright.runtime.pointers import describe_pointer, is_pointer
 
 # Each reaches its own target and is ignored by the others.
 OPTIONS = frozenset(
     {"num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug", "sanitize_overflow"}
-    | {"launch_pdl", "launch_cooperative_grid", "ptx_options", "enable_reflect_ftz", "grf_mode"}
+    | {
+        "launch_pdl",
+        "launch_cooperative_grid",
+        "ptx_options",
+        "enable_reflect_ftz",
+        "grf_mode",
+        "extern_libs",
+    }
     | {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint", "fit", "multibuffer"}
 )
 
@@ -100,7 +107,7 @@ def check_writable(kernel: str, name: str, buffer: Buffer) -> None:
 
 def describe_argument(name: str, array: Any) -> Buffer:
     try:
-        return describe(array)
+        return describe_pointer(array) if is_pointer(array) else describe(array)
     except LaunchError as error:
         raise BindingError(f"argument '{name}': {error.message}") from None
 
@@ -135,8 +142,8 @@ def specialize(values: Mapping[str, Any], policy: Policy) -> Specialization:
             return adopt(value)
         if type(value).__name__ == "TensorDescriptor" and hasattr(value, "base"):
             value = _descriptor_fields(value)
-        elif type(value).__name__ == "TensorWrapper":  # from triton.reinterpret
-            value = replace(describe(value.base), dtype=adopt(value.dtype))
+        elif is_pointer(value):
+            value = describe_argument(name, value)
         if isinstance(value, tuple):
             names = (f"{name}_{position}" for position in range(len(value)))
             return mapped(lambda item: classify(_unused(next(names), values), item, owner), value)
@@ -163,12 +170,12 @@ def specialize(values: Mapping[str, Any], policy: Policy) -> Specialization:
 
 
 def placeholders(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments of a warm-up, with an empty tensor for each torch dtype."""
-    torch, given = sys.modules.get("torch"), (*args, *kwargs.values())
+    """The arguments of a warm-up, with an empty tensor for each torch dtype, and for Triton's mock of one."""
+    torch = sys.modules.get("torch")
+    given = [x.dtype if type(x).__name__ == "MockTensor" else x for x in (*args, *kwargs.values())]
     if torch is None or not any(isinstance(x, torch.dtype) for x in given):
         return args, kwargs
-    usual = get_target(choose_target("cuda" if torch.cuda.is_available() else "cpu")).device
-    device = next((describe(x).device for x in given if is_array(x)), usual)
+    device = next((describe(x).device for x in given if is_array(x)), None) or usual_device()
     made = [torch.empty(0, dtype=x, device=device) if isinstance(x, torch.dtype) else x for x in given]
     return tuple(made[: len(args)]), dict(zip(kwargs, made[len(args) :]))
 

@@ -47,6 +47,14 @@ def choose_target(device: str) -> str:
     return "rocm" if torch is not None and torch.version.hip else "cuda"
 
 
+def usual_device() -> str:
+    """Where an argument is taken to be if nothing else tells."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_available() or get_target(choose_target("cuda")).device == "cpu":
+        return "cpu"
+    return f"cuda:{torch.cuda.current_device()}"
+
+
 def target_for(requested: str | None, device: str | None) -> str:
     """The requested target, or else the one that follows from the arrays' device; it must take those arrays."""
     name = requested or choose_target(device or "cpu")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import tempfile
@@ -11,17 +12,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tilewright.errors import LaunchError
-from tilewright.frontend import KernelSource
-from tilewright.runtime.adoption import kernel_of
+from tilewright.errors import BindingError, CompileError, Error, LaunchError
+from tilewright.frontend import KernelSource, device_function_of
+from tilewright.runtime import context
+from tilewright.runtime.adoption import bare_kernel
 from tilewright.runtime.arguments import placeholders
-from tilewright.runtime.kernel import CompiledKernel
+from tilewright.runtime.kernel import CompiledKernel, Kernel, Launchable
+from tilewright.runtime.triton_compiler import TritonLaunch, triton_target
+from tilewright.runtime.triton_errors import as_tritons
+from tilewright.runtime.triton_wrappers import own_options, trial, tuner_overrides
 
 Observer = Callable[[CompiledKernel, tuple[int, int, int]], None]
 
 _lock = threading.Lock()
 _patches = contextlib.ExitStack()
-_depth = 0
+_depth = _edits = 0
 _observers: list[Observer] = []
 
 
@@ -72,12 +77,13 @@ def describe_launch(compiled: CompiledKernel) -> dict[str, Any]:
             return value.name
         return value if value is None or isinstance(value, int | float | str) else str(value)
 
+    options = {name: plain(value) for name, value in compiled.options.items()}
     return {
         "kernel": compiled.name,
         "file": compiled.kernel.source.file,
         "signature": {name: str(dtype) for name, dtype in compiled.signature.items()},
         "constexprs": {name: plain(value) for name, value in compiled.constants.items()},
-    }
+    } | ({"options": options} if options else {})
 
 
 def _write_whole(path: Path, text: str) -> None:
@@ -87,53 +93,134 @@ def _write_whole(path: Path, text: str) -> None:
 
 
 def _install() -> None:
+    """Triton's wrappers stay as they are. Only the step that compiles and launches is replaced."""
     try:
-        from triton.runtime import Autotuner, Heuristics, JITFunction
+        import triton
     except ImportError:
         raise LaunchError("intercept_triton needs Triton: pip install 'tilewright[torch]'") from None
     from triton.runtime.interpreter import InterpretedFunction
 
-    for kind in (JITFunction, InterpretedFunction, Autotuner, Heuristics):
-        _patch(kind, "run", _run)
-        _patch(kind, "warmup", _warm_up)
-        _patch(kind, "__getitem__", _with_grid)
+    for kind in (triton.JITFunction, InterpretedFunction):
+        _patch(kind, "run", _unless_generated(_run, kind.run, lambda jitted: jitted))
+    _patch(triton.JITFunction, "_unsafe_update_src", _noting_edits(triton.JITFunction._unsafe_update_src))
+    ahead = triton.compiler.CompiledKernel
+    _patch(ahead, "__getitem__", _unless_generated(_compiled_ahead, ahead.__getitem__, _function_of))
+    for name, value in tuner_overrides(
+        triton.runtime.Autotuner, lambda tuner: _is_users(tuner.base_fn)
+    ).items():
+        _patch(triton.runtime.Autotuner, name, value)
+    _patch(CompiledKernel, "__getitem__", _as_a_handle)
 
 
-def _patch(kind: type, name: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(kind, name)
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = self.__dict__.get("_tilewright")
-        if ours is None:
-            ours = self.__dict__.setdefault("_tilewright", kernel_of(self))
-        if ours.source.fn.__module__ == "tilewright_generated":  # what our GPU back end hands to Triton
-            return original(self, *args, **kwargs)
-        return replacement(ours, *args, **kwargs)
-
+def _patch(kind: type, name: str, replacement: Any) -> None:
     if name in vars(kind):
-        _patches.callback(setattr, kind, name, original)
+        _patches.callback(setattr, kind, name, vars(kind)[name])
     else:
         _patches.callback(delattr, kind, name)
-    setattr(kind, name, method)
+    setattr(kind, name, replacement)
 
 
-def _with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
-    if not _observers:
-        return kernel[grid]
-    return lambda *args, **kwargs: _run(kernel, *args, grid=grid, **kwargs)
+def _is_users(function: Any) -> bool:
+    """Our GPU back end hands its own kernels to Triton."""
+    return function is not None and function.__module__ != "tilewright_generated"
 
 
-def _warm_up(kernel: Any, /, *args: Any, grid: Any, **kwargs: Any) -> Any:
-    return _run(kernel, *args, grid=grid, warmup=True, **kwargs)
+def _function_of(binary: Any) -> Any:
+    return getattr(binary.src, "fn", None)
 
 
-def _run(kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-    if warmup:
-        args, kwargs = placeholders(args, kwargs)
-    if warmup or _observers:
-        compiled, record = kernel.prepare(grid, args, kwargs)
+def _unless_generated(
+    ours: Callable[..., Any], theirs: Callable[..., Any], jitted_of: Callable[[Any], Any]
+) -> Any:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (ours if _is_users(getattr(jitted_of(self), "fn", None)) else theirs)(self, *args, **kwargs)
+
+    return method
+
+
+def _kernel_of(jitted: Any) -> Kernel:
+    """Kept until the function's text is edited, or that of another, which may be its helper."""
+    version, (made_for, kernel) = (
+        (getattr(jitted, "src", None), _edits),
+        vars(jitted).get("_tilewright", (None, None)),
+    )
+    if made_for != version:
+        source = device_function_of(jitted)
+        assert source is not None
+        jitted._tilewright = version, (kernel := bare_kernel(jitted, source))
+    return kernel
+
+
+def _noting_edits(update: Callable[[Any, str], None]) -> Callable[[Any, str], None]:
+    def noted(jitted: Any, text: str) -> None:
+        global _edits
+        update(jitted, text)
+        _edits += _is_users(jitted.fn)
+
+    return noted
+
+
+def _run(jitted: Any, /, *args: Any, grid: Any, warmup: bool = False, **given: Any) -> Any:
+    for hook in jitted.pre_run_hooks:
+        hook(*args, **given)
+    kernel, run = _kernel_of(jitted), trial.get()
+    try:
+        kwargs = own_options(jitted, kernel, given)
+        if warmup:
+            (args, kwargs), grid = placeholders(args, kwargs), (1,) if grid is None else grid
+        if not (run or warmup or _observers) or context.recorder.get():
+            return _with_origin(None if run else kernel[grid](*args, **kwargs), jitted, args, given)
+        compiled, record = kernel.prepare(grid, args, {"fit": False} | kwargs if run else kwargs)
+        _with_origin(compiled, jitted, args, given)
+        if run:
+            return run(compiled, record)
         for observe in list(_observers):
             observe(compiled, record.grid)
-        if warmup:
-            return compiled
-    return kernel[grid](*args, **kwargs)
+        return compiled if warmup else kernel[record.grid](*args, **kwargs)
+    except (CompileError, LaunchError) as error:
+        blended = as_tritons(error, functools.partial(_refusal, jitted, args, given, error))
+    raise blended
+
+
+def _with_origin(compiled: Any, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(compiled, CompiledKernel) and compiled.origin is None:
+        compiled.origin = TritonLaunch(jitted, args, kwargs)
+    return compiled
+
+
+def _refusal(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ours: Error) -> Exception | None:
+    if not hasattr(jitted, "params") or isinstance(ours, BindingError):
+        return None
+    return TritonLaunch(jitted, args, kwargs).refusal(triton_target("cuda"), isinstance(ours, CompileError))
+
+
+def _as_a_handle(compiled: CompiledKernel, grid: Any) -> Callable[..., Any]:
+    """Triton's handles take a stream, and run one binary whatever their arguments are."""
+    launcher = Launchable.__getitem__(compiled, grid)
+
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        if "stream" not in compiled.kernel.arg_names:
+            kwargs.pop("stream", None)
+        launched = launcher(*args, **kwargs)
+        if isinstance(launched, CompiledKernel):
+            launched.origin = launched.origin or compiled.origin
+        return launched
+
+    return launch if compiled.origin else launcher
+
+
+def _compiled_ahead(binary: Any, grid: Any) -> Callable[..., Any]:
+    """What `triton.compile` made is launched with the constants and the options that it was made for."""
+    jitted, metadata = binary.src.fn, binary.metadata._asdict()
+    constants = {
+        jitted.arg_names[path[0]]: value for path, value in binary.src.constants.items() if len(path) == 1
+    }
+    options = {name: metadata[name] for name in ("num_warps", "num_stages", "num_ctas", "enable_fp_fusion")}
+
+    def launch(*args: Any, stream: Any = None) -> Any:
+        names = [
+            name for name in jitted.arg_names if len(args) == len(jitted.arg_names) or name not in constants
+        ]
+        return _run(jitted, grid=grid, **options | dict(zip(names, args)) | constants)
+
+    return launch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import threading
@@ -37,6 +38,7 @@ from tilewright.runtime.arguments import (
 )
 from tilewright.runtime.compiler import compile_function
 from tilewright.runtime.forking import pause_openmp
+from tilewright.runtime.triton_compiler import TritonLaunch, triton_target
 
 if TYPE_CHECKING:
     from tilewright.onchip.report import MemoryReport
@@ -242,7 +244,8 @@ class CompiledKernel(Launchable):
         self.written = footprint_of(lowered.function).written
         self.warnings = writes_through_const(kernel.source, lowered.function)
         self.unlike_triton = lowered.unlike_triton
-        self._declared = declared
+        self.origin: TritonLaunch | None = None  # the call of Triton's that it stands in for
+        self._seen, self._declared = replace(seen, arguments=[]), declared
         self.bound = {n: v for n, v in seen.constants.items() if declared or n in kernel.policy.constexprs}
         free = [p for name, p in kernel.parameters.parameters.items() if name not in self.bound]
         self.parameters = inspect.Signature(free)
@@ -274,6 +277,22 @@ class CompiledKernel(Launchable):
     def runs_on(self) -> str:
         """What a launch runs on here: "hardware", "simulator", "interpreter" or "source only"."""
         return self.executable.runs_on
+
+    @functools.cached_property
+    def asm(self) -> Mapping[str, Any]:
+        """The stages of Triton's own compiler, such as "ttir" and "ptx", made when first asked for, with no GPU."""
+        on_gpu = get_target(self.target).device != "cpu"
+        binary = self._triton_binary(self.target if on_gpu else "cuda", as_written=not on_gpu)
+        if binary is None:
+            raise LaunchError(f"the assembly of {self.name} needs Triton, with a back end for its GPU")
+        return binary.asm
+
+    def _triton_binary(self, target: str, as_written: bool = True) -> Any:
+        if as_written and self.origin:
+            return self.origin.binary(triton_target(target))
+        return getattr(
+            self.kernel.variant(self._seen, target, self.options, self._declared).executable, "binary", None
+        )
 
     def __getattr__(self, name: str) -> Any:
         """Host code sizes persistent grids by these of Triton's attributes. They are nominal, and never 0."""

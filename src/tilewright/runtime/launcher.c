@@ -89,6 +89,7 @@ static Class class_of_argument(Object *x, int is_declared, int64_t *slot) {
             is_empty |= !tensor.shape[axis];
         }
         *slot = (int64_t)tensor.data + tensor.byte_offset;
+        if (!is_empty && (uint64_t)*slot < 1 << 22) return UNKNOWN; /* only an offset: its storage was freed */
         uint64_t traits = (*slot % 16 == 0) << 8 | (!is_empty && span >> 31) << 9 | tensor.code << 16 | (uint64_t)tensor.bits << 24;
         return (Class){'t' | traits, (uint64_t)tensor.device_type << 32 | (uint32_t)tensor.device_id};
     }

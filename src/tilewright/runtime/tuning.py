@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import statistics
-import time
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilewright.backends import get_target
 from tilewright.backends.base import LaunchRecord
-from tilewright.buffers import Buffer, describe, is_array, is_torch_tensor
+from tilewright.buffers import describe, is_array, is_torch_tensor
 from tilewright.errors import CompileError, LaunchError
-from tilewright.runtime import context
+from tilewright.runtime import context, trials
 from tilewright.runtime.arguments import constant_key, placeholders
 from tilewright.runtime.kernel import CompiledKernel, Kernel
-
-_TIMING_SECONDS = 0.02  # for each configuration
 
 
 class Config:
@@ -75,6 +70,10 @@ class Wrapper:
     def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> CompiledKernel:
         return self.prepare(grid, *placeholders(args, kwargs))[0]
 
+    def target_for(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+        array = next(filter(is_array, (*args, *kwargs.values())), None)
+        return context.choose_target("cpu" if array is None else describe(array).device)
+
     def _given(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**dict(zip(self.arg_names, args)), **kwargs}
 
@@ -98,35 +97,45 @@ class Autotuner(Wrapper):
         key: Sequence[str],
         prune: Callable[..., Sequence[Any]] | None,
         reset_to_zero: Sequence[str],
-        original: Any = None,
     ) -> None:
         super().__init__(fn)
         self.configs, self.keys = list(configs) or [Config({})], key
         self.prune, self.reset_to_zero = prune, reset_to_zero
         self.best_config: Any = None
-        self.original = original  # Triton's autotuner, whose users read `best_config` there
         self.cache: dict[Any, Any] = {}
 
     def completed(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         given = self._given(args, kwargs)
-        arrays = [value for value in given.values() if is_array(value)]
-        target = context.choose_target(describe(arrays[0]).device if arrays else "cpu")
-        dtypes = [getattr(array, "dtype", None) for array in arrays]
-        key = (target, *dtypes, *(constant_key(given[name]) for name in self.keys if name in given))
+        dtypes = [getattr(value, "dtype", None) for value in given.values() if is_array(value)]
+        key = (
+            self.target_for(args, kwargs),
+            *dtypes,
+            *(constant_key(given[k]) for k in self.keys if k in given),
+        )
+
+        def attempt(config: Any, run: trials.Run) -> None:
+            if config.pre_hook:  # it may shape an argument, so it comes before the compile
+                config.pre_hook(given | config.all_kwargs())
+            # A configuration that overflows on-chip memory is refused before any code is made for it.
+            run(*self.fn.prepare(grid, args, {"fit": False} | kwargs | config.all_kwargs()))
+
+        is_recorded = context.recorder.get() is not None  # then nothing may run yet
+        if trials.policy.choice == "all" and len(self.configs) > 1 and not is_recorded:
+            trials.compare_all(self._candidates(args, kwargs), attempt, given)
         if (config := self.cache.get(key)) is None:
-            candidates = self._candidates(target, args, kwargs)
-            if context.recorder.get():  # nothing may run yet, so there is nothing to time
-                config = candidates[0]
-            else:
-                config = self.cache[key] = self._fastest(candidates, grid, args, kwargs)
+            config, *others = candidates = self._candidates(args, kwargs)
+            if others and not is_recorded:
+                config = _best(candidates, attempt)
+            if not is_recorded:
+                self.cache[key] = config
+                for name in self.reset_to_zero if len(self.configs) > 1 else ():
+                    zero(given.get(name))
         self.best_config = config
-        if self.original is not None:
-            self.original.best_config = config
         if config.pre_hook:
             config.pre_hook(given | config.all_kwargs())
         return kwargs | config.all_kwargs()
 
-    def _candidates(self, target: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def _candidates(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         configs = self.prune(self.configs, self._given(args, {}), **kwargs) if self.prune else self.configs
         if not configs:
             raise LaunchError(f"early_config_prune left {self.name} no configuration")
@@ -134,81 +143,23 @@ class Autotuner(Wrapper):
             raise LaunchError(
                 f"'{clash[0]}' is chosen by autotune, so the launch of {self.name} cannot give it"
             )
-        if get_target(target).device == "cpu":  # warps and stages mean nothing here
-            configs = list({repr(config.kwargs): config for config in configs}.values())
-        return list(configs)
-
-    def _fastest(self, configs: list[Any], grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given, timings, failure = self._given(args, kwargs), {}, None
-        for position, config in enumerate(configs):
-            # A configuration that overflows on-chip memory is refused before any code is made for it.
-            options = {"fit": False} if len(configs) > 1 else {}
-            try:
-                compiled, record = self.fn.prepare(grid, args, options | kwargs | config.all_kwargs())
-                # What a trial writes through a table of pointers could not be restored.
-                if len(configs) == 1 or compiled.runs_on != "hardware" or None in compiled.written:
-                    return config
-                hook = config.pre_hook and functools.partial(config.pre_hook, given | config.all_kwargs())
-                timings[position] = _time_and_restore(compiled, record, hook)
-            except CompileError as error:
-                failure = failure or error
-        if not timings:
-            raise failure or AssertionError
-        for name in self.reset_to_zero:
-            given[name][...] = 0
-        return configs[min(timings, key=timings.__getitem__)]
+        return configs
 
 
-def _time_and_restore(
-    compiled: CompiledKernel, record: LaunchRecord, before: Callable[[], None] | None
-) -> float:
-    """The median time of a launch. Tuning must not change a result, so what it writes is put back."""
-    params = (p.name for p in record.executable.function.params)
-    buffers = {name: a for name, a in zip(params, record.arguments) if isinstance(a, Buffer)}
-    undo = [_snapshot(buffer) for name, buffer in buffers.items() if name in compiled.written]
-    clock = _gpu_seconds if get_target(compiled.target).device == "cuda" else _host_seconds
-    times: list[float] = []
-    deadline = time.perf_counter() + _TIMING_SECONDS
-    while len(times) < 3 or (len(times) < 50 and time.perf_counter() < deadline):
-        try:
-            if before:
-                before()
-            times.append(clock(record))
-        finally:
-            for restore in undo:
-                restore()
-    return statistics.median(times)
+def _best(configs: Sequence[Any], attempt: trials.Attempt) -> Any:
+    contest = trials.Contest()
+    scores = [contest.score(config, attempt) for config in configs]
+    if contest.failure and min(scores) == math.inf:
+        raise contest.failure
+    return configs[scores.index(min(scores))]
 
 
-def _snapshot(buffer: Buffer) -> Callable[[], Any]:
-    """Saves an argument's whole storage, as a kernel may reach beyond the view that it is given."""
-    if is_torch_tensor(buffer.owner):
-        storage = buffer.owner.untyped_storage()
-        return functools.partial(storage.copy_, storage.clone())
-    if buffer.device != "cpu":
-        raise LaunchError("tuning on a GPU needs torch tensors, to restore what its trial runs write")
-    import ctypes
-
-    low, high = buffer.storage
-    return functools.partial(ctypes.memmove, low, ctypes.string_at(low, high - low), high - low)
-
-
-def _host_seconds(record: LaunchRecord) -> float:
-    start = time.perf_counter()
-    record.run()
-    return time.perf_counter() - start
-
-
-def _gpu_seconds(record: LaunchRecord) -> float:
-    import torch
-
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(200_000)  # keeps the queue busy, so the host's launch time is not measured
-    start.record()
-    record.run()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1000
+def zero(array: Any) -> None:
+    """An optional argument may be None."""
+    if is_torch_tensor(array):
+        array.detach().zero_()
+    elif array is not None:
+        array[...] = 0
 
 
 def autotune(

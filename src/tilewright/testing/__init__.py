@@ -1,1 +1,1 @@
-"""The pytest plug-in that runs a project's Triton tests without a GPU."""
+"""Runs a project's Triton tests and scripts without a GPU."""

@@ -1,154 +1,204 @@
-"""Lets test code that was written for a GPU run on the CPU. docs/testing.md lists what is answered."""
+"""Lets code that was written for a GPU run on the CPU. docs/testing.md lists what is answered."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import inspect
+import os
+import threading
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
-import pytest
 import torch
 import torch.utils._device
 import triton
-import triton.compiler.errors
 import triton.testing
 from triton.backends.compiler import GPUTarget
 
-from tilewright.errors import CompileError
-from tilewright.testing.devices import GPU, OnTheCpu, names_a_gpu
+from tilewright.testing import devices, generators, graphs, streams
+from tilewright.testing.accumulation import accumulate_in_float32
+from tilewright.testing.cards import Card
+from tilewright.testing.devices import CUDA, GPU, OnTheCpu, names_a_gpu
+from tilewright.testing.dispatch import registering
 
-# An Ampere card: new enough for bf16, and old enough that libraries take their portable paths.
-_PROPERTIES = SimpleNamespace(
-    name="tilewright CPU",
-    major=8,
-    minor=0,
-    multi_processor_count=8,
-    total_memory=16 << 30,
-    warp_size=32,
-    max_threads_per_multi_processor=2048,
-    regs_per_multiprocessor=65536,
-    shared_memory_per_block=48 << 10,
-    shared_memory_per_block_optin=163 << 10,
-    shared_memory_per_multiprocessor=164 << 10,
-    L2_cache_size=40 << 20,
-)
-_STREAM = SimpleNamespace(cuda_stream=0, device=GPU, synchronize=lambda: None, query=lambda: True)
+_MEMORY_BYTES, _MULTIPROCESSORS, _REGISTERS, _WARP = 16 << 30, 8, 65536, 32
 
-_ANSWERS: dict[str, Any] = {
-    **dict.fromkeys(["is_available", "is_bf16_supported"], True),
-    **dict.fromkeys(["synchronize", "set_device", "empty_cache", "reset_peak_memory_stats", "init"], None),
-    **dict.fromkeys(["manual_seed", "manual_seed_all"], None),
-    **dict.fromkeys(["current_device", "memory_allocated", "max_memory_allocated"], 0),
-    **dict.fromkeys(["current_stream", "default_stream"], _STREAM),
-    "is_current_stream_capturing": False,
-    "device_count": 1,
-    "get_device_name": _PROPERTIES.name,
-    "get_device_capability": (_PROPERTIES.major, _PROPERTIES.minor),
-    "get_device_properties": _PROPERTIES,
-    "mem_get_info": (_PROPERTIES.total_memory,) * 2,
-}
-_NEEDS_A_GPU = {"Stream": "streams", "Event": "events", "CUDAGraph": "graphs", "graph": "graphs"}
-
-_DRIVER = SimpleNamespace(
-    get_current_target=lambda: GPUTarget("cuda", 10 * _PROPERTIES.major, _PROPERTIES.warp_size),
-    get_current_device=lambda: 0,
-    set_current_device=lambda device: None,
-    get_current_stream=lambda device=None: 0,
-    get_active_torch_device=lambda: GPU,
-    get_device_interface=lambda: torch.cuda,
-    utils=SimpleNamespace(
-        get_device_properties=lambda device: {
-            "multiprocessor_count": _PROPERTIES.multi_processor_count,
-            "max_shared_mem": _PROPERTIES.shared_memory_per_block_optin,
-            "max_num_regs": _PROPERTIES.regs_per_multiprocessor,
-            "warpSize": _PROPERTIES.warp_size,
-        }
-    ),
-)
-
-
-def _skipping(what: str) -> type:
-    """A class, since such names also stand in annotations and in `isinstance`."""
-
-    def skip(*args: Any, **kwargs: Any) -> None:
-        pytest.skip(f"tilewright runs this on the CPU, which has no {what}", allow_module_level=True)
-
-    return type("NeedsGpu", (), {"__new__": skip})
-
-
-def _answering(answer: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: answer
-
-
-class _AnyDevice(contextlib.nullcontext[None]):
-    def __init__(self, device: Any) -> None:
-        super().__init__()
+Patch = Callable[..., None]  # (holder, **attributes)
 
 
 @contextlib.contextmanager
-def pretend_to_have_a_gpu(patch: pytest.MonkeyPatch) -> Iterator[None]:
-    mode, generator = OnTheCpu(), torch.Generator
-    backward, default_device = (
-        torch.autograd.function.BackwardCFunction.apply,
-        torch.utils._device.DeviceContext.__init__,
+def pretend_to_have(card: Card, target: str, fills_empty: bool = False) -> Iterator[None]:
+    """For the whole process, whose kernels run on `target`."""
+    mode = OnTheCpu(fills_empty)
+    with contextlib.ExitStack() as stack:
+
+        def patch(holder: Any, **attributes: Any) -> None:
+            for name, value in attributes.items():
+                # torch.compile takes stock of torch's functions, and objects to one that has two names.
+                value = _twin(value) if inspect.isroutine(value) and inspect.ismodule(holder) else value
+                stack.enter_context(mock.patch.object(holder, name, value, create=True))
+
+        # Or torch.compile would generate code for the GPU.
+        stack.enter_context(mock.patch.dict(os.environ, TILEWRIGHT_TARGET=target, TORCHDYNAMO_DISABLE="1"))
+        library = torch.library.Library("aten", "IMPL")
+        stack.callback(library._destroy)
+        accumulate_in_float32(library)
+        seeding = generators.draw_from(generators.GpuGenerator(), library)
+        patch(torch.cuda, **seeding)
+        patch(torch.cuda.random, **seeding)
+        patch(torch, Generator=generators.Generator)
+        patch(torch.library.Library, impl=registering(mode))
+        _answer_for_torch(patch, card)
+        _answer_for_triton(patch, card)
+        _map_devices(patch, mode)
+        with mode:
+            yield
+
+
+def _twin(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+def _answering(**answers: Any) -> dict[str, Callable[..., Any]]:
+    def function(answer: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: answer
+
+    return {name: function(answer) for name, answer in answers.items()}
+
+
+class _AnyDevice(contextlib.nullcontext[None]):
+    """A class, since such names also stand in annotations and in `isinstance`."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+        self.idx = 0
+
+
+def _answer_for_torch(patch: Patch, card: Card) -> None:
+    properties = SimpleNamespace(
+        name=card.name,
+        major=card.capability[0],
+        minor=card.capability[1],
+        multi_processor_count=_MULTIPROCESSORS,
+        total_memory=_MEMORY_BYTES,
+        warp_size=_WARP,
+        max_threads_per_block=1024,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=_REGISTERS,
+        shared_memory_per_block=48 << 10,
+        shared_memory_per_block_optin=card.shared_bytes,
+        shared_memory_per_multiprocessor=card.shared_bytes + 1024,
+        L2_cache_size=40 << 20,
+        gcnArchName=card.name,
+        is_integrated=0,
     )
-
-    register_kernel = torch.library.CustomOpDef.register_kernel
-
-    def backward_in_mode(self: Any, *args: Any) -> Any:
-        with mode:  # torch leaves the mode for the length of a call, and `backward()` is one call
-            return backward(self, *args)
-
-    def register_in_mode(self: Any, device_types: Any, fn: Any = None, /) -> Any:
-        """A custom op's body runs inside one call too. One that is only for the GPU becomes the CPU's."""
-        if fn is None:
-            return functools.partial(register_in_mode, self, device_types)
-
-        @functools.wraps(fn)
-        def in_mode(*args: Any, **kwargs: Any) -> Any:
-            with mode:
-                return fn(*args, **kwargs)
-
-        is_gpus = device_types in ("cuda", ["cuda"], ("cuda",))
-        register_kernel(self, "cpu" if is_gpus else device_types, in_mode)
-        return fn
-
-    class AnyGenerator(type(generator)):  # type: ignore[misc]
-        def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, generator)
-
-    class Generator(generator, metaclass=AnyGenerator):  # type: ignore[misc, valid-type]
-        def __new__(cls, device: Any = None) -> Any:
-            return generator.__new__(cls)
-
-    for name, answer in _ANSWERS.items():
-        patch.setattr(torch.cuda, name, _answering(answer))
-    for name, what in _NEEDS_A_GPU.items():
-        patch.setattr(torch.cuda, name, _skipping(f"CUDA {what}"))
-    for name in ("do_bench", "do_bench_cudagraph"):
-        patch.setattr(triton.testing, name, _skipping("GPU timers"))
-    for name in ("device", "device_of", "_DeviceGuard", "stream"):
-        patch.setattr(torch.cuda, name, _AnyDevice)
-    for name in ("range_push", "range_pop", "mark"):
-        patch.setattr(torch.cuda.nvtx, name, _answering(0))
-    for module in (triton, triton.compiler, triton.compiler.errors):
-        patch.setattr(module, "CompilationError", CompileError)
-    patch.setattr(triton.compiler.errors, "CompileTimeAssertionFailure", CompileError)
-    patch.setattr(torch.cuda, "get_rng_state", lambda device=None: torch.get_rng_state())
-    patch.setattr(torch.cuda, "set_rng_state", lambda state, device=None: torch.set_rng_state(state))
-    patch.setattr(torch.accelerator, "synchronize", _answering(None))
-    patch.setattr(torch.library.CustomOpDef, "register_kernel", register_in_mode)
-    patch.setattr(torch, "Generator", Generator)
-    patch.setattr(torch.Tensor, "is_cuda", property(lambda self: True), raising=False)
-    patch.setenv("TORCHDYNAMO_DISABLE", "1")  # or torch.compile would generate code for the GPU
-    patch.setattr(torch.autograd.function.BackwardCFunction, "apply", backward_in_mode)
-    patch.setattr(
-        torch.utils._device.DeviceContext,
-        "__init__",
-        lambda self, device: default_device(self, GPU if names_a_gpu(device) else device),
+    usage = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+    common = _answering(
+        **dict.fromkeys(["synchronize", "empty_cache", "reset_peak_memory_stats"]),
+        **dict.fromkeys(usage, 0),
+        is_available=True,
+        device_count=1,
+        memory_stats=collections.defaultdict(int),
     )
-    patch.setattr(triton.runtime.driver, "_active", _DRIVER)
-    with mode:
-        yield
+    common |= {"current_stream": streams.current_stream, "set_stream": streams.set_stream}
+    only_cuda = _answering(
+        **dict.fromkeys(["set_device", "init", "ipc_collect", "reset_max_memory_allocated", "_sleep"]),
+        **dict.fromkeys(["is_bf16_supported", "is_tf32_supported", "is_initialized"], True),
+        current_device=0,
+        default_stream=streams.DEFAULT_STREAM,
+        graph_pool_handle=(0, 1),
+        get_device_name=card.name,
+        get_device_capability=card.capability,
+        get_device_properties=properties,
+        mem_get_info=(_MEMORY_BYTES, _MEMORY_BYTES),
+    )
+    patch(
+        torch.cuda,
+        **common,
+        **only_cuda,
+        **dict.fromkeys(("device", "device_of", "_DeviceGuard"), _AnyDevice),
+    )
+    patch(torch.cuda, Stream=streams.Stream, Event=streams.Event, stream=streams.using)
+    patch(
+        torch.cuda,
+        CUDAGraph=graphs.Graph,
+        graph=graphs.capturing,
+        is_current_stream_capturing=graphs.is_capturing,
+    )
+    patch(torch.Tensor, **_answering(record_stream=None))
+    patch(torch.cuda.nvtx, **_answering(range_push=0, range_pop=0, mark=0))
+    only_accelerator = _answering(
+        current_accelerator=torch.device("cuda"), current_device_index=0, set_device_index=None
+    )
+    patch(torch.accelerator, **common, **only_accelerator, device_index=_AnyDevice)
+    patch(torch.version, cuda=(torch.version.cuda or "12.8") if card.backend == "cuda" else None)
+
+
+def _answer_for_triton(patch: Patch, card: Card) -> None:
+    properties = {
+        "multiprocessor_count": _MULTIPROCESSORS,
+        "max_shared_mem": card.shared_bytes,
+        "max_num_regs": _REGISTERS,
+        "warpSize": _WARP,
+    }
+    driver = SimpleNamespace(
+        **_answering(
+            get_current_target=GPUTarget(card.backend, card.arch, _WARP),
+            get_device_capability=card.capability,
+            get_current_device=0,
+            set_current_device=None,
+            get_current_stream=0,
+            get_active_torch_device=CUDA,
+            get_device_interface=torch.cuda,
+            get_benchmarker=streams.do_bench,
+            get_empty_cache_for_benchmark=None,
+            clear_cache=None,
+            is_active=True,
+        ),
+        utils=SimpleNamespace(**_answering(get_device_properties=properties)),
+    )
+    patch(triton.runtime.driver, _active=driver, _default=driver)
+    patch(triton.testing, do_bench=streams.do_bench, do_bench_cudagraph=streams.do_bench_cudagraph)
+
+
+def _map_devices(patch: Patch, mode: OnTheCpu) -> None:
+    """The ways around the mode: backward passes, other threads, the default device, autocast and saved files."""
+    start, default_device = threading.Thread.start, torch.utils._device.DeviceContext.__init__
+
+    def start_in_mode(thread: Any) -> None:
+        thread.run = mode.around(thread.run)
+        start(thread)
+
+    def set_default_device(context: Any, device: Any) -> None:
+        default_device(context, device)
+        context.device = GPU if names_a_gpu(device) else context.device
+
+    def for_the_cpu_too(setter: Callable[..., None]) -> Callable[..., None]:
+        def set_both(*args: Any) -> None:
+            setter(*args)
+            if args[0] == "cuda":
+                setter("cpu", *args[1:])
+
+        return set_both
+
+    push = torch._C._autograd._push_saved_tensors_default_hooks
+    patch(torch._C._autograd, _push_saved_tensors_default_hooks=lambda *hooks: push(*map(mode.around, hooks)))
+    patch(threading.Thread, start=start_in_mode)
+    patch(torch.autograd, _engine_run_backward=mode.around(torch.autograd._engine_run_backward))
+    patch(torch.utils._device.DeviceContext, __init__=set_default_device)
+    patch(
+        torch,
+        **{
+            name: for_the_cpu_too(getattr(torch, name))
+            for name in ("set_autocast_enabled", "set_autocast_dtype")
+        },
+    )
+    locations = [
+        (0, devices.storage_location, devices.restored_storage),
+        *torch.serialization._package_registry,
+    ]
+    patch(torch.serialization, _package_registry=locations)
