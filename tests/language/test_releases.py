@@ -111,3 +111,41 @@ def test_a_function_of_a_later_triton_names_its_release():
 
     with pytest.raises(tw.CompileError, match=r"tl\.unsqueeze needs Triton 3\.7, but 3\.6"):
         tw.jit(kernel).lower({})
+
+
+@tl.core._aggregate
+class Tally:
+    count: tl.tensor
+    index: tl.tensor
+    STEP: tl.constexpr
+
+    @triton.constexpr_function
+    def __init__(self, count, index, STEP):
+        self.count, self.index, self.STEP = count, index, tl.constexpr(STEP)
+
+    @triton.jit
+    def added(self, x):
+        return Tally(self.count + x * self.STEP, self.index + 1, self.STEP)
+
+    @triton.jit
+    def __getitem__(self, k):
+        return self.count + k
+
+
+@tl.core.builtin
+def doubled(n, _semantic=None):
+    return tl.constexpr(n.value * 2)
+
+
+def test_aggregates_and_python_that_extends_the_front_end():
+    @triton.jit
+    def kernel(out, n):
+        tally = Tally(tl.arange(0, doubled(1)).to(tl.core.get_int_dtype(64, True)), n, 10)
+        for i in range(n):
+            if i != 2:
+                tally = tally.added(i)
+        tl.static_assert(tally.count.dtype == tl.dtype("int64"))
+        tl.store(out + tl.arange(0, 2), tally[tally.index * 100])
+
+    tw.jit(kernel)[(1,)](out := np.zeros(2, np.int32), 4)
+    assert out.tolist() == [740, 741]

@@ -282,3 +282,34 @@ def test_float_atomics_order_nan_and_zero_as_a_gpu_does(device, dtype):
             b=ladder[j],
         )
         assert [x.tobytes() for x in found.values()] == [ladder[i].tobytes(), ladder[pick(i, j)].tobytes()]
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs"), [("float8e4b8", "float8_e4m3fnuz"), ("float8e5b16", "float8_e5m2fnuz")]
+)
+def test_amds_eight_bit_floats(device, name, theirs):
+    dtype, codes = getattr(ml_dtypes, theirs), np.arange(256, dtype=np.uint8).reshape(16, 16)
+    numbers, limit = codes.view(dtype).astype(np.float32), float(ml_dtypes.finfo(dtype).max)
+    x = np.stack([(numbers + np.roll(numbers, 1)) / 2, numbers * 1.3, numbers / 3, numbers]).astype(
+        np.float32
+    )
+    coded, small = f"codes.to(tl.{name}, bitcast=True)", f"(codes % 5).to(tl.{name})"
+    expected = {
+        f"tl.abs({coded}).T": abs(numbers).T,
+        f"x.to(tl.{name}).to(tl.uint8, bitcast=True)": np.clip(x, -limit, limit).astype(dtype).view(np.uint8),
+        f"tl.load(codes_ptr.to(tl.pointer_type(tl.{name})) + 70, codes[0, 0] > 0, 1.5)": np.float32(1.5),
+        f"tl.dot({small}, {small})": np.float32(codes % 5) @ np.float32(codes % 5),
+    }
+    assert_equal(device, expected, codes=codes, x=x)
+
+
+def test_an_array_of_them_is_an_argument(device):
+    @tw.jit
+    def halved(x):
+        tl.store(x + tl.arange(0, 2), tl.load(x + tl.arange(0, 2)).to(tl.float32) / 2)
+
+    for dtype in (torch.float8_e4m3fnuz, torch.float8_e4m3fn, torch.float8_e5m2fnuz):
+        x = torch.tensor([6.0, -1], device=device).to(dtype)
+        for _ in range(2):
+            halved[(1,)](x)
+        assert x.float().tolist() == [1.5, -0.25]

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tilewright.errors import CompileError, SourceLine
+from tilewright.frontend.aggregates import Aggregate, Method, call_builtin, construct, is_aggregate
 from tilewright.frontend.foreign import adopt, as_tritons
 from tilewright.frontend.scope import BUILTINS, Outside
 from tilewright.frontend.source import KernelSource
 from tilewright.frontend.structures import at_run_time, flatten
-from tilewright.ir import OpBuilder
+from tilewright.ir import OpBuilder, ScalarType
+from tilewright.ir.types import parse_type
 from tilewright.language.context import setting
 from tilewright.language.debugging import formatted, joined
 from tilewright.language.tensor import Tensor, to_tensor, truth
@@ -195,6 +197,10 @@ class Expressions(ABC):
         self.locate(node)
         if type(op) not in _OPERATORS:
             raise unsupported(op)
+        for k, operand in enumerate(operands):
+            if isinstance(operand, Aggregate) and not isinstance(op, ast.Is | ast.IsNot):
+                name = f"__{'r' * k}{_OPERATORS[type(op)].__name__.rstrip('_')}__"
+                return self.inline(operand._method(name).source, operands[::-1] if k else operands, {})
         return _OPERATORS[type(op)](*operands)
 
     def _comparisons(self, node: ast.Compare) -> Iterator[Any]:
@@ -212,6 +218,8 @@ class Expressions(ABC):
     def _subscript(self, holder: Any, index: Any) -> Any:
         if isinstance(holder, int | float):
             holder = to_tensor(holder)
+        if isinstance(holder, Aggregate):
+            return self.inline(holder._method("__getitem__").source, [holder, index], {})
         if isinstance(index, Tensor) and not isinstance(holder, Tensor):
             raise CompileError(f"a tuple's index must be a compile-time constant, not {index!r}")
         return self.outside.item(holder, index)
@@ -242,6 +250,12 @@ class Expressions(ABC):
         self.locate(node)
         if isinstance(function, KernelSource):
             return self.inline(function, args, kwargs)
+        if isinstance(function, Method):
+            return self.inline(function.source, [function.instance, *args], kwargs)
+        if is_aggregate(function):
+            return construct(function, args, kwargs)
+        if function is ScalarType:
+            return parse_type(*args, **kwargs)
         if function is getattr or function is hasattr:
             function = self.outside.lookup if function is getattr else self.outside.has
         elif (getattr(function, "__module__", None) or "").startswith("tilewright."):
@@ -252,6 +266,8 @@ class Expressions(ABC):
         ):
             advice = "use .to(dtype)" if function in (int, float, bool) else "is @tw.jit missing?"
             raise CompileError(f"{ast.unparse(node.func)} is plain Python and cannot take a tile; {advice}")
+        elif hasattr(function, "__triton_builtin__"):
+            return adopt(call_builtin(function, args, kwargs))
         elif setting().triton and not self.source.is_lazy and not hasattr(function, "_make"):
             args, kwargs = [*map(as_tritons, args)], {name: as_tritons(x) for name, x in kwargs.items()}
         return adopt(function(*args, **kwargs))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 import sys
 import weakref
@@ -192,7 +193,14 @@ def _adopt_tritons(value: Any) -> Any:
     if not callable(function) or not _is_language(module := getattr(function, "__module__", None)):
         return NotImplemented
     ours = _counterpart(str(module), function.__name__)
-    return device_function_of(value) or ours if isinstance(ours, Unsupported) else ours
+    if not isinstance(ours, Unsupported):
+        return ours
+    is_plain = (
+        inspect.isfunction(value)
+        and module == "triton.language.core"
+        and not hasattr(value, "__triton_builtin__")
+    )
+    return value if is_plain else device_function_of(value) or ours
 
 
 def as_tritons(value: Any) -> Any:

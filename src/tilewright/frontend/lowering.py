@@ -21,6 +21,7 @@ from tilewright.frontend.source import KernelSource
 from tilewright.frontend.stepping import emit_stop, is_breakpoint
 from tilewright.frontend.structures import at_run_time, flatten, like, mapped
 from tilewright.ir import Block, ElementType, Function, OpBuilder, TileType, Value
+from tilewright.language.coded_floats import lower_coded_floats
 from tilewright.language.constants import static_int
 from tilewright.language.context import Setting, building, following, setting
 from tilewright.language.releases import Change
@@ -69,7 +70,7 @@ def lower(
         if flatten(run_function(source, arguments, builder, outside)):
             raise CompileError(f"{source.name} returns a value, so it cannot be launched", source.loc)
     function = Function(source.name, body, frozenset(aligned), loc=source.loc)
-    return Lowered(function, tuple(outside.guards.values()), setting.unlike_triton)
+    return Lowered(lower_coded_floats(function), tuple(outside.guards.values()), setting.unlike_triton)
 
 
 def writes_through_const(source: KernelSource, function: Function) -> list[Note]:

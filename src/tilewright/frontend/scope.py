@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from tilewright import language as tl
 from tilewright.errors import CompileError
+from tilewright.frontend.aggregates import Aggregate
 from tilewright.frontend.foreign import (
     TritonModule,
     Unsupported,
@@ -193,6 +194,8 @@ class Outside:
             holder = to_tensor(holder)
         if name == "value" and (isinstance(holder, Tensor) or not hasattr(holder, name)):
             return holder  # of a constexpr
+        if isinstance(holder, Aggregate):
+            return getattr(holder, name)
         value = getattr(holder, name)
         # A property or a method is made anew each time, so its identity says nothing.
         is_stored = hasattr(holder, "__dict__") and getattr(holder, name) is value

@@ -49,6 +49,8 @@ def as_number(value: Any, dtype: ElementType) -> Any:
     """A Python number as the Python number that `dtype` holds for it: rounded, or wrapped."""
     if dtype.kind == "bool":
         return bool(value)
+    if dtype in types.CODED_FLOATS:
+        return float(value)  # it is rounded when it becomes a byte
     if dtype.kind == "float":
         with np.errstate(all="ignore"):
             if dtype is types.bf16:

@@ -55,8 +55,8 @@ class _DTypeQueries:
 
     def __getattr__(self, attribute: str) -> Any:
         # Triton has one predicate per type: is_fp16, is_bf16, is_int64 and so on.
-        if attribute.startswith("is_") and attribute[3:] in (*_BY_NAME, "fp8e4b15", "fp8e4b8", "fp8e5b16"):
-            return lambda: self is _BY_NAME.get(attribute[3:])
+        if attribute.startswith("is_") and attribute[3:] in _BY_NAME:
+            return lambda: self is _BY_NAME[attribute[3:]]
         raise AttributeError(f"a dtype has no attribute '{attribute}'")
 
     @property
@@ -91,6 +91,8 @@ class ScalarType(_DTypeQueries):
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
+        if self is fp8e4b15:
+            return np.dtype(np.uint8)  # NumPy has nothing like it
         if not self.needs_ml_dtypes:
             return np.dtype(self.array_name)
         import ml_dtypes  # takes most of a second, so a kernel on torch's bf16 does without it
@@ -125,11 +127,11 @@ class ScalarType(_DTypeQueries):
 
     @property
     def fp_mantissa_width(self) -> int:
-        return {fp8e4nv: 3, fp8e5: 2, fp16: 10, bf16: 7, fp32: 23, fp64: 52}[self]
+        return 7 - int(self.name[4]) if self.is_fp8() else {fp16: 10, bf16: 7, fp32: 23, fp64: 52}[self]
 
     @property
     def exponent_bias(self) -> int:
-        return (1 << (self.bits - self.fp_mantissa_width - 2)) - 1
+        return CODED_FLOATS.get(self) or (1 << (self.bits - self.fp_mantissa_width - 2)) - 1
 
 
 class PointerType(_DTypeQueries):
@@ -169,7 +171,12 @@ fp32 = ScalarType("fp32", "float32", "float", 32)
 fp64 = ScalarType("fp64", "float64", "float", 64)
 
 SCALAR_TYPES = (i1, i8, i16, i32, i64, u8, u16, u32, u64, fp8e4nv, fp8e5, fp16, bf16, fp32, fp64)
-_BY_NAME = {name: t for t in SCALAR_TYPES for name in (t.name, t.long_name, t.array_name)}
+# The front end turns these into bytes, so no pass meets them.
+fp8e4b15 = ScalarType("fp8e4b15", "float8e4b15", "float", 8)
+fp8e4b8 = ScalarType("fp8e4b8", "float8e4b8", "float", 8, "float8_e4m3fnuz")
+fp8e5b16 = ScalarType("fp8e5b16", "float8e5b16", "float", 8, "float8_e5m2fnuz")
+CODED_FLOATS = {fp8e4b15: 15, fp8e4b8: 8, fp8e5b16: 16}  # with the bias of each one's exponent
+_BY_NAME = {name: t for t in (*SCALAR_TYPES, *CODED_FLOATS) for name in (t.name, t.long_name, t.array_name)}
 _BY_NAME |= {"u1": i1, "f16": fp16, "f32": fp32, "f64": fp64}
 
 

@@ -155,6 +155,7 @@ else:
 int1, int8, int16, int32, int64 = _types.i1, _types.i8, _types.i16, _types.i32, _types.i64
 uint8, uint16, uint32, uint64 = _types.u8, _types.u16, _types.u32, _types.u64
 float8e4nv, float8e5, float16, bfloat16 = _types.fp8e4nv, _types.fp8e5, _types.fp16, _types.bf16
+float8e4b15, float8e4b8, float8e5b16 = _types.CODED_FLOATS
 float32, float64 = _types.fp32, _types.fp64
 dtype = _types.ScalarType
 
@@ -166,7 +167,8 @@ __all__ = [  # noqa: RUF022
     "cat", "cdiv", "ceil", "clamp", "coladd", "colmax", "colmul", "colsum", "condition", "const", "constant",
     "constexpr", "cos", "cumprod", "cumsum", "debug_barrier", "device_assert", "device_print", "div",
     "div_rn", "dot", "dot_scaled", "dtype", "erf", "exp", "exp2", "expand_dims", "expect_zero", "extra",
-    "fdiv", "flip", "float16", "float32", "float64", "float8e4nv", "float8e5", "floor", "fma", "full",
+    "fdiv", "flip", "float16", "float32", "float64", "float8e4b15",
+    "float8e4b8", "float8e4nv", "float8e5", "float8e5b16", "floor", "fma", "full",
     "gather", "gelu", "histogram", "inline_asm_elementwise", "int1", "int16", "int32", "int64", "int8",
     "interleave", "join", "load", "load_tensor_descriptor", "log", "log2", "make_block_ptr",
     "make_tensor_descriptor", "map_elementwise", "math", "matmul", "max", "max_constancy", "max_contiguous",

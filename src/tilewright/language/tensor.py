@@ -165,6 +165,8 @@ def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcas
     nearest = emit("cast", x, to=dtype)
     if fp_downcast_rounding != "rtz" or not (x.dtype.is_floating() and dtype.is_floating()):
         return nearest
+    if dtype in types.CODED_FLOATS:
+        raise CompileError(f"{dtype} can only be rounded to nearest")
     # A float's bits count its magnitude, so one step towards zero undoes rounding away from it.
     overshot = emit("abs", cast(nearest, x.dtype)) > emit("abs", x)
     bits = cast(nearest, types.integer_type(dtype.bits, signed=False), bitcast=True)
