@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tilewright.backends import get_target
 from tilewright.cli.built import Built
 from tilewright.cli.requests import Request, add_kernel_arguments, requests_from
 from tilewright.errors import CompileError, LaunchError
@@ -58,11 +59,16 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "check",
-        help="explain a kernel's on-chip memory",
-        description="Explains a kernel's on-chip memory. Exits with 0 if it fits, 1 if not, and 2 for bad input.",
+        help="explain a kernel's on-chip memory, or ask Triton's compiler about it",
+        description="Explains a kernel's on-chip memory. With --target cuda or rocm, puts it through Triton's own "
+        "compiler. Exits with 0 if the target takes it, 1 if not, and 2 for bad input.",
     )
     add_kernel_arguments(parser)
     add_target_arguments(parser)
+    for option in ("--num-warps", "--num-stages"):
+        parser.add_argument(
+            option, type=int, metavar="N", help="for a GPU; default: as recorded, or Triton's"
+        )
     parser.add_argument("--json", action="store_true", help="print one object, or a list for several kernels")
     parser.add_argument("--plot", metavar="F.svg", help="draw the plan: address against time")
     parser.add_argument(
@@ -74,6 +80,12 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.memory import chip_target
     from tilewright.onchip.chart import chart
 
+    if getattr(get_target(args.target), "triton_backend", None):
+        from tilewright.cli import check_gpu
+
+        return check_gpu.run(args)
+    if args.num_warps is not None or args.num_stages is not None:
+        raise LaunchError("--num-warps and --num-stages are for --target cuda or rocm")
     target = chip_target(args.target)
     findings = [_examine(request, target, args) for request in requests_from(args)]
     if args.plot:

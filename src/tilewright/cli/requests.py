@@ -7,7 +7,7 @@ import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Request:
     name: str
     signature: Mapping[str, str]
     constants: Mapping[str, Any]  # for parameters, for constexprs in the kernel's body, and for globals
+    options: Mapping[str, Any] = field(default_factory=dict)  # of a recorded launch
 
     @property
     def parameters(self) -> list[str]:
@@ -39,11 +40,13 @@ class Request:
     def constexprs(self) -> dict[str, Any]:
         return {name: value for name, value in self.constants.items() if name in self.parameters}
 
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return {name: value for name, value in self.constants.items() if name not in self.parameters}
+
     def kernel(self) -> Kernel:
         """Compile it with `signature` and `constexprs`. Raises if these leave a parameter open."""
-        kernel = self.file.kernel(
-            self.name, {k: v for k, v in self.constants.items() if k not in self.parameters}
-        )
+        kernel = self.file.kernel(self.name, self.overrides)
         given = {
             *self.signature.keys() - kernel.source.constexpr_names,
             *self.constants,
@@ -64,6 +67,17 @@ class Request:
 
     def lower(self) -> Function:
         return self.kernel().lower(self.signature, self.constexprs)
+
+    def unlike_triton(self) -> list[str]:
+        """The lines whose values here are not the installed Triton's."""
+        kernel = self.kernel()
+        try:
+            return [
+                str(note)
+                for note in kernel._lower(kernel._declared(self.signature, self.constexprs)).unlike_triton
+            ]
+        except CompileError:  # then there are no values to differ
+            return []
 
     def source(self, target: str) -> str:
         return self.kernel().compile(target, self.signature, self.constexprs).source
@@ -98,7 +112,8 @@ def one_request(args: argparse.Namespace) -> Request | Built:
     return first
 
 
-def requests_from(args: argparse.Namespace) -> Sequence[Request | Built]:
+def requests_from(args: argparse.Namespace, by_options: bool = False) -> Sequence[Request | Built]:
+    """With `by_options`, recorded launches that differ only in their options are kept apart."""
     path, _, name = args.kernel.rpartition(":")
     if not path or not name.isidentifier() or Path(args.kernel).exists():
         path, name = args.kernel.removesuffix(":"), ""
@@ -119,7 +134,7 @@ def requests_from(args: argparse.Namespace) -> Sequence[Request | Built]:
         key: parse_constant(text) for key, text in _pairs(args.const, "--const", "BLOCK=1024").items()
     }
     if args.launches:
-        found = [r for r in _recorded(args.launches, file) if name in ("", r.name)]
+        found = [r for r in _recorded(args.launches, file, by_options) if name in ("", r.name)]
         if not found:
             raise CompileError(
                 f"{args.launches} has no launch of {name or f'a kernel in {path}'}; pass --sig and --const"
@@ -182,7 +197,7 @@ def _dtype_or_text(value: Any) -> Any:
     return tuple(map(_dtype_or_text, value)) if isinstance(value, list) else value
 
 
-def _recorded(path: str, file: KernelFile) -> list[Request]:
+def _recorded(path: str, file: KernelFile, by_options: bool) -> list[Request]:
     try:
         launches = json.loads(Path(path).read_text(encoding="utf-8-sig"))
         found = [
@@ -191,6 +206,7 @@ def _recorded(path: str, file: KernelFile) -> list[Request]:
                 launch["kernel"],
                 dict(launch["signature"]),
                 {k: _dtype_or_text(v) for k, v in launch["constexprs"].items()},
+                dict(launch.get("options", {})),
             )
             for launch in launches
             if launch["kernel"] in file.definitions
@@ -199,4 +215,8 @@ def _recorded(path: str, file: KernelFile) -> list[Request]:
         raise CompileError(
             f"cannot read launches from {path} ({error}); pass the file that tw.intercept_triton(record=...) wrote"
         ) from None
-    return list({repr((r.name, r.signature, r.constants)): r for r in found}.values())
+    return list(
+        {
+            repr((r.name, r.signature, r.constants, r.options if by_options else None)): r for r in found
+        }.values()
+    )

@@ -4,19 +4,21 @@ from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
+import copy
 import importlib
 import os
 import sys
 import tokenize
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from tilewright import language
 from tilewright.errors import CompileError, SourceLine
 from tilewright.frontend import KernelSource
-from tilewright.frontend.foreign import Unsupported, counterpart_module, member
+from tilewright.frontend.foreign import Unsupported, as_tritons, counterpart_module, member
 from tilewright.runtime import sizes
 from tilewright.runtime.kernel import Kernel
 
@@ -80,6 +82,24 @@ class KernelFile:
             if key not in local:
                 module[key] = value
         return kernel
+
+    def triton_function(self, name: str, overrides: Mapping[str, Any]) -> Any:
+        """The same kernel as one of Triton's own, for its compiler."""
+        from triton.language import constexpr
+
+        module, definition = _TritonModule(self.path, {}, self._module), copy.deepcopy(self.definitions[name])
+        local = local_constexprs(definition)
+        module.update(
+            {key: constexpr(as_tritons(value)) for key, value in overrides.items() if key not in local}
+        )
+        function = module.define(definition)
+        for key in local.keys() & overrides.keys():
+            module[f"_{key}"] = constexpr(as_tritons(overrides[key]))
+            for statement in local[key]:
+                statement.value = ast.Name(f"_{key}")
+            definition.decorator_list = []
+            function._unsafe_update_src(ast.unparse(definition))
+        return function
 
 
 def local_constexprs(definition: ast.FunctionDef) -> dict[str, list[ast.AnnAssign]]:
@@ -217,13 +237,19 @@ class _Module(dict[str, Any]):
         )
         exec(code, self, into)
 
-    def define(self, definition: ast.FunctionDef) -> Kernel:
+    def as_imported(self) -> Any:
+        return _SourceModule(self)
+
+    def _function(self, definition: ast.FunctionDef) -> Any:
         bare = ast.FunctionDef(**{**vars(definition), "decorator_list": []})
         made = _Locals(self)
         self._execute(bare, made)
+        return made[definition.name]
+
+    def define(self, definition: ast.FunctionDef) -> Any:
         text = self.lines[definition.lineno - 1 : definition.end_lineno], definition.lineno
         is_tritons = any("triton" in ast.unparse(decorator) for decorator in definition.decorator_list)
-        return Kernel(KernelSource(made[definition.name], text, is_tritons))
+        return Kernel(KernelSource(self._function(definition), text, is_tritons))
 
     def _imported(self, statement: ast.Import | ast.ImportFrom, name: str) -> Any:
         alias = next(a for a in statement.names if (a.asname or a.name.partition(".")[0]) == name)
@@ -251,9 +277,44 @@ class _Module(dict[str, Any]):
             return importlib.import_module(name)
         roots = self.path.parents[level - 1 : level] if level else [*self.path.parents, *map(Path, sys.path)]
         for root in roots:
-            if module := _source_module(root.joinpath(*name.split(".")), self.loaded):
+            if module := _source_module(root.joinpath(*name.split(".")), self):
                 return module
         raise ImportError(f"no module named '{name}'")
+
+
+class _TritonModule(_Module):
+    """Imports Triton itself, and makes its jit functions."""
+
+    def as_imported(self) -> Any:
+        """Triton takes nothing but a plain module for one."""
+        module = ModuleType(self.path.stem)
+        vars(module)["__getattr__"] = _SourceModule(self).__getattr__
+        return module
+
+    def define(self, definition: ast.FunctionDef) -> Any:
+        import triton
+
+        function = self._function(definition)
+        used = {node.id for s in definition.body for node in ast.walk(s) if isinstance(node, ast.Name)}
+        for name in used - {*function.__code__.co_varnames, *function.__code__.co_cellvars}:
+            with contextlib.suppress(
+                KeyError
+            ):  # Triton copies the globals, so it sees only those that are there
+                self[name]
+        return triton.JITFunction(function)
+
+    def _imported(self, statement: ast.Import | ast.ImportFrom, name: str) -> Any:
+        alias = next(a for a in statement.names if (a.asname or a.name.partition(".")[0]) == name)
+        origin = (
+            alias.name
+            if isinstance(statement, ast.Import)
+            else "." * statement.level + (statement.module or "")
+        )
+        if origin.partition(".")[0] != "triton":
+            return super()._imported(statement, name)
+        made: dict[str, Any] = {}
+        self._execute(type(statement)(**{**vars(statement), "names": [alias]}), made)
+        return made[name]
 
 
 class _Locals(dict[str, Any]):
@@ -276,13 +337,14 @@ class _SourceModule:
         module = self._module
         if name in module and name not in module.resolving:
             return module[name]
-        if inner := _source_module(module.path.parent / name, module.loaded):
+        if inner := _source_module(module.path.parent / name, module):
             return inner
         raise AttributeError(f"{module.path} has no '{name}'")
 
 
-def _source_module(stem: Path, loaded: dict[Path, _Module]) -> _SourceModule | None:
+def _source_module(stem: Path, importer: _Module) -> Any:
+    loaded = importer.loaded
     for path in (stem / "__init__.py", stem.parent / f"{stem.name}.py"):
         if path.is_file():
-            return _SourceModule(loaded[path] if path in loaded else _Module(path, loaded))
+            return (loaded[path] if path in loaded else type(importer)(path, loaded)).as_imported()
     return None

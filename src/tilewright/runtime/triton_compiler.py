@@ -13,6 +13,7 @@ from typing import Any
 
 from tilewright.backends import get_target
 from tilewright.buffers import Buffer, is_array
+from tilewright.frontend.foreign import as_tritons
 from tilewright.frontend.structures import mapped
 from tilewright.runtime.arguments import OPTIONS
 from tilewright.runtime.pointers import buffers_in, is_pointer
@@ -109,6 +110,29 @@ class TritonLaunch:
         bind = create_function_from_signature(jitted.signature, jitted.params, backend)
         options, signature, constants, attrs = jitted._pack_args(backend, kwargs, *bind(*self.args, **kwargs))
         return ASTSource(jitted, signature, constants, attrs), backend, options
+
+
+def compile_declared(
+    jitted: Any,
+    types: Mapping[str, Any],
+    constants: Mapping[str, Any],
+    options: Mapping[str, Any],
+    target: Any,
+) -> Any:
+    """Takes pointers and integers for multiples of 16, with which Triton pipelines, and needs the most memory."""
+    import triton
+
+    defaults = {
+        p.name: p.default for p in jitted.params if p.has_default and (p.is_constexpr or p.name not in types)
+    }
+    values = defaults | {name: as_tritons(value) for name, value in constants.items()}
+    signature = {name: "constexpr" if name in values else str(types[name]) for name in jitted.arg_names}
+    aligned = (k for k, dtype in enumerate(signature.values()) if dtype[0] in "*iu" and dtype != "i1")
+    source = triton.compiler.ASTSource(
+        jitted, signature, values, {(k,): [["tt.divisibility", 16]] for k in aligned}
+    )
+    with _compiling_for(target):
+        return triton.compile(source, target, dict(options))
 
 
 @functools.cache
