@@ -32,6 +32,12 @@ Choice = ast.If | ast.IfExp
 C = TypeVar("C", ast.If, ast.IfExp)
 
 
+def _not(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return not x
+    return ~x if x.shape and x.dtype.is_int() and setting().is_triton_ascend else ~truth(x)
+
+
 def _contains(item: Any, items: Any) -> bool:
     return item in items or (setting().triton is not None and as_tritons(item) in items)
 
@@ -52,7 +58,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     ast.Invert: lambda x: not x if isinstance(x, bool) else ~x,
-    ast.Not: lambda x: ~truth(x) if isinstance(x, Tensor) else not x,
+    ast.Not: _not,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,

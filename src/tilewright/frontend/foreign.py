@@ -26,8 +26,14 @@ from tilewright.language.releases import FIRST_RELEASE
 from tilewright.language.tensor import Tensor, to_tensor
 
 _PLAIN = (bool, int, float, str, type(None), Tensor, ScalarType, PointerType)
+# What earlier releases of Triton-Ascend have in `triton.language` itself.
+ASCEND_NAMES = {
+    name: getattr(language.extra.cann.extension, name)
+    for name in ("extract_slice", "insert_slice", "get_element", "parallel", "compile_hint", "multibuffer")
+}
 # Names of Triton's that kernels use, but that our own language has no need to export.
 _UNEXPORTED = {
+    **ASCEND_NAMES,
     **{
         "tensor": Tensor,
         "tuple": tuple,
@@ -128,6 +134,8 @@ def counterpart_module(name: str) -> Any:
     path = name.split(".")[2:]
     if path[-1:] == ["libdevice"] and path[1:-1] in ([], ["cuda"], ["hip"]):
         return language.extra.libdevice
+    if path[1:2] in (["cann"], ["ascend"]):
+        return getattr(language.extra.cann, "".join(path[2:3]), language.extra.cann)
     if path[:1] != ["extra"]:
         return language
     if path[1:2] in (["cuda"], ["hip"]):

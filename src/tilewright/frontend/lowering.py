@@ -24,6 +24,7 @@ from tilewright.ir import Block, ElementType, Function, OpBuilder, TileType, Val
 from tilewright.language.coded_floats import lower_coded_floats
 from tilewright.language.constants import static_int
 from tilewright.language.context import Setting, building, following, setting
+from tilewright.language.extra import cann
 from tilewright.language.releases import Change
 from tilewright.language.tensor import Tensor
 from tilewright.notes import Note
@@ -43,6 +44,7 @@ class Parameter:
 class Lowered:
     function: Function
     guards: tuple[Guard, ...]
+    notes: Sequence[Note] = ()
     unlike_triton: Sequence[Note] = ()  # where the installed Triton gives another result
 
 
@@ -67,10 +69,14 @@ def lower(
         arguments = {
             name: resolve(constants.get(name, Parameter(name))) for name in source.signature.parameters
         }
+        for option in sorted(cann.LAUNCH_OPTIONS & setting.options.keys() - arguments.keys()):
+            cann.extension.ignore(option)
         if flatten(run_function(source, arguments, builder, outside)):
             raise CompileError(f"{source.name} returns a value, so it cannot be launched", source.loc)
     function = Function(source.name, body, frozenset(aligned), loc=source.loc)
-    return Lowered(lower_coded_floats(function), tuple(outside.guards.values()), setting.unlike_triton)
+    return Lowered(
+        lower_coded_floats(function), tuple(outside.guards.values()), setting.notes, setting.unlike_triton
+    )
 
 
 def writes_through_const(source: KernelSource, function: Function) -> list[Note]:

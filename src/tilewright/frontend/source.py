@@ -75,6 +75,9 @@ class KernelSource:
         named = (node for part in (self.tree.args, *self.tree.body) for node in ast.walk(part))
         used = [visible.get(node.id) for node in named if isinstance(node, ast.Name)]
         modules = {x.__name__ if inspect.ismodule(x) else str(getattr(x, "__module__", "")) for x in used}
+        modules = {
+            module for module in modules if ".cann" not in module
+        }  # ours stands in for Triton-Ascend's
         for package in ("tilewright", "triton"):
             if any(module == package or module.startswith(f"{package}.language") for module in modules):
                 return package

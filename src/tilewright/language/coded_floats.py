@@ -62,6 +62,9 @@ class _AsBytes(Rewriter):
         if op.name == "bitcast":
             to = _stored(op.attrs["to"])
             return operands if operands[0].dtype == to else [self.value("bitcast", *operands, to=to)]
+        if op.name == "abs":
+            code = Tensor(operands[0])
+            return [where((code == 128) & (op.result.dtype is not types.fp8e4b15), code, code & 127).value]
         if op.name == "const":
             return [_encoded(Tensor(self.const(op.attrs["value"], types.fp32)), op.result.dtype).value]
         if not op.traits.computes and op.name not in ("cast", "dot", "reduce", "scan", "sort", "print"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -24,11 +25,18 @@ class Setting:
     options: Mapping[str, Any] = field(default_factory=dict)
     triton: Release | None = None  # whose rules the current function follows, if not our own
     readings: dict[str, Callable[[], Any]] = field(default_factory=dict)  # if one changes, the code is stale
+    notes: list[Note] = field(default_factory=list)
     unlike_triton: list[Note] = field(default_factory=list)
 
     @property
     def has_ptx(self) -> bool:
         return self.target is not None and self.target.has_ptx
+
+    @property
+    def is_triton_ascend(self) -> bool:
+        """Whether the current function was written for Triton-Ascend, which takes more than Triton does."""
+        is_for_ascend = bool(getattr(self.target, "vendor_model", ""))
+        return self.triton is not None and (is_for_ascend or "triton.language.extra.cann" in sys.modules)
 
     @property
     def debugs(self) -> bool:

@@ -45,20 +45,20 @@ def _select(x: Tensor, axis: int, entry: Any) -> tuple[Tensor, tuple[int, ...]]:
     """The chosen lanes, still along `axis`, and the extents that this axis is to become."""
     extent = x.shape[axis]
     if isinstance(entry, Tensor):
-        return _take(x, axis, _checked(entry, extent)), entry.shape
+        return take(x, axis, _checked(entry, extent)), entry.shape
     if isinstance(entry, slice):
         for bound in (b for b in (entry.start, entry.stop, entry.step) if b is not None):
             static_int(bound, "a bound of a tile's slice")
         if entry.step == 0 or not (chosen := range(extent)[entry]):
             raise CompileError(f"this slice of {extent} lanes is empty, and a tile cannot be")
         if chosen != range(extent):
-            x = _take(x, axis, arange(0, len(chosen)) * (chosen.step if chosen[1:] else 1) + chosen.start)
+            x = take(x, axis, arange(0, len(chosen)) * (chosen.step if chosen[1:] else 1) + chosen.start)
         return x, (len(chosen),)
     if type(entry) is not int:
         raise CompileError(f"a tile is indexed by integers, slices, None and '...', not by {entry!r}")
     if not -extent <= entry < extent:
         raise CompileError(f"the index {entry} is out of range for an axis of {extent} lanes")
-    return x if extent == 1 else _take(x, axis, constant(entry % extent, types.i32)), ()
+    return x if extent == 1 else take(x, axis, constant(entry % extent, types.i32)), ()
 
 
 def _checked(index: Tensor, extent: int) -> Tensor:
@@ -72,6 +72,7 @@ def _checked(index: Tensor, extent: int) -> Tensor:
     return at
 
 
-def _take(x: Tensor, axis: int, at: Tensor) -> Tensor:
+def take(x: Tensor, axis: int, at: Tensor) -> Tensor:
+    """The lanes at these positions along one axis."""
     line = [at.numel if k == axis else 1 for k in range(len(x.shape))]
     return gather(x, stretch(reshape(at, line), (*x.shape[:axis], at.numel, *x.shape[axis + 1 :])), axis)

@@ -7,6 +7,7 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.ir import types
 from tilewright.language.constants import PropagateNan
+from tilewright.language.context import setting
 from tilewright.language.releases import Change
 from tilewright.language.tensor import (
     Tensor,
@@ -30,7 +31,13 @@ def wide_float(x: Any, function: str) -> Tensor:
     return tile
 
 
+def _is_narrow_on_ascend(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype in (types.fp16, types.bf16) and setting().is_triton_ascend
+
+
 def unary(name: str, x: Any, **hints: bool) -> Tensor:
+    if _is_narrow_on_ascend(x):
+        return cast(unary(name, cast(x, types.fp32), **hints), x.dtype)
     return emit(name, wide_float(x, name), **hints)
 
 
@@ -109,7 +116,7 @@ def ceil(x: Any) -> Tensor:
 @method
 def sqrt_rn(x: Any) -> Tensor:
     """The square root, correctly rounded on every target."""
-    return emit("sqrt", wide_float(x, "sqrt_rn"), precise=True)
+    return unary("sqrt", x, precise=True)
 
 
 @method
@@ -122,6 +129,8 @@ def abs(x: Any) -> Tensor:
 @method
 def sigmoid(x: Any) -> Tensor:
     """1 / (1 + e ** -x). It takes float32 or float64."""
+    if _is_narrow_on_ascend(x):
+        return cast(sigmoid(cast(x, types.fp32)), x.dtype)
     return 1 / (1 + exp(-wide_float(x, "sigmoid")))
 
 

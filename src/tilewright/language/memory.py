@@ -69,6 +69,7 @@ def load(
     cache_modifier: str = "",
     eviction_policy: str = "",
     volatile: bool = False,
+    care_padding: bool = True,
 ) -> Tensor:
     """Reads through a tile of pointers or a block pointer. Lanes that `mask` leaves out hold `other`, or 0."""
     if _is_window(pointer, mask):

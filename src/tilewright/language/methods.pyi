@@ -1,6 +1,7 @@
 """What editors see of a tile's methods. At run time `tensor.method` registers them."""
 
 from tilewright.language import math, memory, reductions, shapes
+from tilewright.language.extra.cann import extension
 from tilewright.language.tensor import cast as _cast
 
 # The bases let a tile stand where a number did, as in `total = 0.0; total += tile` or `range(n)`.
@@ -15,6 +16,8 @@ class Methods(int, float):  # type: ignore[misc]
     atomic_and, atomic_or, atomic_xor = memory.atomic_and, memory.atomic_or, memory.atomic_xor
     broadcast_to, expand_dims, reshape = shapes.broadcast_to, shapes.expand_dims, shapes.reshape
     view, ravel, item, permute, trans = shapes.view, shapes.ravel, shapes.item, shapes.permute, shapes.trans
+    extract_slice, insert_slice = extension.extract_slice, extension.insert_slice
+    get_element = extension.get_element
     squeeze, unsqueeze = shapes.squeeze, shapes.unsqueeze
     atomic_load, atomic_store = memory.atomic_load, memory.atomic_store
     split, gather, flip = shapes.split, shapes.gather, shapes.flip

@@ -11,7 +11,7 @@ from tilewright.errors import CompileError
 from tilewright.ir import ScalarType, types
 from tilewright.language import minifloats
 from tilewright.language.constants import static_int
-from tilewright.language.context import following, setting
+from tilewright.language.context import setting
 from tilewright.language.releases import Change
 from tilewright.language.shapes import broadcast_to, interleave, reshape, trans
 from tilewright.language.tensor import Tensor, cast, constant, emit, to_tensor
@@ -115,10 +115,9 @@ def dot_scaled(
     if min(len(to_tensor(x).shape) for x in (lhs, rhs)) < 2:
         raise CompileError(f"dot_scaled needs matrices, not {lhs!r} and {rhs!r}")
     dtype = types.fp16 if "fp16" in (lhs_format, rhs_format) else types.bf16  # as a GPU without these formats
-    with following(None):
-        a = _scaled(_decoded(lhs, lhs_format, lhs_k_pack), lhs_scale)
-        b = _scaled(_decoded(trans(rhs), rhs_format, rhs_k_pack), rhs_scale)
-        return dot(cast(a, dtype), trans(cast(b, dtype)), acc)
+    a = _scaled(_decoded(lhs, lhs_format, lhs_k_pack), lhs_scale)
+    b = _scaled(_decoded(trans(rhs), rhs_format, rhs_k_pack), rhs_scale)
+    return dot(cast(a, dtype), trans(cast(b, dtype)), acc)
 
 
 def _decoded(x: Tensor, format: str, packed_along_k: bool) -> Tensor:
@@ -148,5 +147,7 @@ def _scaled(x: Tensor, scale: Tensor | None) -> Tensor:
     if scale.shape[-2:-1] != x.shape[-2:-1] or depth not in (16 * groups, 32 * groups):
         wanted = [*rows, depth // (16 if scale.dtype.is_fp8() else 32)]
         raise CompileError(f"this operand needs scales of shape {wanted}, not {list(scale.shape)}")
+    if scale.dtype is types.i8 and setting().is_triton_ascend:
+        scale += 127  # its signed bytes hold the exponent itself
     factors = cast(scale, types.fp32) if scale.dtype.is_fp8() else minifloats.from_e8m0(scale)
     return x * reshape(broadcast_to(factors[..., None], *rows, groups, depth // groups), x.shape)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.ir import TileType, Value, types
-from tilewright.language.constants import static_axis, static_int
+from tilewright.language.constants import PropagateNan, static_axis, static_int
 from tilewright.language.context import builder, setting
 from tilewright.language.math import exp, fdiv, lift_bfloat16, where
 from tilewright.language.releases import Change
@@ -75,6 +76,16 @@ def _extreme(kind: str, input: Any, axis: int | None, with_index: bool, keep_dim
     return _kept(cast(best, x.dtype), x, axis, keep_dims), _kept(index, x, axis, keep_dims)
 
 
+def _with_nan(kind: str, input: Any, axis: int | None, with_index: bool, keep_dims: bool, nan: Any) -> Any:
+    result, x = _extreme(kind, input, axis, with_index, keep_dims), to_tensor(input)
+    if nan in (False, None, PropagateNan.NONE) or not x.dtype.is_floating():
+        return result
+    found = _extreme("max", x != x, axis, with_index, keep_dims)
+    if not with_index:
+        return where(found, math.nan, result)
+    return where(found[0], math.nan, result[0]), where(found[0], found[1], result[1])
+
+
 @method
 def max(
     input: Any,
@@ -82,9 +93,10 @@ def max(
     return_indices: bool = False,
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
+    propagate_nan: Any = False,
 ) -> Any:
-    """The largest lane along an axis, or of the tile, ignoring NaN; with `return_indices`, also where it is."""
-    return _extreme("max", input, axis, return_indices, keep_dims)
+    """The largest lane along an axis, or of the tile, ignoring NaN by default; with `return_indices`, also where."""
+    return _with_nan("max", input, axis, return_indices, keep_dims, propagate_nan)
 
 
 @method
@@ -94,9 +106,10 @@ def min(
     return_indices: bool = False,
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
+    propagate_nan: Any = False,
 ) -> Any:
-    """The smallest lane along an axis, or of the tile, ignoring NaN; with `return_indices`, also where it is."""
-    return _extreme("min", input, axis, return_indices, keep_dims)
+    """The smallest lane along an axis, or of the tile, ignoring NaN by default; with `return_indices`, also where."""
+    return _with_nan("min", input, axis, return_indices, keep_dims, propagate_nan)
 
 
 @method

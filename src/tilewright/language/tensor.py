@@ -147,9 +147,20 @@ def broadcast_all(*xs: Tensor) -> list[Tensor]:
 
 
 @method
-def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> Tensor:
-    """Converts to `dtype`, or with `bitcast` keeps the bits. A narrowed float rounds to even, or "rtz" to zero."""
+def cast(
+    input: Any,
+    dtype: Any,
+    fp_downcast_rounding: str | None = None,
+    bitcast: bool = False,
+    overflow_mode: str | None = None,
+) -> Tensor:
+    """Converts to `dtype`, or with `bitcast` keeps the bits. A narrowed float rounds to even, or "rtz" to zero.
+
+    Into an integer type, a float saturates and an integer wraps, unless `overflow_mode` is "trunc" or "saturate".
+    """
     x, dtype = to_tensor(input), check_dtype(dtype)
+    if overflow_mode is not None and not bitcast:
+        x = _before_overflow(x, dtype, overflow_mode)
     if x.dtype == dtype:
         return x
     if (x.dtype.is_ptr() or dtype.is_ptr()) and (x.dtype.is_floating() or dtype.is_floating()):
@@ -171,6 +182,19 @@ def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcas
     overshot = emit("abs", cast(nearest, x.dtype)) > emit("abs", x)
     bits = cast(nearest, types.integer_type(dtype.bits, signed=False), bitcast=True)
     return cast(bits - cast(overshot, bits.dtype), dtype, bitcast=True)
+
+
+def _before_overflow(x: Tensor, dtype: Any, mode: str) -> Tensor:
+    if mode not in ("trunc", "saturate"):
+        raise CompileError(f"overflow_mode must be 'trunc' or 'saturate', not {mode!r}")
+    if dtype.kind not in ("int", "uint"):
+        return x
+    if mode == "trunc" and x.dtype.is_floating() and dtype.bits < 32:
+        return cast(x, types.i32)
+    if mode == "saturate" and x.dtype.kind in ("int", "uint"):
+        low, high = max(dtype.lowest, x.dtype.lowest), min(dtype.highest, x.dtype.highest)
+        return binary("min", binary("max", x, low), high)
+    return x
 
 
 _METHODS["to"] = cast

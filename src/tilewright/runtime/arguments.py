@@ -21,6 +21,7 @@ from tilewright.frontend.structures import mapped
 from tilewright.ir import ElementType, PointerType, ScalarType, types
 from tilewright.language import constexpr
 from tilewright.language.blocks import BlockPointer, TensorDescriptor
+from tilewright.language.extra import cann
 from tilewright.runtime.context import usual_device
 from tilewright.runtime.pointers import describe_pointer, is_pointer
 
@@ -37,6 +38,7 @@ OPTIONS = frozenset(
     }
     | {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint", "fit", "multibuffer"}
 )
+OPTIONS |= cann.LAUNCH_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Specialization:
 
 def check_options(options: Mapping[str, Any]) -> None:
     if unknown := sorted(options.keys() - OPTIONS):
-        problem = f"unknown option '{unknown[0]}'; the options are {', '.join(sorted(OPTIONS))}"
+        problem = f"unknown option '{unknown[0]}'; the options are {', '.join(sorted(OPTIONS - cann.LAUNCH_OPTIONS))}"
         raise BuildError(problem, calling_line())
 
 

@@ -243,7 +243,7 @@ class CompiledKernel(Launchable):
         self.guards: tuple[Guard, ...] = lowered.guards
         self.written = footprint_of(lowered.function).written
         self.warnings = writes_through_const(kernel.source, lowered.function)
-        self.unlike_triton = lowered.unlike_triton
+        self.unlike_triton, self._notes = lowered.unlike_triton, lowered.notes
         self.origin: TritonLaunch | None = None  # the call of Triton's that it stands in for
         self._seen, self._declared = replace(seen, arguments=[]), declared
         self.bound = {n: v for n, v in seen.constants.items() if declared or n in kernel.policy.constexprs}
@@ -271,7 +271,7 @@ class CompiledKernel(Launchable):
     @property
     def notes(self) -> list[str]:
         """What runs slowly and why, and which hints had no effect, each with its source line."""
-        return [str(note) for note in (*self.warnings, *self.executable.notes)]
+        return [str(note) for note in (*self.warnings, *self._notes, *self.executable.notes)]
 
     @property
     def runs_on(self) -> str:

@@ -269,7 +269,7 @@ class _Module(dict[str, Any]):
     def _import(self, name: str, level: int = 0) -> Any:
         top = "" if level else name.partition(".")[0]
         if top == "triton":
-            if name.endswith(".libdevice"):
+            if name.endswith(".libdevice") and not {"cann", "ascend"} & {*name.split(".")}:
                 return language.extra.libdevice
             is_language = name.startswith("triton.language")
             return counterpart_module(name) if is_language else _TRITON if name == top else Unsupported(name)

@@ -19,6 +19,8 @@ import triton
 import triton.testing
 from triton.backends.compiler import GPUTarget
 
+from tilewright.backends import get_target
+from tilewright.runtime.ascend_dialect import offering_ascend_dialect
 from tilewright.testing import devices, generators, graphs, streams
 from tilewright.testing.accumulation import accumulate_in_float32
 from tilewright.testing.cards import Card
@@ -55,6 +57,8 @@ def pretend_to_have(card: Card, target: str, fills_empty: bool = False) -> Itera
         _answer_for_torch(patch, card)
         _answer_for_triton(patch, card)
         _map_devices(patch, mode)
+        if getattr(get_target(target), "vendor_model", ""):
+            stack.enter_context(offering_ascend_dialect())
         with mode:
             yield
 

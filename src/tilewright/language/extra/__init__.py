@@ -1,5 +1,5 @@
 """The counterpart of `triton.language.extra`."""
 
-from tilewright.language.extra import cuda, libdevice
+from tilewright.language.extra import cann, cuda, libdevice
 
-__all__ = ["cuda", "libdevice"]
+__all__ = ["cann", "cuda", "libdevice"]
