@@ -56,7 +56,7 @@ def _environment(suite: Suite, args: argparse.Namespace) -> dict[str, str]:
     return os.environ | suite.environment | own | {"FLAGGEMS_CACHE_DIR": str(args.out / "flaggems-cache")}
 
 
-def _run_tests(file: Path, suite: Suite, args: argparse.Namespace) -> None:
+def _run_tests(files: list[Path], suite: Suite, args: argparse.Namespace) -> None:
     """Starts again after each case that ends the process."""
     command = [
         sys.executable,
@@ -74,7 +74,8 @@ def _run_tests(file: Path, suite: Suite, args: argparse.Namespace) -> None:
         "addopts=",
         "-q",
         "--tb=short",
-        str(file),
+        "--continue-on-collection-errors",
+        *map(str, files),
     ]
     while True:
         with args.log.with_suffix(".txt").open("a") as output:
@@ -87,7 +88,7 @@ def _run_tests(file: Path, suite: Suite, args: argparse.Namespace) -> None:
             write_log(args.log, case, outcome, f"the process ended with the code {process.returncode}")
         if not unfinished:
             if process.returncode not in (0, 1, 2, 5):
-                write_log(args.log, file.name, "failed", f"pytest ended with the code {process.returncode}")
+                write_log(args.log, "pytest", "failed", f"pytest ended with the code {process.returncode}")
             return
 
 
@@ -183,11 +184,12 @@ def main() -> int:
     )
     args.out.mkdir(parents=True, exist_ok=True)
     args.log = args.out / f"{args.suite}.jsonl"
-    for file in (file for file in files if re.search(args.only, file.name) and not args.summary):
-        if not is_scripts:
-            _run_tests(file, suite, args)
-        elif file.name < "11" and file.name not in read_log(args.log):
+    files = [file for file in files if re.search(args.only, file.name) and not args.summary]
+    if is_scripts:
+        for file in (file for file in files if file.name < "11" and file.name not in read_log(args.log)):
             _run_script(file, suite, args)
+    elif files:
+        _run_tests(files, suite, args)
     return 0 if _summarize(suite, args) else 1
 
 

@@ -56,13 +56,14 @@ class Sampler:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        functions, done = collections.defaultdict(list), read_log(self.log)
+        functions = collections.defaultdict(list)
+        done = {case for case, record in read_log(self.log).items() if record["outcome"] != "started"}
         for item in items:
             functions[item.nodeid.partition("[")[0]].append(item)
-        chosen = (
-            item for cases in functions.values() for item in sorted(cases, key=self._rank)[: self.sample]
-        )
-        items[:] = [item for item in chosen if item.nodeid not in done]
+        samples = [sorted(cases, key=self._rank)[: self.sample] for cases in functions.values()]
+        # Every function gets a turn before any gets a second, so a run that is stopped is a fair sample too.
+        turns = [(k, self._rank(item)[1], item) for cases in samples for k, item in enumerate(cases)]
+        items[:] = [item for *_, item in sorted(turns, key=lambda turn: turn[:2]) if item.nodeid not in done]
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import tilewright as tw
-from tilewright.runtime import trials
+from tilewright.runtime import context, trials
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -242,3 +242,24 @@ def test_handles_and_what_was_compiled_ahead():
         handles = tuned(2, 4).warmup(torch.float32, None, grid=(1,))
         handles[1][(2, 1, 1)](x, None, 4, stream=0)
     assert x.sum() == 16 and len(handles) == 2
+
+
+def test_a_warm_up_runs_no_trial(ours):
+    theirs = triton.heuristics({"optional": lambda given: None})(tuned(2, 4, reset_to_zero=["x"]))
+    with tw.target("cpu"):
+        for x in (torch.float32, ones := torch.ones(8)):
+            assert ours(theirs).warmup(x, grid=grid).runs_on == "hardware"
+    assert ones.sum() == 8
+
+
+def test_tritons_wrappers_over_our_kernel(ours):
+    kernel = triton.autotune([triton.Config({"BLOCK": n}) for n in (2, 4)], key=[])(tw.jit(add_one()))
+    ours(kernel)[grid](x := torch.zeros(8), None)
+    assert x.sum() == 8
+
+
+def test_a_launch_that_is_recorded_is_not_tuned(ours):
+    kernel, seen = ours(tuned(2, 4, reset_to_zero=["x"])), []
+    with context.recording(lambda kernel, grid, args, kwargs: seen.append((args[0], kwargs["BLOCK"]))):
+        kernel[grid]("a symbol", None)
+    assert seen == [("a symbol", 2)]

@@ -34,7 +34,7 @@ def kernel_of(
     jitted = fn
     while hasattr(jitted, "configs") or hasattr(jitted, "values"):
         jitted = jitted.fn
-    kernel = bare_kernel(jitted, source, unspecialized, unaligned)
+    kernel = jitted if isinstance(jitted, Kernel) else bare_kernel(jitted, source, unspecialized, unaligned)
     return Adopted(fn, kernel) if jitted is not fn or getattr(fn, "pre_run_hooks", None) else kernel
 
 

@@ -17,6 +17,9 @@ Hook = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]  # (kernel, gr
 chosen_target: ContextVar[str | None] = ContextVar("tilewright_target", default=None)
 recorder: ContextVar[Hook | None] = ContextVar("tilewright_recorder", default=None)
 
+# While a configuration is being tried, it takes the compiled kernel and its launch record in place of a launch.
+trial: ContextVar[Callable[[Any, Any], None] | None] = ContextVar("tilewright_trial", default=None)
+
 
 @contextmanager
 def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
@@ -35,6 +38,15 @@ def target(name: str) -> AbstractContextManager[None]:
 def recording(hook: Hook | None) -> Any:
     """A context manager in which `kernel[grid](...)` calls `hook` instead, before reading any argument."""
     return _setting(recorder, hook)
+
+
+def warming_up(*launch: Any) -> None:
+    """A recorder under which tuning may compile, but runs nothing and keeps no choice."""
+
+
+def has_arguments() -> bool:
+    """Whether a launch's arguments can be read. While a workload is recorded, they are symbols."""
+    return recorder.get() in (None, warming_up)
 
 
 def choose_target(device: str) -> str:

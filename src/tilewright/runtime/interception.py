@@ -20,7 +20,7 @@ from tilewright.runtime.arguments import placeholders
 from tilewright.runtime.kernel import CompiledKernel, Kernel, Launchable
 from tilewright.runtime.triton_compiler import TritonLaunch, triton_target
 from tilewright.runtime.triton_errors import as_tritons
-from tilewright.runtime.triton_wrappers import own_options, trial, tuner_overrides
+from tilewright.runtime.triton_wrappers import own_options, tuner_overrides
 
 Observer = Callable[[CompiledKernel, tuple[int, int, int]], None]
 
@@ -163,7 +163,7 @@ def _noting_edits(update: Callable[[Any, str], None]) -> Callable[[Any, str], No
 def _run(jitted: Any, /, *args: Any, grid: Any, warmup: bool = False, **given: Any) -> Any:
     for hook in jitted.pre_run_hooks:
         hook(*args, **given)
-    kernel, run = _kernel_of(jitted), trial.get()
+    kernel, run = _kernel_of(jitted), context.trial.get()
     try:
         kwargs = own_options(jitted, kernel, given)
         if warmup:
@@ -173,7 +173,7 @@ def _run(jitted: Any, /, *args: Any, grid: Any, warmup: bool = False, **given: A
         compiled, record = kernel.prepare(grid, args, {"fit": False} | kwargs if run else kwargs)
         _with_origin(compiled, jitted, args, given)
         if run:
-            return run(compiled, record)
+            return None if warmup else run(compiled, record)
         for observe in list(_observers):
             observe(compiled, record.grid)
         return compiled if warmup else kernel[record.grid](*args, **kwargs)

@@ -156,6 +156,14 @@ class Kernel(Launchable):
         """Compiles what this launch would run. A torch dtype may stand for an array of it."""
         return self.prepare(grid, *placeholders(args, kwargs))[0]
 
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        """A launch or a warm-up as Triton's wrappers spell it."""
+        if warmup:
+            return self.warmup(*args, grid=grid, **kwargs)
+        if attempt := context.trial.get():
+            return context.has_arguments() and attempt(*self.prepare(grid, args, {"fit": False} | kwargs))
+        return self[grid](*args, **kwargs)
+
     def lower(self, signature: Signature, constexprs: Mapping[str, Any] | None = None) -> Function:
         """The simplified IR, assuming nothing about the run-time arguments but their types."""
         return self._lower(self._declared(signature, constexprs or {})).function

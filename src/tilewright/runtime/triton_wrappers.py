@@ -15,11 +15,11 @@ from tilewright.buffers import is_torch_tensor
 from tilewright.errors import LaunchError
 from tilewright.runtime import context, trials
 from tilewright.runtime.arguments import OPTIONS
+from tilewright.runtime.context import trial
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.triton_errors import also
 from tilewright.runtime.tuning import Wrapper, zero
 
-trial: ContextVar[trials.Run | None] = ContextVar("tilewright_trial", default=None)  # takes a launch's place
 _launching: ContextVar[Any] = ContextVar("tilewright_tuner", default=None)
 _target: ContextVar[str | None] = ContextVar("tilewright_tuned_target", default=None)
 _contests: weakref.WeakKeyDictionary[Any, trials.Contest] = weakref.WeakKeyDictionary()
@@ -142,7 +142,7 @@ def _setter(name: str) -> Callable[[Any, Any], None]:
 
 
 def _resettable(tuner: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    is_recorded = context.recorder.get() is not None  # then nothing may be written yet
+    is_recorded = context.recorder.get() or given.get("warmup")  # then nothing may be written yet
     return dict(given) | {
         name: _Resettable(None if is_recorded else given.get(name))
         for name in (*tuner.reset_to_zero, *tuner.restore_value)
@@ -161,7 +161,9 @@ class Adopted(Wrapper):
     def __getattr__(self, name: str) -> Any:
         if name == "_outermost":
             raise AttributeError(name)
-        return getattr(self._outermost, name)
+        return (
+            getattr(self._outermost, name, None) if name == "best_config" else getattr(self._outermost, name)
+        )
 
     @property
     def configs(self) -> Any:
@@ -203,9 +205,9 @@ class _Arguments:
         return getattr(self.jitted, name)
 
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> dict[str, Any]:
-        for hook in self.jitted.pre_run_hooks:
+        for hook in getattr(self.jitted, "pre_run_hooks", ()):
             hook(*args, **kwargs)
         kwargs = own_options(self.jitted, self.kernel, kwargs)
-        if run := trial.get():
+        if (run := trial.get()) and context.has_arguments():
             run(*self.kernel.prepare(grid, args, {"fit": False} | kwargs))
         return kwargs

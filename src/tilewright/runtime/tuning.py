@@ -12,6 +12,7 @@ from tilewright.errors import CompileError, LaunchError
 from tilewright.runtime import context, trials
 from tilewright.runtime.arguments import constant_key, placeholders
 from tilewright.runtime.kernel import CompiledKernel, Kernel
+from tilewright.runtime.pointers import is_pointer
 
 
 class Config:
@@ -68,7 +69,8 @@ class Wrapper:
         return self.fn.prepare(grid, args, self.completed(grid, args, kwargs))
 
     def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> CompiledKernel:
-        return self.prepare(grid, *placeholders(args, kwargs))[0]
+        with context.recording(context.warming_up):
+            return self.prepare(grid, *placeholders(args, kwargs))[0]
 
     def target_for(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
         array = next(filter(is_array, (*args, *kwargs.values())), None)
@@ -124,7 +126,7 @@ class Autotuner(Wrapper):
             trials.compare_all(self._candidates(args, kwargs), attempt, given)
         if (config := self.cache.get(key)) is None:
             config, *others = candidates = self._candidates(args, kwargs)
-            if others and not is_recorded:
+            if others and context.has_arguments():
                 config = _best(candidates, attempt)
             if not is_recorded:
                 self.cache[key] = config
@@ -156,6 +158,7 @@ def _best(configs: Sequence[Any], attempt: trials.Attempt) -> Any:
 
 def zero(array: Any) -> None:
     """An optional argument may be None."""
+    array = getattr(array, "base", array) if is_pointer(array) else array  # as `triton.reinterpret` makes
     if is_torch_tensor(array):
         array.detach().zero_()
     elif array is not None:

@@ -154,8 +154,8 @@ class OnTheCpu(torch.overrides.TorchFunctionMode):
         if not issubclass(type(result), torch.Tensor | tuple | list):
             return result
         with unobserved():
-            if moves and not result.is_meta and (func is not torch.tensor and _may_share(result, args)):
-                result = _copy(result)
+            if moves and not result.is_meta:
+                result = _moved(result, func is not torch.tensor and _may_share(result, args), on_gpu)
             if self.fills_empty and on_gpu and func in _UNINITIALIZED:
                 result.untyped_storage().fill_(1 if result.dtype is torch.bool else _JUNK)
             place(result, on_gpu)
@@ -185,11 +185,18 @@ def _may_share(result: Any, args: Any) -> bool:
     return not args or not isinstance(args[0], torch.Tensor) or _memory(result) is _memory(args[0])
 
 
-def _copy(tensor: Any) -> Any:
-    """Of no place yet, though the dispatcher may have looked at it."""
-    copy = tensor.clone()
-    vars(_memory(copy)).pop(_MARK, None)
-    return copy
+def _moved(tensor: Any, is_shared: bool, to_gpu: bool) -> Any:
+    """Its gradient makes the opposite move."""
+    tensor = tensor.clone() if is_shared else tensor
+    vars(_memory(tensor))[_MARK] = to_gpu
+    if tensor.grad_fn:
+        tensor.grad_fn.register_hook(functools.partial(_moved_back, not to_gpu))
+    return tensor
+
+
+def _moved_back(to_gpu: bool, gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+    with unobserved():
+        return tuple(x if x is None else _moved(x, True, to_gpu) for x in gradients)
 
 
 def storage_location(storage: Any) -> str | None:

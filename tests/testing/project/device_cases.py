@@ -36,6 +36,9 @@ def test_autograd():
     torch.optim.Adam(layer.cuda().parameters()).step()
     with torch.device("cuda"):
         torch.testing.assert_close(layer.bias.grad, torch.full((4,), 6.0))
+    host = torch.ones(2, requires_grad=True)
+    (host.cuda() * host.to(DEVICE, torch.float64)).sum().backward()
+    torch.testing.assert_close(host.grad, 2 * host)
     torch.nn.utils.clip_grad_norm_(layer.parameters(), 1)
     assert copy.deepcopy(layer).weight.is_cuda and not layer.cpu().weight.is_cuda
 
