@@ -19,6 +19,8 @@ from benchmarks.harness import Row
 # A benchmark whose name starts with gpu_ needs one.
 NAMES = [
     "cpu_kernels",
+    "cpu_ordinary",
+    "cpu_ordinary_compiled",
     "cpu_ops",
     "onchip_memory",
     "gpu_ops",

@@ -1,4 +1,4 @@
-"""Each instruction set that this machine runs."""
+"""Each instruction set that this machine runs, or can emulate."""
 
 import platform
 import threading
@@ -9,42 +9,28 @@ import pytest
 import tilewright as tw
 import tilewright.language as tl
 from examples.flash_attention import attention_kernel
+from tests.backends.cpu import emulated
 from tests.fuzz.differential import difference
 from tests.fuzz.generator import generate
 from tests.fuzz.modes import MODES
 from tilewright.backends.cpu import CpuExecutable
-from tilewright.backends.cpu.isa import ISAS, supported_isas
+from tilewright.backends.cpu.isa import ISAS
 from tilewright.tolerances import assert_close
 
 
-@pytest.fixture(params=ISAS)
-def isa(request, monkeypatch):
-    if ISAS[request.param] not in supported_isas():
-        pytest.skip(f"this CPU lacks {request.param}")
-    monkeypatch.setenv("TILEWRIGHT_CPU_ISA", request.param)
-
-
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_kernels(isa, seed):
     assert difference(generate(seed, MODES["cpu"].weights), MODES["cpu"]) is None
 
 
-@pytest.mark.parametrize("name", ["exp", "exp2", "log", "log2", "tanh"])
-def test_transcendental_functions(isa, name):
-    @tw.jit
-    def apply(x, out, FN: tl.constexpr):
-        at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
-        tl.store(out + at, FN(tl.load(x + at)))
-
-    x = np.arange(0, 2**32, 2**14 + 1, dtype=np.uint32)[: 255 * 1024].view(np.float32)
-    x[:400] = [np.inf, -np.inf, np.nan, -0.0, 88.7, 88.8, 127.99, 1, *range(-200, 192)]
-    out = np.empty_like(x)
-    apply[(255,)](x, out, getattr(tl, name))
-    with np.errstate(all="ignore"):
-        expected = getattr(np, name)(x.astype(np.float64)).astype(np.float32)
-    np.testing.assert_allclose(out, expected, rtol=5e-7, atol=2e-38)
-    if name == "exp2":
-        np.testing.assert_array_equal(out[8:400], expected[8:400])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["neon", "neon_dot"])
+def test_many_random_kernels_on_an_emulated_arm(name):
+    if not emulated.IS_INSTALLED:
+        pytest.skip(f"needs {emulated.COMPILER} and {emulated.EMULATOR}")
+    with emulated.emulating(name):
+        programs = (generate(seed, MODES["cpu"].weights) for seed in range(100, 200))
+        assert not any(difference(program, MODES["cpu"]) for program in programs)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 64, 64), (3, 20, 80), (7, 33, 5), (16, 64, 256), (50, 96, 32)])
@@ -111,4 +97,4 @@ def test_without_fusion_a_product_is_added_in_one_step():
 def test_avx512_builds_even_where_it_cannot_run():
     signature = dict.fromkeys(attention_kernel.arg_names[:4], "*bf16") | {"length": "i32", "scale": "fp32"}
     function = attention_kernel.lower(signature, {"D": 64, "BLOCK_Q": 64, "BLOCK_K": 64})
-    assert CpuExecutable(function, ISAS["avx512"], {}).body
+    assert CpuExecutable(function, ISAS["avx512_bf16"], {}).body

@@ -21,7 +21,7 @@ from tilewright.ir import Function
 from tilewright.toolchain import c_compiler, load_library
 
 # Nothing is contracted, so a tile that is computed in two loops has the same bits in both.
-_FLAGS = [
+FLAGS = [
     "-O2",
     "-std=gnu11",
     "-fwrapv",
@@ -47,7 +47,7 @@ class CpuExecutable(Executable):
         )
         self.notes = [*generated.notes, *idle_hints(function, "cpu", ())]
         self.cost = generated.cost
-        self.flags = [*_FLAGS, *isa.flags, *shlex.split(os.environ.get("TILEWRIGHT_CFLAGS", ""))]
+        self.flags = [*FLAGS, *isa.flags, *shlex.split(os.environ.get("TILEWRIGHT_CFLAGS", ""))]
         source = with_headers(held_on_their_lines(self.source), threads.HEADERS)
         library = load_library(source, self.flags, identity=without_paths(source))
         threads.share_locks(library)

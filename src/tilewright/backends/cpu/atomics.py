@@ -35,7 +35,7 @@ def atomic(loads: Loads, op: Op) -> None:
     with tiles.nest(op.operands, access.axis), whole_tile, tiles.each(access.shape, but=access.axis) as row:
         pages = f"locks_for({tiles.scalar(op.pointer, row)}, {access.extent * access.dtype.itemsize})"
         with _holding(tiles, pages) if by_rows else nothing:
-            for at in each_vector(access, row):
+            for at in each_vector(access, row, tiles.chunks(access.extent, unroll=False)):
                 _update_vector(access, at, out)
 
 

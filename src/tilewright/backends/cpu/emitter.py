@@ -17,7 +17,7 @@ from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.lines import line_directive
 from tilewright.backends.cpu.loads import Loads
 from tilewright.backends.cpu.outlining import OutliningWriter
-from tilewright.backends.cpu.products import Product
+from tilewright.backends.cpu.products import multiply
 from tilewright.backends.cpu.reductions import Reduction
 from tilewright.backends.cpu.rows import ops_of_runs
 from tilewright.backends.cpu.scans import Scan, has_vector_form
@@ -33,7 +33,7 @@ _PARAMETERS = "const int64_t *slots, const int32_t grid[3], int64_t first, int64
 _CONTENDED = (
     8  # where atomics are more than one part in so many, their cache lines would go from core to core
 )
-_FEWEST_IN_A_GROUP = 8  # fewer programs are faster one at a time
+
 
 Location = Dense | str  # of a value that control flow carries: memory for a tile, a variable for a scalar
 
@@ -102,7 +102,6 @@ class _Emitter:
             "x86.h" if isa.family.startswith("avx") else "generic.h",
             "numbers.h",
             "transfers.h",
-            "runs.h",
         ):
             tiles.include(header)
         for bits in (32, 64)[: 1 + tiles.has_doubles]:
@@ -143,10 +142,9 @@ class _Emitter:
 
     def emit_group(self, grouped: Grouped) -> None:
         code, a = self.code, grouped.axis
+        fewest = max(grouped.size // 8, 8)  # fewer programs are faster one at a time
         with code.block(f"void body({_PARAMETERS})"):
-            code.line(
-                f"if (grid[{a}] < {_FEWEST_IN_A_GROUP}) return one_by_one(slots, grid, first, last, arena);"
-            )
+            code.line(f"if (grid[{a}] < {fewest}) return one_by_one(slots, grid, first, last, arena);")
             self._read_parameters()
             self.group_size = size = code.declare("int32_t", "group")
             with code.block(f"for (; first < last; first += {size})"):
@@ -154,7 +152,7 @@ class _Emitter:
                 code.line(
                     f"{size} = lanes_below(first, last, 0, lanes_below(program[{a}], grid[{a}], 0, {grouped.size}));"
                 )
-                with code.block(f"if ({size} < {_FEWEST_IN_A_GROUP})"):
+                with code.block(f"if ({size} < {fewest})"):
                     code.line(f"one_by_one(slots, grid, first, first + {size}, arena);")
                     code.line("continue;")
                 self._block(self.function.body)
@@ -230,7 +228,9 @@ class _Emitter:
             result.type, result.name, self.plan.last_use(result), inner
         )
         if op.name == "dot":
-            Product(tiles, op, location).emit()
+            tiles.fetches_ahead = False  # it spreads that over its blocks
+            multiply(tiles, op, location)
+            tiles.fetches_ahead = True
         elif op.name == "reshape" and op.operands[0].shape:
             source = op.operands[0]
             tiles.fill(
@@ -260,7 +260,9 @@ class _Emitter:
         if not result.shape:
             return self.code.declare(c_type(result.dtype), result.name)
         last = max(self.plan.end[op], self.plan.last_use(result))
-        return self.tiles.allocate(result.type, result.name, last, self.tiles.lane_axis(result.shape))
+        return self.tiles.allocate(
+            result.type, result.name, last, self.tiles.natural_axis(op.body.yields[op.results.index(result)])
+        )
 
     def _bind(self, values: Sequence[Value], locations: Sequence[Location]) -> None:
         for value, location in zip(values, locations, strict=True):

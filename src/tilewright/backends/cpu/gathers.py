@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tilewright.analysis.lanes import source_position
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.rows import RowAccess
-from tilewright.backends.cpu.storage import ZERO, Dense, Position, moved_to
+from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, moved_to
+from tilewright.backends.cpu.tiles import Tiles
 from tilewright.ir import Value, types
+
+Part = tuple[Value, Position]
 
 
 @dataclass(frozen=True)
@@ -24,26 +27,60 @@ class Addresses:
     far: str = ""
 
 
-def each_vector(access: RowAccess, row: Position) -> Iterator[Addresses]:
-    tiles, code = access.tiles, access.code
-    for chunk in tiles.chunks(access.extent, unroll=False):
-        position = moved_to(row, access.axis, chunk)
-        masks = [tiles.vector(access.mask, position)] if access.mask else []
-        masks += [f"first_lanes({chunk.count})"] * (chunk.count != "W")
-        active = code.declare("vi32", "active", " & ".join(masks) or "integers(-1)")
-        typed = f"({c_type(access.dtype)} *)"
-        if access.stride == 1:
-            yield Addresses(position, active, f"({typed}{tiles.scalar(access.pointer, row)} + {chunk.code})")
-        elif parts := _base_and_index(access, position):
-            yield Addresses(position, active, f"({typed}{parts[0]})", code.declare("vi32", "index", parts[1]))
-        else:
-            far = code.fresh("at")
-            code.line(f"SPILLED({far}, {tiles.vector(access.pointer, position)});")
-            yield Addresses(position, active, far=far)
+def each_vector(access: RowAccess, row: Position, chunks: Iterable[Index]) -> Iterator[Addresses]:
+    return (_addresses(access, moved_to(row, access.axis, chunk)) for chunk in chunks)
 
 
-def _base_and_index(access: RowAccess, position: Position) -> tuple[str, str] | None:
-    """Takes a pointer apart, if all that varies is 32-bit offsets.
+def down_the_columns(access: RowAccess) -> Iterator[Addresses]:
+    """Takes each vector of every row in turn, so that what the rows have in common is worked out once."""
+    for chunk in access.tiles.chunks(access.extent, unroll=False):
+        with access.tiles.each(access.shape, but=access.axis) as row:
+            yield _addresses(access, moved_to(row, access.axis, chunk))
+
+
+def _addresses(access: RowAccess, position: Position) -> Addresses:
+    tiles, code, chunk, typed = (
+        access.tiles,
+        access.code,
+        position[access.axis],
+        f"({c_type(access.dtype)} *)",
+    )
+    masks = [tiles.vector(access.mask, position)] if access.mask else []
+    masks += [f"first_lanes({chunk.count})"] * (chunk.count != "W")
+    active = code.declare("vi32", "active", " & ".join(masks) or "integers(-1)")
+    if access.stride == 1:
+        return Addresses(
+            position, active, f"({typed}{_at_lane_0(tiles, access.pointer, position)} + {chunk.code})"
+        )
+    parts = _offsets(
+        access, moved_to([ZERO] * len(position), access.axis, chunk) if access.has_pattern else position
+    )
+    if parts is None:
+        far = code.fresh("at")
+        code.line(f"SPILLED({far}, {tiles.vector(access.pointer, position)});")
+        return Addresses(position, active, far=far)
+    fixed, varying = parts
+    index = " + ".join(tiles.vector(*part) for part in varying)
+    if access.has_pattern:
+        fixed, index = (
+            [(access.pointer, position)],
+            " - ".join([index, *(_at_lane_0(tiles, *part) for part in varying)]),
+        )
+    base = " + ".join(_at_lane_0(tiles, *part) for part in fixed)
+    return Addresses(
+        position,
+        active,
+        f"({typed}{base})",
+        code.declare("vi32", "index", index, chunk.level if access.has_pattern else None),
+    )
+
+
+def _at_lane_0(tiles: Tiles, value: Value, position: Position) -> str:
+    return tiles.scalar(value, [ZERO if index.count else index for index in position])
+
+
+def _offsets(access: RowAccess, position: Position) -> tuple[list[Part], list[Part]] | None:
+    """Takes a pointer apart into what is the same in every lane and what varies, if that is 32-bit offsets.
 
     Their sum fits 32 bits too, since offsets into an array of 2**31 elements have been widened.
     """
@@ -65,20 +102,17 @@ def _base_and_index(access: RowAccess, position: Position) -> tuple[str, str] | 
     is_summed = len(varying) > 1 and None in tiles.facts.footprint.through(access.op)
     if not varying or is_summed or any(offset.dtype is not types.i32 for offset, _ in varying):
         return None
-
-    def first_lane(value: Value, place: Position) -> str:
-        return tiles.scalar(value, [ZERO if index.count else index for index in place])
-
-    base = [first_lane(pointer, position), *(first_lane(x, at) for x, at, varies in steps if not varies)]
-    return " + ".join(base), " + ".join(tiles.vector(offset, place) for offset, place in varying)
+    return [(pointer, position), *((offset, place) for offset, place, varies in steps if not varies)], varying
 
 
-def gather_row(access: RowAccess, row: Position, to: Dense) -> None:
+def gather_vectors(access: RowAccess, to: Dense, vectors: Iterable[Addresses]) -> None:
     tiles, code, dtype, bits = access.tiles, access.code, access.dtype, 8 * access.dtype.itemsize
     # Lanes that are computed from their own numbers, by `//` or `%`, often lie close together.
     is_computed = tiles.facts.runs.cone([access.pointer], access.axis) is not None
-    is_near = is_computed and (access.view.kind(access.axis) != "affine" or abs(access.stride or 3) < 3)
-    for at in each_vector(access, row):
+    is_near = is_computed and (
+        access.view.kind(access.axis) != "affine" or abs(access.stride or 3 * (not access.has_pattern)) < 3
+    )
+    for at in vectors:
         given = access.op.other and lanes.to_memory(tiles.vector(access.op.other, at.position), dtype)
         place, count = to.address(at.position), at.position[access.axis].count
         rest = f"{at.active}, (vu{bits}){given or '{0}'}, {count}"
@@ -92,9 +126,9 @@ def gather_row(access: RowAccess, row: Position, to: Dense) -> None:
             )
 
 
-def scatter_row(access: RowAccess, row: Position, value: Value) -> None:
+def scatter_vectors(access: RowAccess, value: Value, vectors: Iterable[Addresses]) -> None:
     code, dtype, bits = access.code, access.dtype, 8 * access.dtype.itemsize
-    for at in each_vector(access, row):
+    for at in vectors:
         data = lanes.to_memory(access.tiles.vector(value, at.position), dtype)
         if at.index:
             code.line(f"scatter_{bits}({at.base}, {at.index}, {at.active}, (vu{bits}){data});")

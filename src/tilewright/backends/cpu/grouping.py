@@ -23,7 +23,7 @@ from tilewright.passes import run_passes
 from tilewright.passes.simplify import simplify
 
 _MOST_PROGRAMS, _FEWEST_PROGRAMS = 64, 16
-_COMFORTABLE_TILE = 1 << 17  # lanes
+_SMALLEST_TILE, _COMFORTABLE_TILE = 512, 1 << 17  # lanes
 _FEW_LANES = 4
 _ALONG_AN_AXIS = ("reduce", "scan", "reduce_with", "scan_with", "gather")
 
@@ -46,9 +46,9 @@ def group_programs(function: Function) -> Grouped | None:
     accesses = facts.footprint.accesses
     widest = max((op.pointer.type.size for op in accesses), default=0)
     largest = max((value.type.size for op in facts.order.start for value in op.results), default=1)
-    size = min(
-        _MOST_PROGRAMS, max(_FEWEST_PROGRAMS, 1 << (_COMFORTABLE_TILE // largest or 1).bit_length() - 1)
-    )
+    size = min(_MOST_PROGRAMS, max(_FEWEST_PROGRAMS, _power_below(_COMFORTABLE_TILE // largest)))
+    if not any(op.traits.loop for op in facts.order.start):
+        size = max(size, _power_below(_SMALLEST_TILE // largest))
     wide = [k for k, op in enumerate(accesses) if op.pointer.type.size == widest]
     before = sum(_has_neighbours(facts.view(accesses[k]), long_axes(accesses[k].pointer.shape)) for k in wide)
     is_tiny = largest <= _FEW_LANES
@@ -65,6 +65,10 @@ def group_programs(function: Function) -> Grouped | None:
         if (after > before or is_tiny) and _are_independent(facts):
             return Grouped(run_passes(grouped.function, simplify), axis, size)
     return None
+
+
+def _power_below(n: int) -> int:
+    return 1 << max(n.bit_length() - 1, 0)
 
 
 def _computed_from(function: Function, roots: Sequence[Value]) -> set[Value]:

@@ -12,6 +12,7 @@ from tilewright.ir.arithmetic import is_narrow_float
 
 # These differ from libm's in the last bits, so scalars use them too: a value is the same wherever it is computed.
 APPROXIMATED = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "erf"}
+APPROXIMATED |= {"asinh", "acosh", "atanh", "erfc", "hypot"}
 APPROXIMATED |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"}
 _OF_FLOATS = {*APPROXIMATED, "sqrt", "rsqrt", "floor", "ceil", "trunc", "rint", "round", "fma", "rem"}
 _OF_FLOATS |= {"abs", "copysign", "max", "min", "max_nan", "min_nan"}
@@ -53,10 +54,14 @@ def store_where(address: str, dtype: ElementType, mask: str, x: str) -> str:
 def load(address: str, dtype: ElementType, count: str | None) -> str:
     if count == "W":
         return f"LOAD({memory_type(dtype)}, {address})"
+    if count in ("4", "8") and dtype.itemsize == 4:
+        return f"({memory_type(dtype)})load_first({address}, {count})"
     return load_where(address, dtype, f"first_lanes({count})")
 
 
 def store(address: str, dtype: ElementType, count: str | None, x: str) -> str:
+    if count in ("1", "2", "4", "8"):  # a load soon after a masked store to the same vector would wait for it
+        return f"STORE_FIRST({count}, {address}, {x});"
     return (
         f"STORE({address}, {x});" if count == "W" else store_where(address, dtype, f"first_lanes({count})", x)
     )
@@ -84,6 +89,8 @@ def combine(name: str, dtype: ScalarType, a: str, total: str) -> str:
         return f"({a} {INFIX[name]} {total})"
     if dtype.is_floating() or dtype.bits == 32:
         return f"{'greater' if name == 'max' else 'lesser'}_{dtype.name}({a}, {total})"
+    if dtype.bits < 32:
+        return f"({total} ^ (({a} ^ {total}) & ({vector_type(dtype)})({a} {'>' if name == 'max' else '<'} {total})))"
     return select(dtype, compare("gt" if name == "max" else "lt", dtype, a, total), a, total)
 
 

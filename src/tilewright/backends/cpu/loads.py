@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from tilewright.analysis.dependence import Dependence
 from tilewright.analysis.lanes import long_axes
 from tilewright.backends.c import scalars
 from tilewright.backends.c.scalars import c_type
-from tilewright.backends.cpu.gathers import gather_row
-from tilewright.backends.cpu.rows import RowAccess, Stretch
-from tilewright.backends.cpu.runs import Run
-from tilewright.backends.cpu.storage import Dense, Index, Position, Rows, moved_to, span_of
+from tilewright.backends.cpu import lanes
+from tilewright.backends.cpu.gathers import down_the_columns, each_vector, gather_vectors
+from tilewright.backends.cpu.pieces import Pieces, each_batch, lanes_in_pieces, piece_shift
+from tilewright.backends.cpu.rows import EVERYWHERE, SHORTEST_PIECE, RowAccess, Stretch
+from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, Rows, moved_to, span_of
 from tilewright.backends.cpu.tiles import Tiles
 from tilewright.ir import Op, splat_source, types
 
@@ -40,73 +42,130 @@ class Loads:
         is_small = result.type.size == access.extent <= _FEW_VECTORS * tiles.width
         if is_plain and is_small and access.is_certain and access.step == 1:
             copy = tiles.place(result, access.axis)
-            with tiles.nest(), tiles.each(access.shape, but=access.axis) as row:
-                self._pad(access, row, copy.pointer, access.stretch_of(row, "1"))
-        elif is_plain and (access.has_rows or (access.walks and access.walker and access.walker.may_give_up)):
+            with tiles.nest():
+                origin = [ZERO] * len(access.shape)
+                self._pad(
+                    access,
+                    origin,
+                    copy.pointer,
+                    access.stretch_of(origin),
+                    access.extent + -access.extent % tiles.width,
+                )
+        elif is_plain and access.has_rows:
             tiles.storage[result] = self._load_rows(access)
+        elif is_plain and lanes_in_pieces(access) == result.type.size:
+            tiles.storage[result] = rows = self._new_rows(access, piece_shift(access))
+            with (
+                access.nest(),
+                each_batch(access, origin := [ZERO] * len(access.shape), rows.shift, rows.table) as pieces,
+            ):
+                self._copy_pieces(pieces, origin, rows.spare, rows.table)
         else:
-            copy = tiles.place(result, access.axis)
-            with access.nest(), tiles.each(access.shape, but=access.axis) as row:
-                self._collect(access, row, copy)
+            self._collect(access, tiles.place(result, access.axis))
 
-    def _collect(self, access: RowAccess, row: Position, spare: Dense, rows: Rows | None = None) -> None:
-        """Copies a row that is not one stretch; but one of `rows` that turns out to be is left where it is."""
-        code, other, size = self.code, access.op.other, access.dtype.itemsize
+    def _collect(self, access: RowAccess, spare: Dense) -> None:
+        with access.nest():
+            if access.has_pattern:
+                return gather_vectors(access, spare, down_the_columns(access))
+            with self.tiles.each(access.shape, but=access.axis) as row:
+                self._collect_row(access, row, spare)
 
-        def move(run: Run) -> None:
-            to = spare.address(moved_to(row, access.axis, run.first))
-            if other:
-                filler = code.declare(c_type(access.dtype), "other", self.tiles.scalar(other, row))
-                code.line(f"if (!{run.active}) {access.copy_run(to, size, f'&{filler}', 0, run.count)} else")
-            if rows:
-                with code.block(f"if ({run.count} == {access.extent} && {run.step} == {size})"):
-                    code.line(f"{rows.entry(row)} = (char *){run.address};")
-                    access.extend(rows.low, rows.high, run.address, run.count)
-            code.line("else " * bool(rows) + access.copy_run(to, size, run.address, run.step, run.count))
+    def _collect_row(self, access: RowAccess, row: Position, spare: Dense) -> None:
+        """Copies a row that is not one stretch."""
+        if access.has_pieces:
+            with each_batch(access, row, piece_shift(access)) as pieces:
+                self._copy_pieces(pieces, row, spare)
+        gather_vectors(
+            access,
+            spare,
+            each_vector(access, row, self.tiles.chunks(access.extent, False, lanes_in_pieces(access))),
+        )
 
-        with access.otherwise(row, move) as is_left:
-            if is_left:
-                gather_row(access, row, spare)
+    def _copy_pieces(self, pieces: Pieces, row: Position, spare: Dense, table: str = "") -> None:
+        """With a `table` of the pieces, those whose lanes are adjacent stay where they are."""
+        access, code = pieces.access, self.code
+        dtype, other, element = access.dtype, access.op.other, f"({c_type(access.dtype)} *)"
 
-    def _load_rows(self, access: RowAccess) -> Rows:
-        code, tiles, count, result = self.code, self.tiles, access.row_count, access.op.result
+        def place(index: Index) -> str:
+            return spare.address(moved_to(row, access.axis, index))
+
+        @contextlib.contextmanager
+        def copying(which: str) -> Iterator[tuple[str, Index]]:
+            with pieces.each(which) as (k, first):
+                if table:
+                    code.line(f"{table}[({pieces.first} >> {pieces.shift}) + {k}] = (char *){place(first)};")
+                yield k, first
+
+        if not table:
+            with copying(pieces.adjacent) as (k, first):
+                start = code.declare(element[1:-1], "start", f"{element}{pieces.starts}[{k}] - {first.code}")
+                for chunk in pieces.vectors(first):
+                    code.line(f"STORE({place(chunk)}, {lanes.load(f'{start} + {chunk.code}', dtype, 'W')});")
+        known, known_copy = (
+            (code.declare(kind, "known", "0") for kind in ("int64_t", "char *")) if table else ("", "")
+        )
+        with copying(pieces.uniform) as (k, first):
+            if table:  # pieces of one run share a copy
+                entry = f"{table}[({pieces.first} >> {pieces.shift}) + {k}]"
+                code.line(f"if ({pieces.starts}[{k}] == {known}) {{ {entry} = {known_copy}; continue; }}")
+                code.line(f"{known} = {pieces.starts}[{k}], {known_copy} = {entry};")
+            one = code.declare(c_type(dtype), "one", f"*{element}{pieces.starts}[{k}]")
+            for chunk in pieces.vectors(first):
+                code.line(f"STORE({place(chunk)}, SPLAT({lanes.memory_type(dtype)}, {one}));")
+        with copying(pieces.strided) as (k, first):
+            ends = f"{pieces.starts}[{k}], {pieces.ends}[{k}]"
+            code.line(f"gather_strided_{8 * dtype.itemsize}({place(first)}, {ends}, {pieces.size});")
+        with copying(pieces.uneven) as (_, first):
+            gather_vectors(access, spare, each_vector(access, row, pieces.vectors(first)))
+        if other:
+            with copying(pieces.inactive) as (_, first):
+                for chunk in pieces.vectors(first):
+                    at = moved_to(row, access.axis, chunk)
+                    self.tiles.write(spare, at, self.tiles.vector(other, at))
+
+    def _new_rows(self, access: RowAccess, shift: str = "") -> Rows:
+        code, tiles, result = self.code, self.tiles, access.op.result
         last, gaps = tiles.plan.last_use(result), span_of(access.extent, access.step) - access.extent
         spare = tiles.allocate(result.type, result.name, last, access.axis, gaps)
+        count = access.extent // SHORTEST_PIECE + tiles.width if shift else access.row_count
         if count == 1:  # a variable, which can live in a register
             table = f"(&{code.declare('char *', 'row')})"
         else:
             table = code.declare(
                 "char **", "rows", f"(char **){tiles.arena.reserve(8 * count, tiles.now, last)}"
             )
-        low, high = code.declare("int64_t", "low", "INT64_MAX"), code.declare("int64_t", "high", "0")
-        rows = Rows(table, spare, access.axis, low, high, access.step, self._motion(access))
+        rows = Rows(table, spare, access.axis, access.step, self._motion(access), shift)
         self._in_place[rows] = last
-        with access.nest():
-            adjacent = access.test_contiguity()
-            blank = code.declare("char *", "blank", "0") if count > 1 and access.mask else ""
-            across = max(
-                (axis for axis in long_axes(access.shape) if axis != access.axis), default=access.axis
-            )
-            if (
-                access.has_rows
-                and not access.unbounding
-                and across != access.axis
-                and access.shape[across] >= tiles.width
-            ):
-                self._list_rows(access, rows, across, adjacent, blank)
-            else:
-                with tiles.each(access.shape, but=access.axis) as row:
-                    self._load_row(access, row, rows, adjacent, blank)
+        return rows
+
+    def _load_rows(self, access: RowAccess) -> Rows:
+        code, tiles, count, rows = self.code, self.tiles, access.row_count, self._new_rows(access)
+        across = max((axis for axis in long_axes(access.shape) if axis != access.axis), default=access.axis)
+        for case in access.cases():
+            if not case.has_rows:
+                self._collect(case, rows.spare)
+                with code.loop("i", count) as i:
+                    code.line(f"{rows.table}[{i}] = (char *)({rows.spare.pointer} + {i} * {rows.span});")
+                continue
+            with case.nest():
+                blank = code.declare("char *", "blank", "0") if count > 1 and access.mask else ""
+                if not access.unbounding and across != access.axis and access.shape[across] >= tiles.width:
+                    self._list_rows(case, rows, across, blank)
+                else:
+                    with tiles.each(access.shape, but=access.axis) as row:
+                        self._load_row(case, row, rows, blank)
         size, kinds = rows.span * access.dtype.itemsize, map(access.view.kind, long_axes(access.shape))
         is_looked_up = "index" in kinds and tiles.facts.runs.cone([access.pointer], across) is None
         if count > _MANY_ROWS and size <= _SHORT_ROW_BYTES and is_looked_up and access.step == 1:
-            code.line(f"touch_rows({table}, {count}, {size});")
+            code.line(f"touch_rows({rows.table}, {count}, {size});")
         return rows
 
     def _motion(self, access: RowAccess) -> str:
         facts, known = self.tiles.facts, self.tiles.scalars
         loops = facts.order.loops(access.op)
-        motion = Dependence(facts).motion(access.op, loops[-1]) if loops and access.row_count > 1 else None
+        if access.row_count == 1:
+            return ""
+        motion = Dependence(facts).motion(access.op, loops[-1]) if loops else facts.program_step(access.op, 0)
         if motion is None or any(x not in known for factors, _ in motion.terms for x in factors):
             return ""
         size = access.dtype.itemsize
@@ -117,51 +176,43 @@ class Loads:
         )
         return " + ".join(map(" * ".join, terms))
 
-    def _list_rows(self, access: RowAccess, rows: Rows, across: int, adjacent: str, blank: str) -> None:
+    def _list_rows(self, access: RowAccess, rows: Rows, across: int, blank: str) -> None:
         """Works out a vector of rows' addresses at once, where all of those rows are whole."""
-        code, tiles, size, extent = self.code, self.tiles, access.dtype.itemsize, access.shape[across]
+        code, tiles, extent = self.code, self.tiles, access.shape[across]
         outer = [1 if axis in (across, access.axis) else n for axis, n in enumerate(access.shape)]
         with tiles.each(outer) as at, code.loop("i", extent, tiles.width) as i:
             some = moved_to(at, across, Index(i, code.level, "W"))
-            with code.block(f"if ({adjacent} && {i} + W <= {extent})"), tiles.assuming(set()):
+            with code.block(f"if ({i} + W <= {extent})"), tiles.assuming(set()):
                 ends = [moved_to(some, access.axis, Index(str(j))) for j in (0, access.extent - 1)]
                 masks = [tiles.vector(access.mask, end) for end in ends] if access.mask else []
                 with code.block(f"if (ALL({' & '.join(masks)}))" if masks else ""):
                     code.line(f"STORE(&{rows.entry(some)}, {tiles.vector(access.pointer, some)});")
-                    every = "W - 1" if access.view.kind(across) == "affine" else 1
-                    each_row = f"{rows.back * size}, {rows.span * size}"
-                    code.line(
-                        f"cover_rows(&{rows.entry(some)}, W, {every}, {each_row}, &{rows.low}, &{rows.high});"
-                    )
                     code.line("continue;")
             with code.loop("i", f"({i} + W < {extent} ? {i} + W : {extent})", start=i) as one:
-                self._load_row(access, moved_to(at, across, Index(one, code.level)), rows, adjacent, blank)
+                self._load_row(access, moved_to(at, across, Index(one, code.level)), rows, blank)
 
-    def _load_row(self, access: RowAccess, row: Position, rows: Rows, adjacent: str, blank: str) -> None:
+    def _load_row(self, access: RowAccess, row: Position, rows: Rows, blank: str) -> None:
         """`blank` is the first row with no active lane, which the others share."""
         code, entry, copy = self.code, rows.entry(row), rows.spare.address(row)
         code.line(f"{entry} = (char *)({copy} + {rows.back});")
-        if not access.has_rows:
-            return self._collect(access, row, rows.spare, rows)
-        stretch = access.stretch_of(row, adjacent)
+        stretch = access.stretch_of(row)
         if not access.is_certain:
             with code.block(f"if (!{stretch.is_whole_story})"):
-                self._collect(access, row, rows.spare, rows)
+                self._collect_row(access, row, rows.spare)
         with code.block(
             "else " * (not access.is_certain) + f"if ({stretch.end} - {stretch.first} == {access.extent})"
         ):
             code.line(f"{entry} = (char *){stretch.address};")
-            access.extend(rows.low, rows.high, stretch.address, str(access.extent))
         if blank:
             code.line(f"else if (!{stretch.end} && {blank}) {entry} = {blank};")
         if access.mask:
             with code.block("else"):
-                self._pad(access, row, copy, stretch)
+                self._pad(access, row, copy, stretch, rows.span)
                 if blank:
                     code.line(f"if (!{stretch.end}) {blank} = {entry};")
 
-    def _pad(self, access: RowAccess, row: Position, copy: str, stretch: Stretch) -> None:
-        dtype, other, span = access.dtype, access.op.other, span_of(access.extent, access.step)
+    def _pad(self, access: RowAccess, row: Position, copy: str, stretch: Stretch, span: int) -> None:
+        dtype, other = access.dtype, access.op.other
         if access.step < 0:
             lowest = f"{stretch.address} - {(span - 1) * dtype.itemsize}"
             stretch = replace(
@@ -185,15 +236,50 @@ class Loads:
         self._in_place = {rows: last for rows, last in self._in_place.items() if last >= self.tiles.now}
         return self._in_place
 
-    def protect(self, low: str = "0", high: str = "INT64_MAX", done_with: Collection[object] = ()) -> None:
+    def protect(
+        self, low: str = EVERYWHERE[0], high: str = EVERYWHERE[1], done_with: Collection[object] = ()
+    ) -> None:
         """Copies the loaded tiles that a write to this range could change."""
         for rows in (rows for rows in self.endangered() if rows not in done_with):
-            with self.code.block(f"if (UNLIKELY({rows.low} < {high} && {low} < {rows.high}))"):
-                count, size = rows.type.size // rows.extent, rows.type.element.itemsize
-                each_row = f"{rows.span * size}, {rows.back * size}"
-                self.code.line(f"snapshot({rows.table}, {count}, (char *){rows.spare.pointer}, {each_row});")
-                self.code.line(f"{rows.high} = 0;")
+            (count, size), back = rows.entries, rows.back * rows.type.element.itemsize
+            with self.code.block(
+                f"if (UNLIKELY(rows_overlap({rows.table}, {count}, {back}, {size}, {low}, {high})))"
+            ):
+                self.code.line(
+                    f"snapshot({rows.table}, {count}, (char *){rows.spare.pointer}, {size}, {back});"
+                )
 
     def protect_from(self, access: RowAccess) -> None:
-        if self.endangered():
-            self.protect(*access.reach())
+        if not self.endangered():
+            return
+        low, high = access.reach()
+        updated = self._updated_in_place(access)
+        self.protect(low, high, done_with=updated)
+        for rows, is_same in updated.items():
+            with self.code.block(f"if (!{is_same})"):
+                self.protect(low, high, done_with=self._in_place.keys() - {rows})
+
+    def _updated_in_place(self, access: RowAccess) -> dict[Rows, str]:
+        """Tiles that need no copy if a C condition holds: each lane is last read just as it is overwritten."""
+        tiles, size, found = self.tiles, access.dtype.itemsize, {}
+        across = [axis for axis in long_axes(access.shape) if axis != access.axis]
+        if access.stride != 1 or access.view.offset.index_tiles or len(across) > 1:
+            return {}
+        reads = list(tiles.plan.leaves([(x, k == 1) for k, x in enumerate(access.op.operands)]))
+        for value in (value for value, aligned in reads if aligned and (value, False) not in reads):
+            rows, load, origin = tiles.storage.get(value), value.op, [ZERO] * len(access.shape)
+            if not isinstance(rows, Rows) or load is None or self._in_place.get(rows) != tiles.now:
+                continue
+            if rows.step_along(access.axis) != 1 or value.dtype.itemsize != size:
+                continue
+            if across and tiles.facts.forms[load.pointer] != tiles.facts.forms[access.pointer]:
+                continue
+            found[rows] = self.code.declare("int", "is_same")
+            with tiles.nest():
+                start = tiles.scalar(access.pointer, origin)
+                test = f"(int64_t){rows.table}[0] == {start}"
+                for axis in across:  # the rows must not overlap each other
+                    second = tiles.scalar(access.pointer, moved_to(origin, axis, Index("1")))
+                    test = f"{second} - {start} >= {access.extent * size}"
+                self.code.line(f"{found[rows]} = {test};")
+        return found

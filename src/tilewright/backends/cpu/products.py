@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tilewright.analysis.views import View
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.reductions import fold_lanes, only_active
@@ -19,6 +20,7 @@ from tilewright.ir import ElementType, Op, TileType, Value, constant_of, types
 
 _BLOCK_ROWS = 6
 _FEW_ROWS = 8  # up to here, packing the right operand costs more than it saves
+_TALLEST_PADDED_TILE = 128
 _CACHE_LINE = 64
 _SIGN_BITS = "integers(0x80808080)"
 # For each dtype of operand, the steps that can take it, best first, with the dtype that each wants.
@@ -53,19 +55,71 @@ def _as_words(stored: Dense | Rows, axis: int) -> Dense | Rows:
     return Dense(f"((int32_t *){stored.pointer})", TileType(types.i32, shape), strides)
 
 
+def multiply(tiles: Tiles, op: Op, out: Dense) -> None:
+    a, b, initial = op.operands
+    left = a
+    while left not in tiles.storage and (cast := left.made_by("cast")):
+        left = cast.operands[0]
+    rows, load = tiles.storage.get(left), left.made_by("load")
+    may_repeat = load and len(a.shape) == 2 and _FEW_ROWS < a.shape[0] <= _TALLEST_PADDED_TILE
+    if not (
+        load
+        and may_repeat
+        and isinstance(rows, Rows)
+        and rows.axis == 1
+        and _is_padded(tiles.facts.view(load))
+    ):
+        return Product(tiles, op, a, initial, out).emit()
+    # A product of one or two rows is written with a tile of sixteen, whose other rows are masked or wrap around.
+    code, (m, k), n = tiles.code, a.shape, b.shape[1]
+    likeness, most = tiles.allocate(TileType(types.u8, (m,)), "likeness"), min(m // 4, _FEW_ROWS)
+    distinct = code.declare(
+        "int", "distinct", f"distinct_rows({rows.table}, {m}, {most}, {likeness.pointer})"
+    )
+    with code.block(f"if (!{distinct})"):
+        Product(tiles, op, a, initial, out).emit()
+    with code.block("else"):
+        row, sums = (
+            tiles.allocate(TileType(a.dtype, (1, k)), "row"),
+            tiles.allocate(TileType(out.type.element, (most, n)), "sums", inner=1),
+        )
+        with code.loop("i", distinct) as i:
+            with tiles.nest():
+                for chunk in tiles.chunks(k):
+                    tiles.write(row, [ZERO, chunk], tiles.vector(a, [Index(i), chunk]))
+            one = Dense(sums.address([Index(i), ZERO]), TileType(out.type.element, (1, n)), sums.strides)
+            Product(tiles, op, tiles.bound(row), None, one).emit()
+        with tiles.nest([initial], 1), tiles.each((m, n), but=1) as (here, _):
+            like = Index(code.declare("int64_t", "like", f"{likeness.pointer}[{here.code}]"), here.level)
+            for chunk in tiles.chunks(n):
+                tiles.write(
+                    out,
+                    [here, chunk],
+                    f"({tiles.vector(initial, [here, chunk])} + {tiles.read(sums, [like, chunk]).code})",
+                )
+
+
+def _is_padded(view: View) -> bool:
+    return view.kind(0) != "affine" or any(c.varies_along(0) for c in view.conditions)
+
+
 class Product:
-    def __init__(self, tiles: Tiles, op: Op, out: Dense) -> None:
+    def __init__(self, tiles: Tiles, op: Op, a: Value, initial: Value | None, out: Dense) -> None:
         self.tiles, self.code, self.out, self.dtype = tiles, tiles.code, out, op.result.dtype
-        self.a, self.b, self.initial = op.operands
+        self.a, self.b, self.initial = (
+            a,
+            op.operands[1],
+            None if initial is None or constant_of(initial) == 0 else initial,
+        )
         self.step = _step_for(op, tiles.isa) if self.a.dtype is not self.dtype else None
         self.group = 4 // self.a.dtype.itemsize if self.step else 1
         self.word = types.i32 if self.step else self.dtype
         *self.batch, self.m, depth = self.a.shape
         self.n, self.k, self.k_axis = self.b.shape[-1], depth // self.group, len(self.batch)
         loops, leaves = tiles.facts.order.loops, tiles.plan.leaves([(self.a, True), (self.b, True)])
-        sources = [tiles.storage.get(leaf) for leaf, _ in leaves if loops(leaf) == loops(op)]
+        sources = [tiles.storage.get(leaf) for leaf, _ in leaves if leaf.op and loops(leaf) == loops(op)]
         self.moving = [rows for rows in sources if isinstance(rows, Rows) and rows.motion and not self.batch]
-        self.from_zero = constant_of(self.initial) == 0
+        self.from_zero = self.initial is None
         self.accumulators = (
             tiles.isa.registers * 3 // 4 // (1 + (self.dtype.bits == 64 and not tiles.has_doubles))
         )
@@ -82,15 +136,10 @@ class Product:
         inner_products = (along_k and self.m <= few) or (self.n == 1 and self.b.dtype is self.word)
         if not inner_products and (along_k or self.m > _FEW_ROWS):
             self._pack_right(padding)
-        if not self.from_zero:
+        if self.initial:
             tiles.fill(self.out, self.initial)
         with tiles.nest([self.b], self.k_axis + (not inner_products)), tiles.each(self.batch) as batch:
             self._inner_products(batch) if inner_products else self._outer_products(batch)
-
-    def _bound(self, stored: Dense | Rows) -> Value:
-        value = Value(stored.type)
-        self.tiles.storage[value] = stored
-        return value
 
     def _left_words(self, padding: int) -> Dense | Rows:
         tiles, axis = self.tiles, self.k_axis + 1
@@ -113,7 +162,7 @@ class Product:
         if not isinstance(stored, Rows) or stored.step_along(self.k_axis) != 1:
             stored = self.tiles.allocate(self.b.type, "right", inner=self.k_axis)
             self.tiles.fill(stored, self.b)
-        return self._bound(_as_words(stored, self.k_axis))
+        return self.tiles.bound(_as_words(stored, self.k_axis))
 
     def _right(self, position: Position) -> str:
         tiles, dtype, k = self.tiles, self.b.dtype, position[self.k_axis]
@@ -139,7 +188,7 @@ class Product:
                 for chunk in tiles.chunks(self.n):
                     position = moved_to(row, axis, chunk)
                     tiles.write(packed, position, self._right(position))
-        self.b = self._bound(packed)
+        self.b = self.tiles.bound(packed)
 
     def _blocks(self, extent: int, size: int) -> Iterator[tuple[Index, int]]:
         """Opens a loop over the whole blocks, and then a block for the rest."""
@@ -198,10 +247,10 @@ class Product:
     def _fetch_ahead(self, top: Index, height: int, left: Index, span: int) -> None:
         """Each block asks for its share of the rows that the enclosing loop will load next."""
         for rows in self.moving:
-            count, size, cells = rows.type.size // rows.extent, rows.type.element.itemsize, self.m * self.n
+            (count, size), cells = rows.entries, self.m * self.n
             done = f"{left.code} * {self.m} + {top.code} * {span}"
             share = f"({done}) * {count} / {cells}, ({done} + {height * span}) * {count} / {cells}"
-            self.code.line(f"prefetch_rows({rows.table}, {share}, {rows.motion}, {rows.span * size});")
+            self.code.line(f"prefetch_rows({rows.table}, {share}, {rows.motion}, {size});")
 
     def _excess(self, batch: Position, columns: Sequence[Index]) -> dict[Index, str]:
         """What raising the left operand adds to each column."""

@@ -3,62 +3,51 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.lanes import long_axes
 from tilewright.analysis.masks import Condition
-from tilewright.analysis.runs import Line, divisor_of
-from tilewright.analysis.views import View
 from tilewright.backends.cpu.masks import holds_up_to, is_monotonic, scalar_at
-from tilewright.backends.cpu.runs import SHORTEST_RUN, Run, RunWalker
+from tilewright.backends.cpu.runs import Cone, Ends
 from tilewright.backends.cpu.shuffles import SHORT_STEPS
-from tilewright.backends.cpu.storage import ZERO, Index, Position, lane_axis, last_long_axis, moved_to
+from tilewright.backends.cpu.storage import (
+    ZERO,
+    Index,
+    Position,
+    adjacent_axis,
+    lane_axis,
+    moved_to,
+)
 from tilewright.backends.cpu.tiles import Tiles
-from tilewright.ir import Op, constant_of, splat_source
+from tilewright.ir import Op
 
+EVERYWHERE = "0", "(INT64_MAX / 2)"  # a range of addresses
+SHORTEST_PIECE = 16  # lanes, as in transfers.h
 _ROWS_WORTH_A_CHECK = 4  # with fewer, testing an index vector for contiguity costs as much as it saves
 
 
-def adjacent_axis(view: View) -> int:
-    """The axis along which neighbouring lanes are, or are likeliest to be, neighbours in memory."""
-    axes = long_axes(view.shape)[::-1]
-    unscaled = [
-        lanes for (scalars, lanes), c in view.offset.terms.items() if lanes and not scalars and c == 1
-    ]
-    candidates = [
-        *(a for step in (1, -1) for a in axes if view.offset.constant_stride(a) == step),
-        *(a for a in axes if any(a in lanes.axes for lanes in unscaled)),
-        *(a for a in axes if view.offset.constant_stride(a) in SHORT_STEPS),
-    ]
-    return candidates[0] if candidates else last_long_axis(view.shape)
-
-
-def _run_cone(facts: Facts, op: Op, axis: int) -> set[Line] | None:
-    if op.attrs.get("volatile") or (op.other and not splat_source(op.other)):
-        return None
-    return facts.runs.cone(filter(None, [op.pointer, op.mask]), axis)
-
-
-def _has_long_runs(cone: set[Line], extent: int, width: int) -> bool:
-    ops = [value.op for value, _ in cone if value.op]
-    divisors = [constant_of(op.operands[1]) if op.name in ("quot", "rem") else divisor_of(op) for op in ops]
-    return min([extent // 2, *map(abs, filter(None, divisors))]) >= SHORTEST_RUN * width
+def _is_worth_cutting(cone: Cone, extent: int) -> bool:
+    """Into pieces; it is not where most of them would hold the end of a run."""
+    known = (abs(period) for period in cone.periods() if isinstance(period, int))
+    return extent >= 4 * SHORTEST_PIECE and all(
+        n > 2.5 * SHORTEST_PIECE or not n % SHORTEST_PIECE for n in known
+    )
 
 
 def ops_of_runs(facts: Facts, width: int) -> set[Op]:
-    """Those that are evaluated once a run, and so are not worth keeping as tiles."""
+    """Those that are evaluated at the ends of rows or pieces, and so are not worth keeping as tiles."""
     found: set[Op] = set()
     for op in (op for op in facts.footprint.accesses if op.pointer.shape and not op.traits.atomic):
         shape = op.pointer.shape
         axis = lane_axis(shape, width, adjacent_axis(facts.view(op)))
-        cone = _run_cone(facts, op, axis) or set()
-        if (
-            _has_long_runs(cone, shape[axis], width)
-            or op.pointer.type.size >= _ROWS_WORTH_A_CHECK * shape[axis]
+        cone = Cone.of(facts, [op.pointer, op.mask], axis)
+        if cone and (
+            _is_worth_cutting(cone, shape[axis]) or op.pointer.type.size >= _ROWS_WORTH_A_CHECK * shape[axis]
         ):
-            found.update(value.op for value, _ in cone if value.op)
+            found.update(step for step, _ in cone.ops())
     return found
 
 
@@ -94,17 +83,36 @@ class RowAccess:
         is_bounded = all(is_monotonic(c, axis) for c in self.along)
         self.has_rows = self.is_certain or ((self.stride == 1 or could_be_unit) and is_bounded)
         self.step = self.step if self.is_certain else 1
-        cone = None if self.is_certain else _run_cone(tiles.facts, op, axis)
-        is_walkable = cone is not None and all(value.op in tiles.plan.lazy for value, _ in cone)
-        self.walker = RunWalker(tiles, op, axis, cone or set()) if is_walkable else None
-        self.walks = (
-            is_walkable and self.stride != 1 and _has_long_runs(cone or set(), self.extent, tiles.width)
+        cone = None if self.is_certain else Cone.of(tiles.facts, [op.pointer, op.mask], axis)
+        self.cone = cone if cone and all(step in tiles.plan.lazy for step, _ in cone.ops()) else None
+        is_cut = self.cone and not op.traits.atomic and (kind != "affine" or self.stride in (0, *SHORT_STEPS))
+        # Whether every row has the first one's pattern of addresses, so that it pays to go down the columns.
+        self.has_pattern = (
+            kind != "general" and self.row_count >= _ROWS_WORTH_A_CHECK and self.stride != self.step
+        )
+        self.has_pieces = bool(
+            is_cut and not self.has_pattern and self.cone and _is_worth_cutting(self.cone, self.extent)
         )
         if not self.has_rows and self.extent > 1 and self.stride not in (0, 1):
             if self.stride is not None:
                 tiles.note(op, f"this {op.name} has a stride of {self.stride}")
-            elif not self.walks:
+            elif not self.has_pieces:
                 tiles.note(op, f"this {op.name} has a gathered address, in vectors whose lanes lie far apart")
+
+    def cases(self) -> Iterator[RowAccess]:
+        """Itself; or, in the two arms of a test, one whose rows are contiguous and one that has no stretches."""
+        if not self.has_rows or self.stride == self.step:
+            yield self
+            return
+        contiguous, scattered = copy.copy(self), copy.copy(self)
+        contiguous.stride, contiguous.is_certain = 1, not self.unbounding
+        contiguous.has_pattern = contiguous.has_pieces = scattered.has_rows = False
+        adjacent = self.code.declare("int", "adjacent")
+        with self.tiles.nest():
+            self.code.line(f"{adjacent} = {self._test_contiguity()};")
+        for header, case in ((f"if ({adjacent})", contiguous), ("else", scattered)):
+            with self.code.block(header):
+                yield case
 
     def nest(self) -> contextlib.AbstractContextManager[None]:
         """Row by row, a pointer and a mask that make stretches are read only as scalars."""
@@ -113,13 +121,14 @@ class RowAccess:
             [*by_vectors, *self.op.operands[1:2] * self.op.traits.writes, self.op.other], self.axis
         )
 
-    def test_contiguity(self) -> str:
-        """A C condition: whether the addresses of a row are `step` apart."""
-        if self.stride == self.step or not self.has_rows:
-            return str(int(self.has_rows))
+    def _test_contiguity(self) -> str:
         origin = [ZERO] * len(self.shape)
-        if self.walker:
-            return self.walker.is_adjacent(origin)
+        if self.cone:
+            last = moved_to(origin, self.axis, Index(str(self.extent - 1)))
+            is_linear = Ends(self.tiles, self.cone, False).is_linear([self.pointer], self.axis, origin, last)
+            start, end = (self.tiles.scalar(self.pointer, at) for at in (origin, last))
+            distance = (self.extent - 1) * self.dtype.itemsize
+            return f"{is_linear} && {end} - {start} == {distance}"
         flag = self.code.declare("int", "adjacent", "1")
         with self.code.loop("j", 2 if self.view.kind(self.axis) == "affine" else self.extent) as j:
             there = self.tiles.scalar(self.pointer, moved_to(origin, self.axis, Index(j, self.code.level)))
@@ -128,7 +137,7 @@ class RowAccess:
             )
         return flag
 
-    def stretch_of(self, row: Position, adjacent: str) -> Stretch:
+    def stretch_of(self, row: Position) -> Stretch:
         code = self.code
         end = code.declare("int64_t", "length", str(self.extent)) if self.mask else str(self.extent)
         first = code.declare("int64_t", "first", "0") if self.has_lower_bound else "0"
@@ -150,7 +159,7 @@ class RowAccess:
             with code.block(f"if ({end})"):
                 last = Index(f"({end} - 1)", code.level)
                 tests = [holds_up_to(self.tiles, c, row, self.axis, last) for c in self.unbounding]
-                code.line(f"{whole} = {' && '.join([adjacent, *tests])};")
+                code.line(f"{whole} = {' && '.join(tests)};")
         return Stretch(self.tiles.scalar(self.pointer, row), first, end, whole)
 
     def _lanes_that_hold(self, condition: Condition, row: Position, most: str) -> str:
@@ -158,26 +167,6 @@ class RowAccess:
         assert sides is not None
         low, high = (scalar_at(self.tiles, side, condition, row) for side in (sides.low, sides.high))
         return f"lanes_below({low}, {high}, {int(sides.inclusive)}, {most})"
-
-    @contextlib.contextmanager
-    def otherwise(self, row: Position, move: Callable[[Run], None]) -> Iterator[bool]:
-        """Moves a row run by run, where it can. Says whether the caller must still go by vectors, in its block."""
-        if self.walker is None or not self.walks:
-            yield True
-            return
-        with self.walker.each_run(row) as run:
-            move(run)
-        with (
-            self.code.block(f"if ({run.first.code} < {self.extent})")
-            if self.walker.may_give_up
-            else contextlib.nullcontext()
-        ):
-            yield self.walker.may_give_up
-
-    def copy_run(self, to: str, to_step: object, source: str, step: object, count: str) -> str:
-        return (
-            f"copy_run_{8 * self.dtype.itemsize}((char *){to}, {to_step}, (char *){source}, {step}, {count});"
-        )
 
     def extend(self, low: str, high: str, start: str, length: str) -> None:
         """Widens a range of addresses to hold the first `length` lanes of a stretch."""
@@ -192,7 +181,7 @@ class RowAccess:
         code, tiles, origin = self.code, self.tiles, [ZERO] * len(self.shape)
         by_strides = not self.view.offset.index_tiles and not (self.is_certain and self.row_count == 1)
         if not by_strides and not self.has_rows:
-            return "0", "INT64_MAX"
+            return EVERYWHERE
         low, high = code.declare("int64_t", "low", "INT64_MAX"), code.declare("int64_t", "high", "0")
         with tiles.nest():
             if by_strides:
@@ -203,11 +192,12 @@ class RowAccess:
                     way = f"({second} - {start}) * {self.shape[axis] - 1}"
                     code.line(f"if ({second} < {start}) {low} += {way}; else {high} += {way};")
                 return low, high
-            adjacent = self.test_contiguity()
-            with tiles.each(self.shape, but=self.axis) as row:
-                stretch = self.stretch_of(row, adjacent)
-                if not self.is_certain:
-                    code.line(f"if (!{stretch.is_whole_story}) {low} = 0, {high} = INT64_MAX;")
-                with code.block(f"if ({stretch.end})"):
-                    self.extend(low, high, stretch.address, stretch.end)
+            for case in self.cases():
+                if not case.has_rows:
+                    code.line(f"{low} = {EVERYWHERE[0]}, {high} = {EVERYWHERE[1]};")
+                    continue
+                with tiles.nest(), tiles.each(self.shape, but=self.axis) as row:
+                    stretch = case.stretch_of(row)
+                    with code.block(f"if ({stretch.end})"):
+                        self.extend(low, high, stretch.address, stretch.end)
         return low, high

@@ -1,130 +1,153 @@
-"""Walks a row whose addresses and mask go in runs: one evaluation for each run, and none for each lane."""
+"""Proves from a stretch's two ends that an address made with `//`, `%`, `min` or `where` keeps one step over it.
+
+Between two lanes that have the same quotients and take the same side of every comparison, each value is linear.
+The ends may be scalars, or vectors that hold the ends of many stretches.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from typing import Any
 
+from tilewright.analysis.facts import Facts
 from tilewright.analysis.lanes import source_position
 from tilewright.analysis.runs import Line, divisor_of
-from tilewright.backends.c.scalars import c_type
-from tilewright.backends.cpu.storage import ZERO, Index, Position, moved_to
+from tilewright.backends.cpu import lanes
+from tilewright.backends.cpu.storage import ZERO, Position
 from tilewright.backends.cpu.tiles import Tiles
-from tilewright.ir import Op, Value, constant_of, types
+from tilewright.ir import Op, Value, constant_of, splat_source
 
-SHORTEST_RUN = 2  # vectors; where runs end more often than this, gathering is faster
-
-
-@dataclass(frozen=True)
-class Run:
-    first: Index  # its first lane
-    count: str
-    address: str
-    step: str  # in bytes
-    active: str
+_LARGEST_STEP = 1 << 10  # of what is divided or compared: over a whole row, it then wraps at most once
 
 
-class RunWalker:
-    """A step is a C expression: what a value gains from one lane to the next, wrapping as the value does."""
+def _reads_numbers(op: Op) -> bool:
+    """Whether its result depends on more than its operands' values modulo their width."""
+    is_test = op.traits.compares or (op.name == "cast" and op.result.dtype.is_bool())
+    return (
+        (is_test and not op.operands[0].dtype.is_bool()) or _divides(op) or op.name in ("min", "max", "abs")
+    )
 
-    def __init__(self, tiles: Tiles, access: Op, axis: int, cone: set[Line]) -> None:
-        self.tiles, self.code, self.access, self.axis, self.cone = tiles, tiles.code, access, axis, cone
-        ops = [value.op for value, _ in cone if value.op]
-        self.may_give_up = any(op.name in ("quot", "rem") or divisor_of(op) for op in ops)
-        self._steps: dict[tuple[object, ...], str] = {}
-        self._count = self._period = ""
 
-    @contextlib.contextmanager
-    def each_run(self, row: Position) -> Iterator[Run]:
-        """It gives up on runs that are too short. The run's first lane is then left short of the row's end."""
-        code, extent = self.code, self.access.pointer.shape[self.axis]
-        j, self._count = code.declare("int64_t", "j", "0"), code.declare("int64_t", "count")
-        self._period, self._steps = code.declare("uint64_t", "period", "UINT64_MAX"), {}
-        with code.block(
-            f"for (; {j} < {extent} && {self._period} >= {SHORTEST_RUN} * W; {j} += {self._count})"
-        ):
-            code.line(f"{self._count} = {extent} - {j};")
-            position, mask = moved_to(row, self.axis, Index(j, code.level)), self.access.mask
-            step = self._step(self.access.pointer, self.axis, position)
-            if mask:
-                self._step(mask, self.axis, position)
-            address = self.tiles.scalar(self.access.pointer, position)
-            yield Run(
-                position[self.axis],
-                self._count,
-                address,
-                step,
-                self.tiles.scalar(mask, position) if mask else "1",
-            )
+def _divides(op: Op) -> bool:
+    return op.name in ("quot", "rem") or divisor_of(op) is not None
 
-    def is_adjacent(self, row: Position) -> str:
-        """A C variable: whether the row's addresses, masked or not, are one run of neighbours."""
-        pointer, code = self.access.pointer, self.code
-        self._count = code.declare("int64_t", "count", str(pointer.shape[self.axis]))
-        self._period, self._steps = code.declare("uint64_t", "period", "0"), {}
-        step, size = self._step(pointer, self.axis, row), pointer.dtype.element_ty.itemsize
-        return code.declare(
-            "int", "adjacent", f"{self._count} == {pointer.shape[self.axis]} && {step} == {size}"
+
+class Cone:
+    """The values that vary along a row and from which an access's pointer and mask are computed."""
+
+    def __init__(self, facts: Facts, lines: set[Line]) -> None:
+        self.facts, self.lines = facts, lines
+        self._steps: dict[Line, float] = {}
+
+    @staticmethod
+    def of(facts: Facts, roots: Sequence[Value | None], axis: int) -> Cone | None:
+        lines = facts.runs.cone(filter(None, roots), axis)
+        if lines is None:
+            return None
+        cone = Cone(facts, lines)
+        read = (cone.step(x, along) for op, along in cone.ops() if _reads_numbers(op) for x in op.operands)
+        return cone if all(step <= _LARGEST_STEP for step in read) else None
+
+    def ops(self) -> list[tuple[Op, int]]:
+        ops = [(value.op, axis) for value, axis in self.lines if value.op]
+        return sorted(ops, key=lambda line: self.facts.order.start[line[0]])
+
+    def step(self, value: Value, axis: int) -> float:
+        """The most that a value gains or loses from lane to lane, where it is linear."""
+        op = value.op
+        if op is None or (value, axis) not in self.lines or value.dtype.is_bool():
+            return 0
+        if (value, axis) not in self._steps:
+            steps = [self.step(*line) for line in self.facts.runs.sources(value, axis)]
+            self._steps[value, axis] = self._combined(op, steps)
+        return self._steps[value, axis]
+
+    @staticmethod
+    def _combined(op: Op, steps: list[float]) -> float:
+        if op.name == "arange":
+            return 1
+        if op.name in ("quot", "shr") or not any(steps):
+            return 0
+        if op.name == "shl":
+            return steps[0] * (1 << constant_of(op.operands[1]))
+        if op.name == "mul":
+            factor = next(filter(None, map(constant_of, op.operands)), math.inf)
+            return max(steps) * abs(factor)
+        return math.inf if op.name == "addptr" else sum(steps) if op.name in ("add", "sub") else max(steps)
+
+    def periods(self) -> list[int | Value | None]:
+        """The divisors that end runs again and again: numbers, scalars, or None for one that differs between rows."""
+        ops = (op for op, axis in self.ops() if _divides(op) and self.step(op.operands[0], axis))
+        return [divisor_of(op) or constant_of(op.operands[1]) or splat_source(op.operands[1]) for op in ops]
+
+    def thresholds(self) -> list[int]:
+        """The numbers that are compared with something that varies, where a run may end once in each period."""
+        compared = (
+            x
+            for op, _ in self.ops()
+            if op.traits.compares and not op.operands[0].dtype.is_bool()
+            for x in op.operands
+        )
+        return [
+            number for x in compared if (number := constant_of(x)) and abs(number) < 2**31 and self.periods()
+        ]
+
+
+class Ends:
+    def __init__(self, tiles: Tiles, cone: Cone, are_vectors: bool) -> None:
+        self.tiles, self.cone, self.are_vectors = tiles, cone, are_vectors
+
+    def is_linear(self, roots: Sequence[Value | None], axis: int, first: Position, last: Position) -> str:
+        """A C condition, or a mask."""
+        tests: dict[str, None] = {}
+        pending, seen = [(root, axis, first, last) for root in roots if root], set()
+        while pending:
+            value, along, *ends = pending.pop()
+            op = value.op
+            if op is None or (value, along) not in self.cone.lines or (key := (value, *ends[0])) in seen:
+                continue
+            seen.add(key)
+            if op.traits.layout:
+                ends = [source_position(op, end, ZERO) for end in ends]
+            else:
+                tests |= dict.fromkeys(self._tests(op, along, ends))
+            pending += [(x, a, ends[0], ends[1]) for x, a in self.cone.facts.runs.sources(value, along)]
+        return " & ".join(tests) or ("integers(-1)" if self.are_vectors else "1")
+
+    def _at(self, value: Value, ends: Sequence[Position]) -> list[str]:
+        return [(self.tiles.vector if self.are_vectors else self.tiles.scalar)(value, end) for end in ends]
+
+    def _compare(self, name: str, dtype: Any, a: str, b: str) -> str:
+        return (
+            lanes.compare(name, dtype, a, b) if self.are_vectors else f"({a} {lanes.COMPARISONS[name]} {b})"
         )
 
-    def _step(self, value: Value, axis: int, position: Position) -> str:
-        op = value.op
-        if op is None or (value, axis) not in self.cone:
-            return "0"
-        if op.traits.layout:
-            ((source, along),) = self.tiles.facts.runs.sources(value, axis)
-            return self._step(source, along, source_position(op, position, ZERO))
-        key = (value, *position)
-        if key not in self._steps:
-            steps = [self._step(x, axis, position) for x in op.operands if x.shape]
-            step = self._combined(op, [self.tiles.scalar(x, position) for x in op.operands], steps)
-            self._steps[key] = (
-                step if step in ("0", "1") else self.code.declare(c_type(value.dtype), "step", step)
-            )
-        return self._steps[key]
-
-    def _limit(self, helper: str, *arguments: object) -> None:
-        self.code.line(f"{helper}({', '.join(map(str, arguments))}, &{self._count});")
-
-    def _combined(self, op: Op, xs: list[str], steps: list[str]) -> str:
-        """The step of an op's result. Where that would change within the run, the run is cut short."""
-        match op.name:
-            case "arange":
-                return "1"
-            case "add" | "sub":
-                return f"{steps[0]} {'+' if op.name == 'add' else '-'} {steps[1]}"
-            case "mul":
-                if "0" not in steps:
-                    self.code.line(f"if ({steps[0]} && {steps[1]}) {self._count} = 1;")
-                return f"{xs[0]} * {steps[1]} + {xs[1]} * {steps[0]}"
-            case "shl":
-                return f"(uint64_t){steps[0]} << {constant_of(op.operands[1])}"
-            case "select":
-                return f"{xs[0]} ? {steps[1]} : {steps[2]}"
-        for x, at, step in zip(op.operands, xs, steps):  # what follows reads its operands as numbers
-            if step != "0" and not x.dtype.is_ptr():
-                self._limit("while_unwrapped", at, step, x.dtype.bits)
-        if op.traits.compares or op.name in ("min", "max"):
-            (a, b), (rise_a, rise_b) = xs, steps
-            if op.name not in ("gt", "le"):
-                self._limit("while_ordered", a, rise_a, b, rise_b)
-            if op.name in ("gt", "le", "eq", "ne"):
-                self._limit("while_ordered", b, rise_b, a, rise_a)
-            return {"min": f"{a} < {b} ? {rise_a} : {rise_b}", "max": f"{a} < {b} ? {rise_b} : {rise_a}"}.get(
-                op.name, "0"
-            )
-        if op.name in ("quot", "rem"):
-            self._limit("while_same_quotient", xs[0], steps[0], xs[1], f"&{self._period}")
-            return steps[0] if op.name == "rem" else "0"
-        if divisor := divisor_of(op):
-            self._limit("while_same_floor", xs[0], steps[0], f"{divisor}LL", f"&{self._period}")
-            return steps[0] if op.name == "and" else "0"
-        if op.name == "abs":
-            self._limit("while_ordered", xs[0], steps[0], 0, 0)
-            return f"{xs[0]} < 0 ? -{steps[0]} : {steps[0]}"
-        if op.name == "addptr":
-            return f"{steps[0]} + (int64_t){steps[1]} * {op.result.dtype.element_ty.itemsize}"
-        if op.result.dtype is types.i1 and op.name == "cast":
-            self.code.line(f"if ({steps[0]}) {self._count} = 1;")
-        return "0" if op.result.dtype is types.i1 else steps[0]
+    def _tests(self, op: Op, axis: int, ends: Sequence[Position]) -> list[str]:
+        moving = [x for x in op.operands if x.shape and self.cone.step(x, axis)]
+        if not moving:
+            return []
+        dtype = op.operands[0].dtype
+        zeros = [lanes.splat("0", dtype) if self.are_vectors else "0"] * 2
+        if op.name == "mul" and len(moving) == 2:  # one factor must stand still
+            return ["(" + " | ".join(self._compare("eq", dtype, *self._at(x, ends)) for x in moving) + ")"]
+        is_widening = op.name == "cast" and op.result.dtype.bits > dtype.bits
+        if not _reads_numbers(op) and not (is_widening and self.cone.step(moving[0], axis) <= _LARGEST_STEP):
+            return []
+        tests = [  # that it has not wrapped
+            f"({self._compare('lt', dtype, b, a)} == {self._compare('lt', dtype, f'({b} - {a})', zeros[0])})"
+            for a, b in (self._at(x, ends) for x in moving if self.cone.facts.ranges[x].low == dtype.lowest)
+        ]
+        left, results = self._at(op.operands[0], ends), self._at(op.result, ends)
+        if op.name in ("rem", "and"):
+            tests.append(self._compare("eq", dtype, *(f"({a} - {rest})" for a, rest in zip(left, results))))
+        elif _divides(op):
+            tests.append(self._compare("eq", dtype, *results))
+        elif not is_widening:
+            right = self._at(op.operands[1], ends) if len(op.operands) == 2 else zeros
+            orders = {"lt": ["lt"], "ge": ["lt"], "gt": ["gt"], "le": ["gt"]}.get(op.name, ["lt", "gt"])
+            for order in orders[: 1 if op.name in ("min", "max", "abs") else 2]:
+                tests.append(
+                    "({} == {})".format(*(self._compare(order, dtype, a, b) for a, b in zip(left, right)))
+                )
+        return tests

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.analysis.lanes import long_axes
+from tilewright.analysis.views import View
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu.shuffles import SHORT_STEPS
 from tilewright.ir import TileType
@@ -22,6 +24,10 @@ class Index:
     code: str
     level: int = 0
     count: str | None = None  # how many lanes run along the axis from there: "W" or fewer; None for one
+    stride: str = (
+        ""  # between those lanes, if not 1; only tiles that are computed from `arange` can take another
+    )
+    is_aligned: bool = True  # whether a vector that starts here starts at a multiple of W
 
     def plus(self, offset: int) -> Index:
         return replace(self, code=f"({self.code} + {offset})") if offset else self
@@ -41,6 +47,20 @@ def moved_to(position: Position, axis: int, index: Index) -> list[Index]:
 
 def last_long_axis(shape: Sequence[int]) -> int:
     return max((axis for axis, extent in enumerate(shape) if extent > 1), default=len(shape) - 1)
+
+
+def adjacent_axis(view: View) -> int:
+    """The axis along which neighbouring lanes are, or are likeliest to be, neighbours in memory."""
+    axes = long_axes(view.shape)[::-1]
+    unscaled = [
+        lanes for (scalars, lanes), c in view.offset.terms.items() if lanes and not scalars and c == 1
+    ]
+    candidates = [
+        *(a for step in (1, -1) for a in axes if view.offset.constant_stride(a) == step),
+        *(a for a in axes if any(a in lanes.axes for lanes in unscaled)),
+        *(a for a in axes if view.offset.constant_stride(a) in SHORT_STEPS),
+    ]
+    return candidates[0] if candidates else last_long_axis(view.shape)
 
 
 def lane_axis(shape: Sequence[int], width: int, adjacent: int | None = None) -> int:
@@ -93,12 +113,9 @@ class Rows:
     table: str
     spare: Dense
     axis: int
-    low: str  # the range of global memory that is read in place
-    high: str
     step: int = 1  # elements from one lane of a row to the next, in a copy too
-    motion: str = (
-        ""  # bytes by which the rows move in each turn of the loop that loads them, if that is known
-    )
+    motion: str = ""  # bytes by which the rows move by the next turn of their loop, or the next program
+    shift: str = ""  # where a tile of one row has an entry for each 2**shift lanes instead
 
     @property
     def type(self) -> TileType:
@@ -113,6 +130,14 @@ class Rows:
         return span_of(self.extent, self.step)
 
     @property
+    def entries(self) -> tuple[str, str]:
+        """How many there are, and the bytes that each covers."""
+        size = self.type.element.itemsize
+        if self.shift:
+            return f"({self.extent} >> {self.shift})", f"({size} << {self.shift})"
+        return str(self.type.size // self.extent), str(self.span * size)
+
+    @property
     def back(self) -> int:
         """How many of a row's elements lie before its first lane."""
         return self.span - 1 if self.step < 0 else 0
@@ -122,13 +147,16 @@ class Rows:
         return [stride // self.span for stride in self.spare.strides]
 
     def step_along(self, axis: int) -> int | None:
-        return self.step if axis == self.axis else None
+        return self.step if axis == self.axis and not self.shift else None
 
     def entry(self, position: Position, lane: str = "") -> str:
         return f"{self.table}[{linear(moved_to(position, self.axis, ZERO), self.table_strides, lane)}]"
 
     def address(self, position: Position, lane: str = "") -> str:
         column = linear([position[self.axis]], [self.step], lane)
+        if self.shift:
+            piece = f"{self.table}[({column}) >> {self.shift}]"
+            return f"(({c_type(self.type.element)} *){piece} + (({column}) & ((1 << {self.shift}) - 1)))"
         return f"(({c_type(self.type.element)} *){self.entry(position, lane)} + {column})"
 
 

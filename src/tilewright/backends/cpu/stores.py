@@ -1,14 +1,18 @@
-"""Stores. A value is computed inside the loop that stores it, unless its row goes out in runs."""
+"""Stores. A value is computed inside the loop that stores it."""
 
 from __future__ import annotations
 
+from tilewright.analysis.lanes import long_axes
 from tilewright.backends.c.scalars import c_type
-from tilewright.backends.cpu.gathers import scatter_row
+from tilewright.backends.cpu.gathers import down_the_columns, each_vector, scatter_vectors
 from tilewright.backends.cpu.loads import Loads
-from tilewright.backends.cpu.rows import RowAccess, Stretch, adjacent_axis
-from tilewright.backends.cpu.runs import Run
-from tilewright.backends.cpu.storage import Dense, Index, Position, moved_to
-from tilewright.ir import Op, TileType, Value
+from tilewright.backends.cpu.pieces import each_batch, lanes_in_pieces, piece_shift
+from tilewright.backends.cpu.rows import RowAccess, Stretch
+from tilewright.backends.cpu.storage import ZERO, Index, Position, adjacent_axis, moved_to
+from tilewright.ir import Op, Value
+
+# The hardware does not foresee the jump from one short row to the next.
+_SHORT_ROW_BYTES, _ROWS_AHEAD = 1024, 8
 
 
 def store(loads: Loads, op: Op) -> None:
@@ -20,24 +24,28 @@ def store(loads: Loads, op: Op) -> None:
             f"{f'if ({mask[0]}) ' if mask else ''}*({c_type(value.dtype)} *){pointer} = {number};"
         )
     access = RowAccess(tiles, op)
-    staged = stage(loads, access, value) if access.walks and not access.has_rows else None
-    if not staged:
-        loads.protect_from(access)
-    short = _interleaved_axis(access)
-    with tiles.nest() if staged else access.nest():
-        adjacent = access.test_contiguity()
-        with tiles.each(
-            [1 if axis == short else n for axis, n in enumerate(access.shape)], but=access.axis
-        ) as row:
-            if not access.has_rows:
-                return _distribute(access, row, value, staged)
-            stretch = access.stretch_of(row, adjacent)
-            if access.is_certain:
-                return _store_stretch(access, row, value, stretch, short)
-            with code.block(f"if ({stretch.is_whole_story})"):
-                _store_stretch(access, row, value, stretch, short)
-            with code.block("else"):
-                _distribute(access, row, value, staged)
+    loads.protect_from(access)
+    for case in access.cases():
+        with case.nest():
+            _store_rows(case, value)
+
+
+def _store_rows(access: RowAccess, value: Value) -> None:
+    tiles, code, short = access.tiles, access.code, _interleaved_axis(access)
+    if access.has_pattern:
+        return scatter_vectors(access, value, down_the_columns(access))
+    with tiles.each(
+        [1 if axis == short else n for axis, n in enumerate(access.shape)], but=access.axis
+    ) as row:
+        if not access.has_rows:
+            return _distribute(access, row, value)
+        stretch = access.stretch_of(row)
+        if access.is_certain:
+            return _store_stretch(access, row, value, stretch, short)
+        with code.block(f"if ({stretch.is_whole_story})"):
+            _store_stretch(access, row, value, stretch, short)
+        with code.block("else"):
+            _distribute(access, row, value)
 
 
 def _interleaved_axis(access: RowAccess) -> int | None:
@@ -49,42 +57,37 @@ def _interleaved_axis(access: RowAccess) -> int | None:
     return short if fills and not any(c.varies_along(short) for c in view.conditions) else None
 
 
-def stage(loads: Loads, access: RowAccess, value: Value) -> Dense:
-    """Computes the whole value before any of it is stored, which spares copying the tiles that it reads."""
-    tiles = loads.tiles
-    staged = tiles.allocate(value.type, "staged", inner=access.axis)
-    tiles.fill(staged, value)
-    leaves = tiles.plan.leaves([(x, True) for x in (access.pointer, access.mask) if x])
-    addressing = {tiles.storage.get(leaf) for leaf, _ in leaves}
-    loads.protect(
-        done_with={rows for rows, last in loads.endangered().items() if last == tiles.now} - addressing
-    )
-    return staged
-
-
-def _distribute(access: RowAccess, row: Position, value: Value, staged: Dense | None) -> None:
+def _distribute(access: RowAccess, row: Position, value: Value) -> None:
     """Stores a row that is not one stretch."""
-    tiles, size = access.tiles, access.dtype.itemsize
-    if access.walks and not staged:
-        line = tiles.allocate(TileType(value.dtype, (access.extent,)), "staged")
-        staged = Dense(line.pointer, value.type, tuple(int(a == access.axis) for a in range(len(row))))
-        for chunk in tiles.chunks(access.extent, unroll=False):
-            position = moved_to(row, access.axis, chunk)
-            tiles.write(staged, position, tiles.vector(value, position))
+    tiles, element = access.tiles, f"{c_type(value.dtype)} *"
+    if access.has_pieces:
+        with each_batch(access, row, piece_shift(access)) as pieces:
+            with pieces.each(pieces.adjacent) as (k, first):
+                start = access.code.declare(
+                    element, "start", f"({element}){pieces.starts}[{k}] - {first.code}"
+                )
+                for chunk in pieces.vectors(first):
+                    (vector,) = tiles.side_by_side(value, moved_to(row, access.axis, chunk), None)
+                    access.code.line(f"STORE({start} + {chunk.code}, {vector});")
+            with pieces.each(f"{pieces.uniform} | {pieces.strided} | {pieces.uneven}") as (_, first):
+                scatter_vectors(access, value, each_vector(access, row, pieces.vectors(first)))
+    scatter_vectors(
+        access, value, each_vector(access, row, tiles.chunks(access.extent, False, lanes_in_pieces(access)))
+    )
 
-    def move(run: Run) -> None:
-        assert staged is not None
-        source = staged.address(moved_to(row, access.axis, run.first))
-        access.code.line(
-            f"if ({run.active}) {access.copy_run(run.address, run.step, source, size, run.count)}"
-        )
 
-    with access.otherwise(row, move) as is_left:
-        if is_left:
-            if staged:
-                value = Value(value.type, value.name)
-                tiles.storage[value] = staged
-            scatter_row(access, row, value)
+def _rows_ahead(access: RowAccess, short: int | None) -> str:
+    """How many bytes on lies the row that is worth asking for now, if there is one."""
+    across = max((axis for axis in long_axes(access.shape) if axis not in (access.axis, short)), default=None)
+    if (
+        across is None
+        or access.view.kind(across) != "affine"
+        or access.extent * access.dtype.itemsize > _SHORT_ROW_BYTES
+    ):
+        return ""
+    origin = [ZERO] * len(access.shape)
+    first, second = (access.tiles.scalar(access.pointer, moved_to(origin, across, Index(k))) for k in "01")
+    return f"({second} - {first}) * {_ROWS_AHEAD}"
 
 
 def _store_stretch(
@@ -92,21 +95,26 @@ def _store_stretch(
 ) -> None:
     tiles, code, width, first, end = access.tiles, access.code, access.tiles.width, stretch.first, stretch.end
 
+    ahead = _rows_ahead(access, short)
+
     def put(column: Index, count: str) -> None:
         vectors = tiles.side_by_side(value, moved_to(row, access.axis, column), short)
         to = f"({c_type(value.dtype)} *){stretch.address} + {column.code}" + f" * {access.step}" * (
             access.step != 1
         )
+        if ahead and count == "W":
+            code.line(f"__builtin_prefetch((char *)({to}) + {ahead}, 1, 3);")
         tiles.shuffler(value.dtype).store(to, access.step, count, vectors)
 
+    is_aligned = not access.has_lower_bound
     whole = code.declare(
         "int64_t", "whole", f"{first} + ({end} - {first} & -W)" if access.has_lower_bound else f"{end} & -W"
     )
     if access.extent >= width:
         with code.loop("j", whole, width, unroll_below=8, start=first) as j:
-            put(Index(j, code.level, "W"), "W")
+            put(Index(j, code.level, "W", is_aligned=is_aligned), "W")
     if access.along or access.extent % width:
         with code.block(f"if ({whole} < {end})"):
             left = f"({end} - {whole})" if access.along else str(access.extent % width)
             may_overrun = access.extent % width or access.has_lower_bound
-            put(Index(whole, code.level, left if may_overrun else "W"), left)
+            put(Index(whole, code.level, left if may_overrun else "W", is_aligned=is_aligned), left)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.facts import Facts
-from tilewright.analysis.lanes import long_axes, source_position
+from tilewright.analysis.lanes import long_axes, regroups, source_position
 from tilewright.backends.c import scalars
 from tilewright.backends.c.plan import TilePlan
 from tilewright.backends.c.scalars import c_type
@@ -22,6 +22,7 @@ from tilewright.backends.cpu.storage import (
     Index,
     Position,
     Rows,
+    adjacent_axis,
     dense_strides,
     lane_axis,
     lane_axis_of,
@@ -55,6 +56,7 @@ class Tiles:
         self.notes: dict[Note, None] = {}
         self.scalars: dict[Value, str] = {}
         self.storage: dict[Value, Dense | Rows] = {}
+        self.fetches_ahead = True
         self.now = 0  # the plan's position of what is being emitted
         self._floor = 0  # nothing is hoisted further out, since memory may have changed there
         self._true: set[Value] = set()  # masks that are known to hold here
@@ -73,6 +75,9 @@ class Tiles:
         """Memory from now to the position `last`."""
         inner = last_long_axis(tile.shape) if inner is None else inner
         size = tile.nbytes // tile.shape[inner] * (tile.shape[inner] + padding)
+        size = max(
+            size, (tile.size + -tile.size % self.width) * tile.element.itemsize
+        )  # a lone row is written in whole vectors
         element, place = c_type(tile.element), self.arena.reserve(size, self.now, last)
         pointer = self.code.declare(f"{element} *", hint, f"({element} *){place}")
         return Dense(pointer, tile, dense_strides(tile.shape, inner, padding))
@@ -148,11 +153,11 @@ class Tiles:
                 for axis, extent in enumerate(shape)
             ]
 
-    def chunks(self, extent: int, unroll: bool = True) -> Iterator[Index]:
+    def chunks(self, extent: int, unroll: bool = True, start: int = 0) -> Iterator[Index]:
         """Opens a loop over an axis's whole vectors, and then a block for the lanes that are left."""
         whole = extent - extent % self.width
-        if whole:
-            with self.code.loop("j", whole, self.width, _SHORT_BODY * unroll) as j:
+        if whole > start:
+            with self.code.loop("j", whole, self.width, _SHORT_BODY * unroll, start) as j:
                 yield Index(j, self.code.level, "W")
         if whole < extent:
             with self.code.block():
@@ -182,16 +187,22 @@ class Tiles:
         return found
 
     def _fetch_ahead(self, value: Value, position: Position, found: Variable) -> None:
-        """A second pass over one long row leaves memory idle, so it asks for the bytes that follow the row."""
+        """Asks for what will be read next, where the hardware cannot foresee it or would wait with it.
+
+        That is the next tile of short rows; and what follows one long row, in a second pass that leaves memory idle.
+        """
         rows, passes = self.storage[value], sorted({sink.position for sink in self.plan.sinks.get(value, ())})
-        if (
-            isinstance(rows, Rows)
-            and rows.extent == value.type.size >= _LONG_ROW
-            and passes[1:2] == [self.now]
-        ):
-            if position[rows.axis].count == "W" and rows.step == 1:
-                ahead = f"{self._row(rows, position)} + {position[rows.axis].code} + {rows.extent}"
-                self.code.line(f"__builtin_prefetch({ahead}, 0, 2);", found.level)
+        if not isinstance(rows, Rows) or position[rows.axis].count != "W" or rows.step_along(rows.axis) != 1:
+            return
+        size = value.dtype.itemsize
+        if rows.extent == value.type.size >= _LONG_ROW and passes[1:2] == [self.now]:
+            distance, hint = str(rows.extent * size), "2"
+        elif rows.motion and passes[:1] == [self.now] and self.fetches_ahead:
+            distance, hint = rows.motion, "3"
+        else:
+            return
+        here = f"(char *)({self._row(rows, position)} + {position[rows.axis].code})"
+        self.code.line(f"__builtin_prefetch({here} + {distance}, 0, {hint});", found.level)
 
     def _define(
         self, expression: str, dtype: ElementType, hint: str, level: int, is_vector: bool
@@ -218,7 +229,7 @@ class Tiles:
             (index,) = position
             first = f"(int32_t)({index.code} + {op.attrs['start']})"
             return self._define(
-                first + " + LANE_NUMBERS" * bool(index.count),
+                first + (" + LANE_NUMBERS" + f" * {index.stride}" * bool(index.stride)) * bool(index.count),
                 types.i32,
                 "lane",
                 index.level,
@@ -278,7 +289,9 @@ class Tiles:
             storage.step_along(axis),
             self.shuffler(dtype, max(level, self._floor)),
         )
-        if step is None or step not in (1, *SHORT_STEPS):
+        if isinstance(storage, Rows) and storage.shift and position[axis].is_aligned:
+            raw = lanes.load(storage.address(position), dtype, "W")
+        elif step is None or step not in (1, *SHORT_STEPS):
             raw = f"LANEWISE({lanes.memory_type(dtype)}, {count}, *{storage.address(position, 'l')})"
         elif isinstance(storage, Dense):
             raw = shuffler.load(storage.address(position), step, "W")
@@ -330,6 +343,11 @@ class Tiles:
                     and tile.shape[self.storage[tile].axis] > 1
                 ):
                     return int(position[self.storage[tile].axis].code)
+            elif load := tile.made_by("load"):  # one that is still to come
+                if tile.shape and tile.shape[axis := adjacent_axis(self.facts.view(load))] > 1:
+                    return int(position[axis].code)
+            elif tile.op and (tile.op.name == "dot" or (tile.op.traits.layout and regroups(tile.op))):
+                break
             elif tile.op and tile.op.name in ("reshape", "permute"):
                 pending.append((tile.op.operands[0], self._source_position(tile, position)))
             elif tile.op and tile.shape:
@@ -375,7 +393,12 @@ class Tiles:
             for chunk in self.chunks(shape[axis]):
                 position = moved_to(row, axis, chunk)
                 if axis == to.axis:
-                    self.write(to, position, self.vector(value, position))
+                    is_lone_row = to.type.size == shape[axis] and to.pointer.isidentifier()
+                    self.write(
+                        to,
+                        moved_to(row, axis, replace(chunk, count="W")) if is_lone_row else position,
+                        self.vector(value, position),
+                    )
                 else:
                     vectors = self.side_by_side(value, position, to.axis)
                     self.shuffler(value.dtype).store(to.address(position), len(vectors), chunk.count, vectors)
@@ -388,6 +411,12 @@ class Tiles:
             else [moved_to(position, short, Index(str(k))) for k in range(value.shape[short])]
         )
         return [lanes.to_memory(self.vector(value, place), value.dtype) for place in places]
+
+    def bound(self, stored: Dense | Rows) -> Value:
+        """A new tile that lies there."""
+        value = Value(stored.type)
+        self.storage[value] = stored
+        return value
 
     def place(self, value: Value, inner: int | None = None, last: int = 0) -> Dense:
         """New memory for a result; a scalar's is its variable."""

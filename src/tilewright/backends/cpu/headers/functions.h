@@ -13,6 +13,8 @@
 #define COS_TAIL -0.5, 0.041666646, -0.0013887264, 2.4424018e-05
 #define ATAN_TAIL -0.3333333, 0.1999974, -0.14278568, 0.110337645, -0.0865688, 0.06250169, -0.03587154, 0.013507771, -0.0023869972
 #define ASIN_TAIL 0.16666673, 0.07498855, 0.04500138, 0.026554542, 0.038085025
+#define ERFC_FLAT 1.232995, -0.13962108, 0.015387137, 0.06809569, -0.10113658, 0.093733944, -0.06587418, 0.0372299, \
+    -0.017114382, 0.004806003, -1.2681212e-05
 #else
 #define S double
 #define I vi64
@@ -34,6 +36,11 @@
 #define ASIN_TAIL 0.16666666666666669, 0.07499999999998433, 0.04464285714635543, 0.030381944138531247, 0.02237217294214989, \
     0.017352392720869973, 0.013971212973552935, 0.0114791774151849, 0.010322814350185814, 0.005457506718640216, \
     0.0174008794426944, -0.01485188707124778, 0.02875785136742195
+#define ERFC_FLAT 1.2329951186255526, -0.13962111684056253, 0.015379652102619558, 0.06809705425469323, \
+    -0.10103906603629459, 0.09373283499833023, -0.0663303658124095, 0.03716751553777026, -0.01619773405599449, \
+    0.005031969975753176, -0.0007577732973669146, -0.00019925668432389153, 0.00015062169704678355, -2.439924428312988e-05, \
+    -1.1222046316669005e-05, 5.709784760966506e-06, 2.937785494344378e-07, -8.25469974487116e-07, 7.471952780500978e-08, \
+    1.1005996198640056e-07, -1.7999475459031474e-08, -1.4091982822555762e-08, 1.8684873854735368e-09, 1.2637828580421436e-09
 #endif
 
 #define FRACTION BY_WIDTH(23, 52)
@@ -202,6 +209,33 @@ INLINE V N(log1p)(V x) {
     return UNLESS_TINY(x, N(log)(sum) + PICK((I)(sum > 0) & (I)(sum < (S)0x1p60), (x - (sum - 1)) / sum, K(0)));
 }
 
+// Past this size, 1 is lost beside a square.
+#define IS_HUGE(x) ((x) > (S)0x1p30)
+INLINE V N(asinh)(V x) {
+    V size = N(abs)(x), rise = PICK(IS_HUGE(size), size - 1, size + x * x / (1 + N(sqrt)(MAD(x, x, K(1)))));
+    return N(copysign)(N(log1p)(rise) + PICK(IS_HUGE(size), K(LN2), K(0)), x);
+}
+INLINE V N(acosh)(V x) {
+    V over = x - 1, rise = PICK(IS_HUGE(x), over, over + N(sqrt)(over * (x + 1)));
+    return (V)((I)(N(log1p)(rise) + PICK(IS_HUGE(x), K(LN2), K(0))) | (I)(x < 1));
+}
+INLINE V N(atanh)(V x) { return N(copysign)((S)0.5 * N(log1p)(2 * N(abs)(x) / (1 - N(abs)(x))), x); }
+
+INLINE V N(hypot)(V x, V y) {
+    V larger = N(max)(N(abs)(x), N(abs)(y)), step = K(BY_WIDTH(0x1p80f, 0x1p600));
+    V scale = PICK(larger > BY_WIDTH(0x1p50f, 0x1p400), 1 / step, PICK(larger < BY_WIDTH(0x1p-50f, 0x1p-400), step * BY_WIDTH(0x1p20f, 1), K(1)));
+    x *= scale, y *= scale;
+    return PICK(larger == (S)INF, larger, N(sqrt)(MAD(x, x, y * y)) / scale);
+}
+
+// erfc(x) * e**(x * x) * (1 + 2 * x) is nearly flat.
+INLINE V N(erfc)(V x) {
+    V size = N(lesser)(K(28), N(abs)(x)), square = size * size;
+    V flat = POLYNOMIAL((size - 4) / (size + 4), ERFC_FLAT);
+    V tail = N(exp_of_sum)(-square, FMA(-size, size, square)) * (flat / MAD(size, K(2), K(1)));
+    return PICK(x < 0, 2 - tail, tail);
+}
+
 // The logarithm is carried as a sum of two numbers, since the exponent multiplies its error.
 INLINE V N(pow)(V x, V y) {
     V size = N(abs)(x), n, m = N(mantissa)(size, &n), below = m + 1, inverse = 1 / below, s = (m - 1) * inverse, z = s * s;
@@ -280,5 +314,6 @@ INLINE V N(acos)(V x) {
 #undef COS_TAIL
 #undef ATAN_TAIL
 #undef ASIN_TAIL
+#undef ERFC_FLAT
 #undef REAL
 #undef REAL_BITS

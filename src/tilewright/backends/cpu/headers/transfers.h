@@ -6,6 +6,12 @@ INLINE int64_t lanes_below(int64_t low, int64_t high, int inclusive, int64_t ext
     return high < low ? 0 : room < (uint64_t)extent ? (int64_t)room + inclusive : extent;
 }
 
+// Shortens pieces, of 16 lanes at least, until a period holds them whole or holds many.
+INLINE int piece_shift(int64_t period, int shift) {
+    while (shift > 4 && (!period || (period % (1 << shift) && period < 6 << shift))) shift--;
+    return shift;
+}
+
 #define AS_IT_IS(x) (x)
 #define narrow_32 AS_IT_IS
 #define MOVES_BY_LANE(bits, quick_load) \
@@ -26,6 +32,18 @@ MOVES_BY_LANE(8, WITHIN_A_PAGE(8)) MOVES_BY_LANE(16, WITHIN_A_PAGE(16))
 #elif !defined(USE_AVX512)
 MOVES_BY_LANE(8, ) MOVES_BY_LANE(16, ) MOVES_BY_LANE(32, )
 #endif
+
+// 4 or 8 lanes, and then zeros.
+INLINE vu32 load_first(const void *from, int count) {
+#if REGISTER_BYTES > 16
+    vu32 x;
+    if (count == 4) __asm__("vmovups %1, %x0" : "=v"(x) : "m"(BYTES(from, 16)));
+    else __asm__("vmovups %1, %t0" : "=v"(x) : "m"(BYTES(from, 32)));
+    return x;
+#else
+    return load_where_32(from, first_lanes(count), (vu32){0});
+#endif
+}
 
 // Lanes of 64 bits move as pairs. These are macros because a function cannot pass so wide a vector in registers.
 #define HALVED(lane, first) ((first) + (lane) / 2)
@@ -72,6 +90,7 @@ INLINE int32_t least_lane(vi32 x) {
 #define SPILLED(name, x) __typeof__((x)[0]) name[W]; STORE(name, x); __asm__("" : "+m"(name))
 #define PUT(bits, x) (void)(count == W ? (void)STORE(to, x) : (void)store_where_##bits(to, first_lanes(count), x))
 #define IS_ONE_RUN(index, mask) (!ANY(mask & (index - index[0] != LANE_NUMBERS)))
+#define EVERY_OTHER(lane, unused) (2 * (lane) + (2 * (lane) >= W))
 #define FOR_ACTIVE(l, mask, ...) \
     if (ALL(mask)) { UNROLLED for (int l = 0; l < W; l++) { __VA_ARGS__; } } else EACH_ACTIVE(l, mask) { __VA_ARGS__; }
 
@@ -88,7 +107,8 @@ INLINE int are_neighbours(const int64_t *at, int size) {
     INLINE void gather_##bits(void *to, const void *start, vi32 index, vi32 mask, vu##bits other, int count, int is_near) { \
         const lane##bits *base = start; \
         if (!ANY(mask)) return PUT(bits, other); \
-        if (IS_ONE_RUN(index, mask)) return PUT(bits, load_where_##bits(base + index[0], mask, other)); \
+        if (IS_ONE_RUN(index, mask)) \
+            return PUT(bits, ALL(mask) ? LOAD(vu##bits, base + index[0]) : load_where_##bits(base + index[0], mask, other)); \
         shortcuts \
         SPILLED(at, index); \
         if (!ALL(mask)) PUT(bits, other); \
@@ -115,9 +135,23 @@ INLINE int are_neighbours(const int64_t *at, int size) {
         SPILLED(data, x); \
         FOR_ACTIVE(l, mask, *(lane##bits *)at[l] = data[l]); \
     } \
+    /* Copies `count` lanes, a multiple of W, which lie evenly from `first` to `last`. */ \
+    INLINE void gather_strided_##bits(void *copy, int64_t first, int64_t last, int count) { \
+        lane##bits *to = copy, *from = (lane##bits *)first; \
+        int64_t unit = (count - 1) * bits / 8, way = last - first, step = way == 2 * unit ? 2 : way == -unit ? -1 : way / unit; \
+        for (int j = 0; j < count; j += W, to += W, from += W * step) \
+            if (step == 2) \
+                STORE(to, SHUFFLE(vi##bits, LOAD(vu##bits, from), LOAD(vu##bits, from + W - 1), EACH_LANE(EVERY_OTHER, 0))); \
+            else if (step == -1) \
+                STORE(to, EXCHANGE(vi##bits, LOAD(vu##bits, from - (W - 1)), W - 1)); \
+            else \
+                UNROLLED for (int l = 0; l < W; l++) ((volatile lane##bits *)to)[l] = from[l * step]; \
+    } \
     /* Copies the lanes from `first` to `end` of a row, and gives the others `other`. */ \
     INLINE void pad_vector_##bits(lane##bits *to, const lane##bits *from, int32_t first, int32_t end, int count, vu##bits other) { \
-        PUT(bits, load_where_##bits(from, (LANE_NUMBERS >= first) & first_lanes(end), other)); \
+        if (first <= 0 && end >= W) PUT(bits, LOAD(vu##bits, from)); \
+        else if (first >= W || end <= 0) PUT(bits, other); \
+        else PUT(bits, load_where_##bits(from, (LANE_NUMBERS >= first) & first_lanes(end), other)); \
     } \
     INLINE void pad_short_##bits(void *copy, const void *row, int64_t first, int64_t end, int64_t extent, lane##bits other) { \
         UNROLLED for (int64_t j = 0; j < extent; j += W) \
@@ -145,11 +179,26 @@ OUTLINED void snapshot(char **rows, int64_t count, char *spare, int64_t size, in
             rows[row] = (char *)__builtin_memcpy(spare + row * size, rows[row] - back, size) + back;
 }
 
-INLINE void cover_rows(char **rows, int count, int step, int64_t back, int64_t size, int64_t *low, int64_t *high) {
-    for (int row = 0; row < count; row += step) {
-        int64_t start = (int64_t)rows[row] - back;
-        *low = start < *low ? start : *low, *high = start + size > *high ? start + size : *high;
+// Whether any of the rows, which take `size` bytes each, reaches into a range of addresses.
+INLINE int rows_overlap(char **rows, int64_t count, int64_t back, int64_t size, int64_t low, int64_t high) {
+    half_vi64 signs = {0};
+    int64_t sign = 0, row = 0, before = low + back - size, past = high + back;
+    for (; row + W / 2 <= count; row += W / 2) signs |= (before - LOAD(half_vi64, rows + row)) & (LOAD(half_vi64, rows + row) - past);
+    for (; row < count; row++) sign |= (before - (int64_t)rows[row]) & ((int64_t)rows[row] - past);
+    return sign < 0 || (count >= W / 2 && ANY((vi32)(signs < 0)));
+}
+
+// How many rows come before those that only repeat them, or 0 if that is over `most`. Each row is like one of those.
+INLINE int distinct_rows(char **rows, int count, int most, uint8_t *like) {
+    int distinct = 1, period = 0;
+    while (distinct <= most && rows[distinct] != rows[0] && rows[distinct] != rows[distinct - 1]) distinct++;
+    if (distinct > most) return 0;
+    if (rows[distinct] == rows[0]) period = distinct;
+    for (int row = 0, same = 0; row < count; row++, same = same + 1 == period ? 0 : same + (same + 1 < distinct)) {
+        if (rows[row] != rows[same]) return 0;
+        like[row] = same;
     }
+    return distinct;
 }
 
 INLINE void prefetch_rows(char **rows, int64_t first, int64_t end, int64_t ahead, int64_t size) {

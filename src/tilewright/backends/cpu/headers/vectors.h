@@ -39,8 +39,11 @@ VECTOR(half_vi64, int64_t, W / 2); VECTOR(half_vu64, uint64_t, W / 2); VECTOR(ha
 #define MASK_AS_vi64(mask) CONVERT(mask, vi64)
 #define LOAD(type, from) ({ type v_; __builtin_memcpy(&v_, from, sizeof v_); v_; })
 #define STORE(to, x) ({ __typeof__(x) s_ = (x); __builtin_memcpy(to, &s_, sizeof s_); })
+#define STORE_FIRST(count, to, x) \
+    ({ __typeof__(x) f_ = (x); VECTOR(first_, __typeof__(f_[0]), count); STORE(to, LOAD(first_, &f_)); })
 #define LANEWISE(type, count, scalar) ({ type r_ = {0}; for (int l = 0; l < (count); l++) r_[l] = (scalar); r_; })
-#define EACH_ACTIVE(l, mask) for (uint32_t left_ = lane_bits(mask), l; left_ && (l = __builtin_ctz(left_), 1); left_ &= left_ - 1)
+#define EACH_BIT(k, bits) for (uint64_t left_ = (bits), k; left_ && (k = __builtin_ctzll(left_), 1); left_ &= left_ - 1)
+#define EACH_ACTIVE(l, mask) EACH_BIT(l, lane_bits(mask))
 #define ANY(mask) (lane_bits(mask) != 0)
 #define ALL(mask) (lane_bits(mask) == EVERY_LANE)
 
