@@ -39,10 +39,21 @@ def test_print_and_f_strings_see_run_time_values(capsys):
     ]
 
 
+def test_the_older_ways_to_format(capsys):
+    @tw.jit
+    def kernel(n, MODE: tl.constexpr):
+        print("%03d%% %s %s" % (n, n / 2, MODE), "{1} {x:>3} {0!r}".format(MODE, n, x=n), str(n) + repr(MODE))  # noqa: UP031, UP032
+        tl.static_assert(isinstance(MODE, str) and "%s-%d" % (tl.int8, 1) == "int8-1")  # noqa: UP031
+
+    kernel[(1,)](7, "a")
+    assert capsys.readouterr().out == "007% 3.5 a 7   7 'a' 7'a'\n"
+
+
 def test_other_targets_print_the_values_after_the_text(capfd):
     with tw.target("cpu"):
         chatty[(1,)](np.array([1.5, 2], np.float32), 2)
-    assert "{} {} 0 1.5 2" in capfd.readouterr().out
+    printed = capfd.readouterr().out
+    assert "{} {} 0 1.5 2" in printed and "bits 0x000000fe" in printed
 
 
 @tw.jit

@@ -61,6 +61,11 @@ def wider(dtype):
     return tl.float32 if dtype == tl.float16 and dtype.name == "fp16" else dtype
 
 
+@triton.constexpr_function
+def element_of(x):
+    return x.dtype if isinstance(x, tl.tensor_descriptor) else x.dtype.element_ty
+
+
 @triton.jit
 def questions(x, n, N: tl.constexpr):
     dtype: tl.constexpr = x.dtype.element_ty
@@ -78,6 +83,7 @@ def questions(x, n, N: tl.constexpr):
     tl.static_assert(isinstance(x.dtype, tl.pointer_type) and not isinstance(n.dtype, tl.pointer_type))
     tl.static_assert(isinstance(N.type, tl.constexpr_type) and tl.zeros((4,), dtype).type.is_block())
     tl.static_assert(hasattr(tl, "gather") and not hasattr(tl, "rowsum") and getattr(tl, "nothing", 3) == 3)
+    tl.static_assert(element_of(x) == element_of(tl.make_tensor_descriptor(x, [n], [1], [8])) == dtype)
     if 0 < (twice := 2 * n) < 9:
         tl.store(x + tl.arange(0, 4), tl.bitonic_merge(tl.load(x + tl.arange(0, 4))) + twice)
 
@@ -149,3 +155,27 @@ def test_aggregates_and_python_that_extends_the_front_end():
 
     tw.jit(kernel)[(1,)](out := np.zeros(2, np.int32), 4)
     assert out.tolist() == [740, 741]
+
+
+def test_a_step_in_a_plain_variable_counts_down_only_in_our_language():
+    @triton.jit
+    def theirs(out):
+        size = 2
+        for i in range(9, 0, -size):
+            tl.store(out, i)
+
+    @tw.jit
+    def ours(out):
+        size = 2
+        for i in range(9, 0, -size):
+            our_tl.store(out, i)
+            if i == 3:
+                break
+
+    out = np.zeros(1, np.int32)
+    with tw.target("cpu_sim"):
+        with pytest.warns(UserWarning, match="no iteration"):
+            tw.jit(theirs)[(1,)](out)
+        assert out[0] == 0
+        ours[(1,)](out)
+        assert out[0] == 3

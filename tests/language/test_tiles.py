@@ -214,8 +214,8 @@ def test_imprecise_accumulation_is_limited_on_nvidia():
     signature = {"a": "*fp8e4nv", "out": "*fp32"}
     binaries = [product.compile("cuda", signature, {"RUN": run}).executable.binary for run in (None, 32)]
     assert ["add.f32" in binary.asm["ptx"] for binary in binaries] == [False, True]
-    with pytest.raises(tw.CompileError, match=r"\(128\) must be from 0 to K \(64\)"):
-        product.lower(signature, {"RUN": 128})
+    with pytest.raises(tw.CompileError, match=r"\(-1\) must be from 0 to K \(64\)"):
+        product.lower(signature, {"RUN": -1})
 
 
 @tw.jit

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import ast
 import operator
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tilewright.errors import CompileError, SourceLine
 from tilewright.frontend.aggregates import Aggregate, Method, call_builtin, construct, is_aggregate
-from tilewright.frontend.foreign import adopt, as_tritons
-from tilewright.frontend.scope import BUILTINS, Outside
+from tilewright.frontend.foreign import adopt, as_tritons, may_inspect_tiles
+from tilewright.frontend.scope import Outside
 from tilewright.frontend.source import KernelSource
 from tilewright.frontend.structures import at_run_time, flatten
 from tilewright.ir import OpBuilder, ScalarType
 from tilewright.ir.types import parse_type
+from tilewright.language import text
 from tilewright.language.context import setting
-from tilewright.language.debugging import formatted, joined
 from tilewright.language.tensor import Tensor, to_tensor, truth
 
 # The statements and expressions that a kernel may contain. Others may stand in a branch that is never compiled.
@@ -30,6 +31,10 @@ SYNTAX = {
 
 Choice = ast.If | ast.IfExp
 C = TypeVar("C", ast.If, ast.IfExp)
+
+
+def mod(a: Any, b: Any) -> Any:
+    return text.interpolated(a, b) if isinstance(a, str) else a % b
 
 
 def _not(x: Any) -> Any:
@@ -48,7 +53,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
+    ast.Mod: mod,
     ast.Pow: operator.pow,
     ast.LShift: operator.lshift,
     ast.RShift: operator.rshift,
@@ -70,7 +75,6 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.In: _contains,
     ast.NotIn: lambda item, items: not _contains(item, items),
 }
-_TAKE_TILES = [BUILTINS[name] for name in ("len", "tuple", "list")]
 _CONSTRUCTS = {"Lambda": "lambda", "MatMult": "'@' (use tl.dot)", "Dict": "a dict"}
 _CONSTRUCTS |= {"FunctionDef": "a nested function", "ImportFrom": "import", "GeneratorExp": "a generator"}
 
@@ -78,6 +82,14 @@ _CONSTRUCTS |= {"FunctionDef": "a nested function", "ImportFrom": "import", "Gen
 def unsupported(node: ast.AST) -> CompileError:
     kind = type(node).__name__
     return CompileError(f"{_CONSTRUCTS.get(kind, repr(kind.lower()))} is not supported in a kernel")
+
+
+def _takes_tiles(function: Any) -> bool:
+    return function in (len, tuple, list) or hasattr(function, "_make") or may_inspect_tiles(function)
+
+
+def _converted(convert: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    return [*map(convert, args)], {name: convert(value) for name, value in kwargs.items()}
 
 
 def _logical(is_and: bool, operands: Iterable[Any]) -> Any:
@@ -182,9 +194,9 @@ class Expressions(ABC):
             case ast.ListComp(item, [loop]):
                 return self._comprehension(item, loop)
             case ast.JoinedStr(parts):
-                return joined(map(self.evaluate, parts))
+                return text.joined(map(self.evaluate, parts))
             case ast.FormattedValue(value, conversion, spec):
-                return formatted(
+                return text.formatted(
                     self.evaluate(value), chr(conversion) if conversion > 0 else "", self.evaluate(spec) or ""
                 )
         self.locate(node)
@@ -260,23 +272,34 @@ class Expressions(ABC):
             return self.inline(function.source, [function.instance, *args], kwargs)
         if is_aggregate(function):
             return construct(function, args, kwargs)
-        if function is ScalarType:
-            return parse_type(*args, **kwargs)
-        if function is getattr or function is hasattr:
-            function = self.outside.lookup if function is getattr else self.outside.has
-        elif (getattr(function, "__module__", None) or "").startswith("tilewright."):
-            args = [self._callable(value) for value in args]
-            kwargs = {name: self._callable(value) for name, value in kwargs.items()}
-        elif flatten((*args, *kwargs.values())) and not (
-            function in _TAKE_TILES or hasattr(function, "_make")
-        ):
+        function = self._in_place_of(function)
+        if (getattr(function, "__module__", None) or "").startswith("tilewright."):
+            args, kwargs = _converted(self._callable, args, kwargs)
+        elif flatten((*args, *kwargs.values())) and not _takes_tiles(function):
             advice = "use .to(dtype)" if function in (int, float, bool) else "is @tw.jit missing?"
             raise CompileError(f"{ast.unparse(node.func)} is plain Python and cannot take a tile; {advice}")
         elif hasattr(function, "__triton_builtin__"):
             return adopt(call_builtin(function, args, kwargs))
-        elif setting().triton and not self.source.is_lazy and not hasattr(function, "_make"):
-            args, kwargs = [*map(as_tritons, args)], {name: as_tritons(x) for name, x in kwargs.items()}
+        elif (
+            setting().triton
+            and not self.source.is_lazy
+            and not isinstance(function, type)
+            and function is not len
+        ):
+            args, kwargs = _converted(as_tritons, args, kwargs)
         return adopt(function(*args, **kwargs))
+
+    def _in_place_of(self, function: Any) -> Any:
+        """For the builtins that must know of tiles, dtypes or Triton's modules."""
+        if isinstance(getattr(function, "__self__", None), str) and function.__name__ == "format":
+            return types.MethodType(text.filled_in, function.__self__)
+        ours: dict[Any, Any] = {
+            getattr: self.outside.lookup,
+            hasattr: self.outside.has,
+            ScalarType: parse_type,
+        }
+        ours |= {str: text.as_str, repr: text.as_repr}
+        return next((own for theirs, own in ours.items() if theirs is function), function)
 
     def _callable(self, value: Any) -> Any:
         """Lets a function of the language, such as `reduce`, call a jit function."""

@@ -45,6 +45,7 @@ _UNEXPORTED = {
     **{"pair_uniform_to_normal": random.pair_uniform_to_normal, "TRITON_MAX_TENSOR_NUMEL": MAX_TILE_ELEMENTS},
 }
 _sources: weakref.WeakKeyDictionary[Any, dict[str | None, KernelSource]] = weakref.WeakKeyDictionary()
+_inspecting: weakref.WeakSet[Any] = weakref.WeakSet()  # the constexpr_functions
 
 
 @dataclass(frozen=True)
@@ -196,7 +197,12 @@ def _adopt_tritons(value: Any) -> Any:
         case "SIGNEDNESS" | "KIND":
             return (dtypes.Kind if type(value).__name__ == "KIND" else dtypes.Signedness)[value.name]
         case "ConstexprFunction" | "BoundConstexprFunction":
+            _inspecting.add(value.fn)
             return value.fn
+        case "tensor" | "tensor_descriptor" if isinstance(value.handle, Tensor | TensorDescriptor):
+            return value.handle
+        case "block_type":
+            return dtypes.BlockType(adopt(value.element_ty), adopt(value.shape))
     function = getattr(value, "fn", value) if _triton_class(value) else value
     if not callable(function) or not _is_language(module := getattr(function, "__module__", None)):
         return NotImplemented
@@ -211,12 +217,23 @@ def _adopt_tritons(value: Any) -> Any:
     return value if is_plain else device_function_of(value) or ours
 
 
+def may_inspect_tiles(function: Any) -> bool:
+    return inspect.isfunction(function) and function in _inspecting
+
+
 def as_tritons(value: Any) -> Any:
-    """Undoes `adopt` for dtypes, since plain Python that was written for Triton compares them with Triton's."""
+    """Undoes `adopt`, for plain Python that was written for Triton. Of a tile, it can ask only the type."""
     if not (theirs := sys.modules.get("triton.language")):
         return value
     if isinstance(value, PointerType):
         return theirs.pointer_type(as_tritons(value.element_ty))
     if isinstance(value, ScalarType):
         return getattr(theirs, value.long_name)
+    if isinstance(value, dtypes.BlockType):
+        return theirs.block_type(as_tritons(value.element_ty), list(value.shape))
+    if isinstance(value, Tensor):
+        return theirs.tensor(value, as_tritons(value.type))
+    if isinstance(value, TensorDescriptor):
+        shape, strides = ([as_tritons(to_tensor(x)) for x in part] for part in (value.shape, value.strides))
+        return theirs.tensor_descriptor(value, shape, strides, as_tritons(value.block_type))
     return mapped(as_tritons, value) if isinstance(value, tuple) else value

@@ -8,11 +8,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewright import language as tl
 from tilewright.errors import CompileError
 from tilewright.frontend.branches import BROKEN, SKIPPING, Branches, LoopScope, Variables
 from tilewright.frontend.structures import flatten, form_of, same_form
-from tilewright.ir import Block, Value, constant_of, types
+from tilewright.ir import Block, Value, types
 from tilewright.language.constants import static_int
 from tilewright.language.context import setting
 from tilewright.language.debugging import warn_if
@@ -33,6 +35,18 @@ def assigned_names(statements: Sequence[ast.stmt]) -> list[str]:
                 node = node.value
             names += [node.id] if isinstance(node, ast.Name) else []
     return list(dict.fromkeys(names))
+
+
+def _folded(value: Value, depth: int = 8) -> int | None:
+    """The integer that a few steps from constants give, as `simplify` will find."""
+    op = value.op
+    if op is None or not op.traits.evaluate or not depth or value.shape or not value.dtype.is_int():
+        return None
+    numbers = [_folded(x, depth - 1) for x in op.operands]
+    if None in numbers:
+        return None
+    with np.errstate(all="ignore"):
+        return int(op.traits.evaluate(op, *(x.dtype.numpy.type(n) for x, n in zip(op.operands, numbers))))
 
 
 def _has(kind: type[ast.Break | ast.Continue], loop: Loop) -> bool:
@@ -113,10 +127,7 @@ class Loops(Branches):
             raise CompileError("a loop's step must not be 0")
         dtype = functools.reduce(common_type, (bound.dtype for bound in bounds))
         limits = [lift(tl.reshape(b, ()), types.i32 if dtype.is_bool() else dtype) for b in bounds]
-        if setting().debugs and constant_of(bounds[2].value) is None and bounds[2].dtype.is_int_signed():
-            self.locate(node)
-            problem = "this loop runs no iteration: its step is {}, and only a constant step counts down"
-            warn_if(limits[2] < 0, problem, limits[2])
+        counts_down = self._check_step(node, loop.bounds[2], limits)
         index_name = node.target.id
         self.variables.pop(index_name, None)
 
@@ -126,10 +137,23 @@ class Loops(Branches):
             self.execute(node.body)
 
         if _has(ast.Break, node):
-            return self._count_until_broken(node, limits, (constant_of(bounds[2].value) or 0) < 0, run)
+            return self._count_until_broken(node, limits, counts_down, run)
         carried, block = self._body(assigned_names(node.body), run, [limits[0].value])
         op = self.builder.append("for", flatten((*limits, *carried.values())), [block], **loop.hints)
         self.take_results(carried, op.results)
+
+    def _check_step(self, node: ast.For, given: Any, limits: list[Tensor]) -> bool:
+        """Whether the loop counts down. To Triton, a number in a plain variable is no constant, so it does not."""
+        is_negative = (_folded(limits[2].value) or 0) < 0
+        if not isinstance(given, Tensor) or (is_negative and not setting().triton):
+            return is_negative
+        if given.dtype.is_int_signed():
+            self.locate(node)
+            problem = "this loop runs no iteration: its step is {}, and only a constant step counts down"
+            warn_if(limits[2] < 0, problem, limits[2])
+        if is_negative:
+            limits[1] = limits[0]
+        return False
 
     def _count_until_broken(
         self, node: ast.For, limits: Sequence[Tensor], down: bool, run: Callable[[Value], None]

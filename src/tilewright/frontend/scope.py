@@ -27,7 +27,7 @@ from tilewright.frontend.source import KernelSource
 from tilewright.ir import PointerType, ScalarType
 from tilewright.language import dtypes
 from tilewright.language.context import Release, setting
-from tilewright.language.debugging import formatted, python_print
+from tilewright.language.debugging import python_print
 from tilewright.language.tensor import Tensor, is_method, to_tensor
 
 
@@ -95,12 +95,24 @@ def _is_instance(value: Any, kinds: Any) -> bool:
 
 BUILTINS: dict[str, Any] = {
     name: getattr(builtins, name)
-    for name in ("len", "int", "float", "bool", "tuple", "list", "getattr", "hasattr", "round", "pow")
+    for name in (
+        "len",
+        "int",
+        "float",
+        "bool",
+        "str",
+        "repr",
+        "tuple",
+        "list",
+        "getattr",
+        "hasattr",
+        "round",
+        "pow",
+    )
 }
 BUILTINS |= {
     "range": tl.range,
     "print": python_print,
-    "str": formatted,
     "abs": _absolute,
     "isinstance": _is_instance,
 }
@@ -194,6 +206,8 @@ class Outside:
             holder = to_tensor(holder)
         if name == "value" and (isinstance(holder, Tensor) or not hasattr(holder, name)):
             return holder  # of a constexpr
+        if isinstance(holder, ScalarType | PointerType | dtypes.BlockType) and setting().triton:
+            holder = holder if hasattr(holder, name) else as_tritons(holder)
         if isinstance(holder, Aggregate):
             return getattr(holder, name)
         value = getattr(holder, name)

@@ -94,7 +94,11 @@ class KernelSource:
 
     @property
     def _annotations(self) -> dict[str, str]:
-        return {name: str(annotation) for name, annotation in self.fn.__annotations__.items()}
+        return {
+            name: str(p.annotation)
+            for name, p in self.signature.parameters.items()
+            if p.annotation is not p.empty
+        }
 
     def line(self, number: int, caller: SourceLine | None = None) -> SourceLine:
         return SourceLine(self.file, number, self.lines[number - self.first_line].strip(), self.name, caller)

@@ -13,8 +13,10 @@ from tilewright.language.tensor import Tensor
 
 
 def is_breakpoint(node: ast.AST) -> bool:
-    call = node.value if isinstance(node, ast.Expr) else None
-    return isinstance(call, ast.Call) and ast.unparse(call.func) in ("breakpoint", "pdb.set_trace")
+    match node:
+        case ast.Expr(ast.Call(ast.Name("breakpoint") | ast.Attribute(ast.Name("pdb"), "set_trace"))):
+            return True
+    return False
 
 
 class _Variables:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from tilewright.errors import CompileError
@@ -120,6 +121,10 @@ class TensorDescriptor(NamedTuple):
     @property
     def block_type(self) -> BlockType:
         return BlockType(self.dtype, self.block_shape)
+
+    @property
+    def type(self) -> Any:
+        return SimpleNamespace(block_type=self.block_type)
 
     def _lanes(self, offsets: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         return self.origin.advance(offsets).lanes(range(len(self.block_shape)), descriptor=True)

@@ -2,59 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.language.context import builder, setting
 from tilewright.language.dtypes import spelled
 from tilewright.language.tensor import Tensor, to_tensor, truth
-
-
-class Text(NamedTuple):
-    """A string with run-time values in it: a template for `str.format`, and a value for each of its fields."""
-
-    template: str
-    values: tuple[Tensor, ...]
-
-    def __add__(self, other: Any) -> Any:
-        return joined([self, other]) if isinstance(other, str | Text) else NotImplemented
-
-    def __radd__(self, other: Any) -> Any:
-        return joined([other, self]) if isinstance(other, str) else NotImplemented
-
-    def __str__(self) -> str:
-        return self.template.format(*(_Unknown(str(x.value.type)) for x in self.values))
-
-
-class _Unknown(str):
-    def __format__(self, spec: str) -> str:
-        return str(self)
-
-
-def _as_text(piece: str | Text) -> Text:
-    return piece if isinstance(piece, Text) else Text(piece.replace("{", "{{").replace("}", "}}"), ())
-
-
-def joined(pieces: Iterable[str | Text], separator: str = "") -> str | Text:
-    texts = [*map(_as_text, pieces)]
-    template = _as_text(separator).template.join(text.template for text in texts)
-    values = tuple(x for text in texts for x in text.values)
-    return Text(template, values) if values else template.format()
-
-
-def formatted(value: Any, conversion: str = "", spec: str = "") -> str | Text:
-    """What `f"{value!conversion:spec}"` gives."""
-    if isinstance(value, Tensor):
-        format(0.0 if value.dtype.is_floating() else 0, spec)  # a bad one fails now, with its line
-        return Text(f"{{:{spec}}}" if spec else "{}", (value,))
-    if isinstance(value, Text):
-        return value
-    if type(value) is tuple and not spec:
-        items = joined((formatted(item, "r") for item in value), ", ")
-        return joined(["(", items, ",)" if len(value) == 1 else ")"])
-    shown = {"r": repr, "s": str, "a": ascii}[conversion](value) if conversion else spelled(value)
-    return format(shown, spec)
+from tilewright.language.text import Text, as_text, formatted, joined
 
 
 def static_assert(cond: Any, msg: str = "") -> None:
@@ -100,8 +54,8 @@ def python_print(*args: Any, **options: Any) -> None:
     sep, end = (
         default if options.get(k) is None else options[k] for k, default in (("sep", " "), ("end", "\n"))
     )
-    text = _as_text(joined(map(formatted, args), sep))
-    attrs = {"template": text.template + _as_text(end).template} if setting().debugs else {}
+    text = as_text(joined(map(formatted, args), sep))
+    attrs = {"template": text.template + as_text(end).template} if setting().debugs else {}
     builder().append("print", [x.value for x in text.values], [], prefix=text.template, **attrs)
 
 

@@ -62,9 +62,10 @@ def dot(
     a, b = to_tensor(input), to_tensor(other)
     hints: dict[str, Any] = {"precision": _precision(a, input_precision, allow_tf32)}
     if max_num_imprecise_acc is not None and a.dtype.is_fp8() and a.shape:
-        hints["max_num_imprecise_acc"] = run = static_int(max_num_imprecise_acc, "max_num_imprecise_acc")
-        if not 0 <= run <= a.shape[-1]:
+        run = static_int(max_num_imprecise_acc, "max_num_imprecise_acc")
+        if run < 0 or (run > a.shape[-1] and setting().triton):
             raise CompileError(f"max_num_imprecise_acc ({run}) must be from 0 to K ({a.shape[-1]})")
+        hints["max_num_imprecise_acc"] = min(run, a.shape[-1])
     if (
         acc is not None
         and acc.dtype is types.fp16

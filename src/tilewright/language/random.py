@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.ir import types
 from tilewright.language.constants import static_int
+from tilewright.language.context import setting
 from tilewright.language.math import cos, log, maximum, sin, sqrt, umulhi, where
 from tilewright.language.tensor import Tensor, cast, constant, to_tensor
 
@@ -42,7 +43,7 @@ def philox_impl(
 
 def philox(seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_rounds: int = 10) -> tuple[Tensor, ...]:
     """Four tiles of random bits from a seed and four counters. The counters have 32 bits each, or 64."""
-    if not to_tensor(seed).dtype.is_int():
+    if setting().triton and not to_tensor(seed).dtype.is_int():
         raise CompileError(f"the seed must be an integer, not {to_tensor(seed).dtype}")
     word, key = types.integer_type(_width(to_tensor(c0), "the counters"), signed=False), cast(seed, types.u64)
     a, b, c, d = (cast(counter, word, bitcast=True) for counter in (c0, c1, c2, c3))

@@ -56,12 +56,15 @@ class Serial:
         for value in op.operands:
             source = self.tiles.dense(value)
             with self.tiles.each(value.shape) as position:
-                self.code.line(f"__builtin_printf({_formatted(source, position)});")
+                self.code.line(f"__builtin_printf({_formatted(source, position, 'hex' in op.attrs)});")
         self.code.line('{ int fflush(void *); __builtin_printf("\\n"); fflush(0); }')
 
 
-def _formatted(source: Dense, position: Position) -> str:
+def _formatted(source: Dense, position: Position, as_bits: bool) -> str:
     dtype, number = source.type.element, f"(*{source.address(position)})"
+    if as_bits:
+        bits = scalars.reinterpret(number, dtype, types.integer_type(8 * dtype.itemsize, signed=False))
+        return f'" 0x%0{2 * dtype.itemsize}llx", (unsigned long long){bits}'
     if dtype.is_floating():
         return f'" %g", {scalars.convert(number, dtype, types.fp64)}'
     return (
