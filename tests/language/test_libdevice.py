@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from tests.language.tiles import assert_equal, compiled_for, evaluate
+from tilewright.backends.interpreter import InterpreterExecutable
+from tilewright.buffers import describe
 from tilewright.language.extra import libdevice
 
 MODES = ("rn", "rz", "rd", "ru")
@@ -221,3 +223,16 @@ def test_they_compile_for_a_gpu(target):
     ]
     source = compiled_for(target, {f"libdevice.{text}": x for text in texts}, x=x, n=n).source
     assert ("libdevice.erfinv" in source) == (target == "cuda")
+
+
+def test_a_chip_without_float64_gets_them_in_float32():
+    u = np.linspace(-0.999, 0.999, 64, dtype=np.float32)
+    expected = {
+        "libdevice.erfinv(u)": on_torch(torch.erfinv)(u),
+        "libdevice.erfcx(u * 8 + 7)": on_torch(torch.special.erfcx)(u * 8 + 7),
+        "libdevice.cyl_bessel_i1(u * 30)": on_torch(torch.special.i1)(u * 30),
+    }
+    function = compiled_for("ascend_npu", expected, u=u).function
+    outs = [np.zeros_like(u) for _ in expected]
+    InterpreterExecutable(function).launch((1, 1, 1), [*map(describe, (u, *outs))])
+    np.testing.assert_allclose(outs, list(expected.values()), 2e-5)

@@ -1,4 +1,4 @@
-"""The special functions that neither C's library nor every GPU has. They take and give float64."""
+"""The special functions that neither C's library nor every GPU has. They are given float64 where there is any."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _series(x: Tensor, ratio: Callable[[int], float], terms: int) -> Tensor:
 
 def erfcx(x: Tensor) -> Tensor:
     far = _series(1 / (x * x), lambda k: 0.5 - k, 8) / x / math.sqrt(math.pi)
-    return where(x > 25, far, exp(x * x) * emit("erfc", x))
+    return where(x > (25 if x.dtype is types.fp64 else 8), far, exp(x * x) * emit("erfc", x))
 
 
 def _inverse_erf(z: Tensor, rest: Tensor) -> Tensor:

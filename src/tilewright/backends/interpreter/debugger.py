@@ -81,7 +81,9 @@ class _Frame:
         statement: Any = ast.parse(text).body[0]
         _place(statement, 1)
         for inner in statement.body:
-            if "'marked'" in ast.unparse(inner):
+            # From 3.13 on, pdb stops at once, where it used to wait for the next line.
+            stops_at_once = op.attrs["hook"] and sys.version_info >= (3, 13)
+            if stops_at_once or "'marked'" in ast.unparse(inner):
                 _place(inner, _line_of(op))
         return statement
 

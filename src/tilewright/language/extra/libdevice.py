@@ -16,6 +16,7 @@ from tilewright.language.bits import popc as popc
 from tilewright.language.context import builder, following, setting
 from tilewright.language.math import where, wide_float
 from tilewright.language.tensor import Tensor, binary, broadcast_all, cast, emit, promote_all, to_tensor
+from tilewright.targets import ChipTarget
 
 Function = Callable[..., Tensor]
 
@@ -172,8 +173,10 @@ def _typed(name: str, kinds: Sequence[str], args: Sequence[Any]) -> list[Tensor]
     return [cast(x, _TYPES.get(kind, x.dtype)) for kind, x in zip(kinds, xs)]
 
 
-def _in_double(portable: Function) -> Function:
+def _in_double(portable: Function, always: bool = False) -> Function:
     def apply(*xs: Tensor) -> Tensor:
+        if isinstance(setting().target, ChipTarget) and not always:  # such a chip has no float64
+            return portable(*xs)
         result = portable(*(cast(x, types.fp64) if x.dtype.is_floating() else x for x in xs))
         return (
             cast(result, next(x.dtype for x in xs if x.dtype.is_floating()))
@@ -222,15 +225,15 @@ for _mode in roundings.MODES:
 
 for _name in ("erfcx", "erfinv", "erfcinv", "normcdf", "normcdfinv", "cyl_bessel_i0", "cyl_bessel_i1"):
     _offer(_name, "F", _in_double(getattr(special, _name)))
-for _name in ("sinpi", "cospi", "cbrt", "logb", "ilogb"):
+for _name in ("sinpi", "cospi", "cbrt"):
     _offer(_name, "F", _in_double(getattr(special, _name)))
 for _name, _parameters in {"hypot": "F F", "norm3d": "F F F", "norm4d": "F F F F"}.items():
     _offer(_name, _parameters, _in_double(special.norm))
     _offer(f"r{_name}", _parameters, _in_double(lambda *xs: 1 / special.norm(*xs)))
 _offer("rcbrt", "F", _in_double(lambda x: 1 / special.cbrt(x)))
-_offer("remainder", "F F", _in_double(special.remainder))
-_offer("ldexp", "F int", _in_double(special.ldexp))
-_offer("scalbn", "F int", _in_double(special.ldexp))
+for _name, _parameters in {"remainder": "F F", "ldexp": "F int", "logb": "F", "ilogb": "F"}.items():
+    _offer(_name, _parameters, _in_double(getattr(special, _name), always=True))
+_offer("scalbn", "F int", _in_double(special.ldexp, always=True))
 _offer("fdim", "F F", lambda x, y: where(x <= y, 0, x - y))
 _offer("jn", "int F", functools.partial(_of_order, "jn"))
 _offer("yn", "int F", functools.partial(_of_order, "yn"))
