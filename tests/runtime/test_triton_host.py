@@ -263,3 +263,21 @@ def test_a_launch_that_is_recorded_is_not_tuned(ours):
     with context.recording(lambda kernel, grid, args, kwargs: seen.append((args[0], kwargs["BLOCK"]))):
         kernel[grid]("a symbol", None)
     assert seen == [("a symbol", 2)]
+
+
+@pytest.mark.parametrize("choice", ["fastest", "first"])
+def test_configurations_that_do_not_compile_or_are_listed_twice(ours, choice):
+    @triton.jit
+    def kernel(x, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK < 8)
+        tl.store(x + tl.arange(0, BLOCK), 1)
+
+    def launch(*blocks):
+        return ours(triton.autotune([triton.Config({"BLOCK": n}) for n in blocks], [])(kernel))[(1,)](
+            torch.zeros(8)
+        )
+
+    with trials.tuning_by(trials.Policy(choice)):
+        assert launch(8, 4, 4).constants["BLOCK"] == 4
+        with pytest.raises(tw.CompileError, match="static_assert" if ours is tw.jit else "arange"):
+            launch(8, 0)

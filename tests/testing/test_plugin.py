@@ -31,15 +31,20 @@ def failed(output):
 
 def test_the_stand_in_behaves_as_a_gpu():
     output = run_pytest("device", "--tilewright=cpu")
-    assert " 13 passed" in output and not failed(output), output
+    assert " 15 passed" in output and not failed(output), output
     idle = output.partition("tests that launched no kernel")[2]
-    assert set(re.findall(r"::test_(\w+)", idle)) == {"generators", "short_floats_accumulate_in_float32"}
+    assert set(re.findall(r"::test_(\w+)", idle)) == {
+        "generators",
+        "short_floats_accumulate_in_float32",
+        "dtypes_that_a_cpu_lacks",
+        "a_spawned_process",
+    }
 
 
 @pytest.mark.gpu
 def test_a_gpu_behaves_so_too():
     output = run_pytest("device")
-    assert " 13 passed" in output and not failed(output), output
+    assert " 15 passed" in output and not failed(output), output
 
 
 def test_an_npu_check_and_the_interpreter():

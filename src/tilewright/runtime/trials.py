@@ -62,10 +62,18 @@ class Contest:
         self.is_decided = False
         self.failure: CompileError | None = None
         self._tried: set[str] = set()
+        self._scored: list[dict[str, Any]] = []
+        self._scores: list[float] = []
         self._times: list[float] = []
 
     def score(self, config: Any, attempt: Attempt) -> float:
         """Its median time. An untimed one gets 0 and ends the contest; one that is dropped gets infinity."""
+        if (chosen := config.all_kwargs()) not in self._scored:  # Triton keeps the last score of equal ones
+            self._scores.append(self._new_score(config, attempt))
+            self._scored.append(chosen)
+        return self._scores[self._scored.index(chosen)]
+
+    def _new_score(self, config: Any, attempt: Attempt) -> float:
         if self.is_decided or repr(config.kwargs) in self._tried:
             return math.inf
         self._times, deadline = [], math.inf

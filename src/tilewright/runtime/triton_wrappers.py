@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tilewright.buffers import is_torch_tensor
-from tilewright.errors import LaunchError
+from tilewright.errors import CompileError, LaunchError
 from tilewright.runtime import context, trials
 from tilewright.runtime.arguments import OPTIONS
 from tilewright.runtime.context import trial
@@ -87,6 +87,10 @@ def tuner_overrides(tuner_class: type, is_ours: Callable[[Any], bool]) -> dict[s
                     self.nargs = dict(zip(self.arg_names, args))
                     compare(self, self.prune_configs(kwargs), kwargs)
                 return theirs["run"](self, *args, **kwargs)
+        except CompileError as error:
+            # With none left, Triton launches the first. That one may only have ruled itself out by an assertion.
+            cause = getattr(_contests.pop(self, None), "failure", None)
+            raise cause or error from (cause or error).__cause__
         finally:
             _launching.reset(token)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 CUDA = torch.device("cuda", 0)
 # What torch and tilewright get for CUDA. It equals every other CPU device, so only `is` tells it from the host.
@@ -29,6 +31,7 @@ _UNPLACED |= {
 }
 _ON_A_GPU = {_Tensor.device.__get__: CUDA, _Tensor.is_cuda.__get__: True, _Tensor.is_cpu.__get__: False}
 _ON_A_GPU[_Tensor.get_device] = 0
+_NOT_ON_A_CPU = re.compile("not implemented for '(Half|BFloat16)'|\"trace\" not implemented for 'Bool'")
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 _UNINITIALIZED = (torch.empty, torch.empty_like, torch.empty_strided, _Tensor.new_empty)
 
@@ -149,6 +152,15 @@ class OnTheCpu(torch.overrides.TorchFunctionMode):
         _call.on_gpu = on_gpu and not moves
         try:
             result: Any = func(*args, **kwargs)
+        except NotImplementedError as error:
+            if (
+                not on_gpu
+                or not _NOT_ON_A_CPU.search(str(error))
+                or func.__name__.endswith("_")
+                or "out" in kwargs
+            ):
+                raise
+            result = _widened(func, args, kwargs)
         finally:
             _call.on_gpu = outer
         if not issubclass(type(result), torch.Tensor | tuple | list):
@@ -181,6 +193,18 @@ def _destination(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[bool | N
     return (None if device is None else False), args
 
 
+def _widened(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For an op that torch has for these dtypes on a GPU, but not on a CPU."""
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    short = next((x.dtype for x in tensors if x.dtype in (torch.float16, torch.bfloat16)), None)
+    narrow, wide = (short, torch.float32) if short else (torch.bool, torch.int64)
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda x: x.to(wide) if x.dtype == narrow else x, (args, kwargs)
+    )
+    result = func(*args, **kwargs)
+    return tree_map_only(torch.Tensor, lambda x: x.to(short) if short and x.dtype == wide else x, result)
+
+
 def _may_share(result: Any, args: Any) -> bool:
     return not args or not isinstance(args[0], torch.Tensor) or _memory(result) is _memory(args[0])
 
@@ -197,6 +221,18 @@ def _moved(tensor: Any, is_shared: bool, to_gpu: bool) -> Any:
 def _moved_back(to_gpu: bool, gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
     with unobserved():
         return tuple(x if x is None else _moved(x, True, to_gpu) for x in gradients)
+
+
+def sending(reduce: Callable[[Any], tuple[Any, ...]]) -> Callable[[Any], tuple[Any, ...]]:
+    """A tensor that goes to another process stays on its side."""
+    return lambda tensor: (_received, (is_on_gpu(tensor), *reduce(tensor)))
+
+
+def _received(on_gpu: bool, rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    with unobserved():
+        tensor = rebuild(*arguments)
+        vars(_memory(tensor))[_MARK] = on_gpu
+    return tensor
 
 
 def storage_location(storage: Any) -> str | None:

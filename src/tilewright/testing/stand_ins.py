@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
 import functools
 import inspect
+import multiprocessing.reduction
+import multiprocessing.spawn
 import os
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -20,7 +24,9 @@ import triton.testing
 from triton.backends.compiler import GPUTarget
 
 from tilewright.backends import get_target
+from tilewright.runtime import trials
 from tilewright.runtime.ascend_dialect import offering_ascend_dialect
+from tilewright.runtime.interception import intercept_triton
 from tilewright.testing import devices, generators, graphs, streams
 from tilewright.testing.accumulation import accumulate_in_float32
 from tilewright.testing.cards import Card
@@ -57,6 +63,7 @@ def pretend_to_have(card: Card, target: str, fills_empty: bool = False) -> Itera
         _answer_for_torch(patch, card)
         _answer_for_triton(patch, card)
         _map_devices(patch, mode)
+        _reach_spawned_processes(patch, stack, _Inheritance(card, target, fills_empty))
         if getattr(get_target(target), "vendor_model", ""):
             stack.enter_context(offering_ascend_dialect())
         with mode:
@@ -206,3 +213,33 @@ def _map_devices(patch: Patch, mode: OnTheCpu) -> None:
         *torch.serialization._package_registry,
     ]
     patch(torch.serialization, _package_registry=locations)
+
+
+_inherited = contextlib.ExitStack()  # in a spawned process, for all of its life
+
+
+@dataclass(frozen=True)
+class _Inheritance:
+    """A spawned process unpickles this before it imports anything of the program's."""
+
+    card: Card
+    target: str
+    fills_empty: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (trials.policy.choice, self.card, self.target, self.fills_empty)
+
+
+def _inherit(choice: Any, *settings: Any) -> None:
+    for manager in (intercept_triton(), trials.tuning_by(trials.Policy(choice)), pretend_to_have(*settings)):
+        _inherited.enter_context(manager)
+    atexit.register(_inherited.close)
+
+
+def _reach_spawned_processes(patch: Patch, stack: contextlib.ExitStack, inheritance: _Inheritance) -> None:
+    prepare, pickler = multiprocessing.spawn.get_preparation_data, multiprocessing.reduction.ForkingPickler
+    reducers = pickler._extra_reducers  # type: ignore[attr-defined]
+    patch(
+        multiprocessing.spawn, get_preparation_data=lambda name: prepare(name) | {"tilewright": inheritance}
+    )
+    stack.enter_context(mock.patch.dict(reducers, {torch.Tensor: devices.sending(reducers[torch.Tensor])}))

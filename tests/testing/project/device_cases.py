@@ -2,6 +2,7 @@
 
 import copy
 import io
+import multiprocessing
 import threading
 
 import pytest
@@ -186,6 +187,21 @@ def test_short_floats_accumulate_in_float32(dtype):
     assert torch.mm(x[:2], x[:2].T, out=(out := x.new_empty(0))) is out and out.shape == (2, 2)
     with pytest.raises(RuntimeError):
         x[:2] @ x[:2].T.float()
+
+
+def test_dtypes_that_a_cpu_lacks():
+    x = torch.ones(4, 4, device="cuda")
+    assert x.bool().trace() == 4 and x.half().trace().dtype == torch.float16
+
+
+def twice(x):
+    return doubled(x + torch.zeros_like(x, device="cuda")).cpu(), x.is_cuda
+
+
+def test_a_spawned_process():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        result, was_there = pool.apply(twice, (x := torch.ones(3, device="cuda"),))
+    assert was_there and torch.equal(result, 2 * x.cpu()) and not result.is_cuda
 
 
 def test_streams_and_timers():
