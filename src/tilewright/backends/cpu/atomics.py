@@ -33,6 +33,10 @@ def atomic(loads: Loads, op: Op) -> None:
     by_rows, nothing = access.stride == 1, contextlib.nullcontext()
     whole_tile = nothing if by_rows else _holding(tiles, "ALL_LOCKS")
     with tiles.nest(op.operands, access.axis), whole_tile, tiles.each(access.shape, but=access.axis) as row:
+        if access.is_looked_up and not out:
+            value = tiles.by_lanes(op.operands[1], row, access.axis)
+            with access.each_lane(row, access.stretch_of(row)) as (position, cell):
+                return tiles.code.line(f"{cell} = {_updated(op, cell, tiles.scalar(value, position))};")
         pages = f"locks_for({tiles.scalar(op.pointer, row)}, {access.extent * access.dtype.itemsize})"
         with _holding(tiles, pages) if by_rows else nothing:
             for at in each_vector(access, row, tiles.chunks(access.extent, unroll=False)):

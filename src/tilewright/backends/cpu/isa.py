@@ -28,11 +28,15 @@ class Isa:
         return self.register_bytes // 4
 
 
+# Without these, GCC copies a vector through memory in halves, which a whole load then has to wait for.
+_WHOLE_MOVES = ("-mtune=skylake-avx512", "-mprefer-vector-width=512")
+
+
 def _x86(name: str, *extensions: str) -> Isa:
     family = name.partition("_")[0]
     wide = family == "avx512"
     features = ("avx2", "fma", "f16c", "bmi2", *("avx512f", "avx512vl", "avx512bw", "avx512dq") * wide)
-    flags = (*(f"-m{feature}" for feature in features), *["-mprefer-vector-width=512"] * wide)
+    flags = (*(f"-m{feature}" for feature in features), _WHOLE_MOVES[wide])
     dots = ("i16", *("bf16" if "bf16" in extension else "u8_i8" for extension in extensions))
     return Isa(name, family, 64 if wide else 32, 32 if wide else 16, flags, (*features, *extensions), dots)
 

@@ -112,8 +112,11 @@ def lane_by_lane(op: Op, operands: Sequence[str]) -> str:
     return f"LANEWISE({vector_type(op.result.dtype)}, W, {sign}{scalars.expression(op, lanes)})"
 
 
-def whole(op: Op, operands: Sequence[str], reciprocal: str = "") -> str | None:
-    """`operands` are the names of vectors. A divisor that is the same in every lane comes with its `reciprocal`."""
+def whole(op: Op, operands: Sequence[str], reciprocal: str = "", is_natural: bool = False) -> str | None:
+    """`operands` are the names of vectors. A divisor that is the same in every lane comes with its `reciprocal`.
+
+    `is_natural` says that the first operand is never negative.
+    """
     name, dtype, a, b = op.name, op.operands[0].dtype, operands[0], operands[-1]
     if name in INFIX:
         return f"({a} {INFIX[name]} {b})"
@@ -129,7 +132,7 @@ def whole(op: Op, operands: Sequence[str], reciprocal: str = "") -> str | None:
         case "cast":
             return _convert(op, a)
         case "quot" | "rem" if dtype.is_int():
-            return _divide(op, a, b, reciprocal)
+            return _divide(op, a, b, reciprocal, is_natural)
     if dtype.is_int():
         return _integer(name, dtype, a, b, constant_of(op.operands[-1]))
     return f"{name}_{dtype.name}({', '.join(operands)})" if name in _OF_FLOATS else None
@@ -164,8 +167,17 @@ def _shift(name: str, dtype: ScalarType, a: str, b: str) -> str:
     return select(dtype, is_in_range, shifted, f"({own}){{0}}")
 
 
-def _divide(op: Op, a: str, b: str, reciprocal: str) -> str:
+def _divide(op: Op, a: str, b: str, reciprocal: str, is_natural: bool) -> str:
     dtype, number = op.result.dtype, constant_of(op.operands[1])
+    if number and number > 0 and not number & (number - 1):
+        own, shift = vector_type(dtype), number.bit_length() - 1
+        if is_natural:
+            return f"({own})((vu{dtype.bits}){a} {f'>> {shift}' if op.name == 'quot' else f'& {number - 1}'})"
+        if dtype is types.i64:  # GCC would go lane by lane
+            toward_zero = f"({a} + ({a} >> 63 & {number - 1}))"
+            return (
+                f"({toward_zero} >> {shift})" if op.name == "quot" else f"({a} - ({toward_zero} & {-number}))"
+            )
     if number and number > 0 and (not number & (number - 1) or dtype is types.u32):
         return f"({a} {'/' if op.name == 'quot' else '%'} {scalars.literal(number, dtype)})"
     x, y = (resize(v, dtype, types.i32) for v in (a, b))

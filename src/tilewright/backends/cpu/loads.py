@@ -15,10 +15,10 @@ from tilewright.backends.cpu.gathers import down_the_columns, each_vector, gathe
 from tilewright.backends.cpu.pieces import Pieces, each_batch, lanes_in_pieces, piece_shift
 from tilewright.backends.cpu.rows import EVERYWHERE, SHORTEST_PIECE, RowAccess, Stretch
 from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, Rows, moved_to, span_of
-from tilewright.backends.cpu.tiles import Tiles
+from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Tiles
 from tilewright.ir import Op, splat_source, types
 
-_MANY_ROWS, _SHORT_ROW_BYTES = 8, 1024  # such rows, if scattered, are beyond the hardware's prefetcher
+_MANY_ROWS = 8
 _FEW_VECTORS = 4  # a row of so few is padded by straight code
 
 
@@ -72,6 +72,13 @@ class Loads:
 
     def _collect_row(self, access: RowAccess, row: Position, spare: Dense) -> None:
         """Copies a row that is not one stretch."""
+        if access.is_looked_up:
+            stretch = access.stretch_of(row)
+            if other := access.op.other:
+                with self.code.block(f"if ({stretch.end} - {stretch.first} < {access.extent})"):
+                    self.tiles.fill_row(spare, other, row, access.axis)
+            with access.each_lane(row, stretch) as (position, element):
+                return self.code.line(f"*{spare.address(position)} = {element};")
         if access.has_pieces:
             with each_batch(access, row, piece_shift(access)) as pieces:
                 self._copy_pieces(pieces, row, spare)
@@ -101,14 +108,17 @@ class Loads:
                 start = code.declare(element[1:-1], "start", f"{element}{pieces.starts}[{k}] - {first.code}")
                 for chunk in pieces.vectors(first):
                     code.line(f"STORE({place(chunk)}, {lanes.load(f'{start} + {chunk.code}', dtype, 'W')});")
-        known, known_copy = (
-            (code.declare(kind, "known", "0") for kind in ("int64_t", "char *")) if table else ("", "")
-        )
+
+        def share(k: str, likeness: str) -> None:
+            """Lets a piece use the copy of the one before it, if they are alike."""
+            entry = f"{table}[({pieces.first} >> {pieces.shift}) + {k}]"
+            if table:
+                code.line(f"if ({likeness} == {known}) {{ {entry} = {known_copy}; continue; }}")
+                code.line(f"{known} = {likeness}, {known_copy} = {entry};")
+
+        known, known_copy = code.declare("int64_t", "known", "0"), code.declare("char *", "known", "0")
         with copying(pieces.uniform) as (k, first):
-            if table:  # pieces of one run share a copy
-                entry = f"{table}[({pieces.first} >> {pieces.shift}) + {k}]"
-                code.line(f"if ({pieces.starts}[{k}] == {known}) {{ {entry} = {known_copy}; continue; }}")
-                code.line(f"{known} = {pieces.starts}[{k}], {known_copy} = {entry};")
+            share(k, f"{pieces.starts}[{k}]")
             one = code.declare(c_type(dtype), "one", f"*{element}{pieces.starts}[{k}]")
             for chunk in pieces.vectors(first):
                 code.line(f"STORE({place(chunk)}, SPLAT({lanes.memory_type(dtype)}, {one}));")
@@ -118,7 +128,8 @@ class Loads:
         with copying(pieces.uneven) as (_, first):
             gather_vectors(access, spare, each_vector(access, row, pieces.vectors(first)))
         if other:
-            with copying(pieces.inactive) as (_, first):
+            with copying(pieces.inactive) as (k, first):
+                share(k, "-1")
                 for chunk in pieces.vectors(first):
                     at = moved_to(row, access.axis, chunk)
                     self.tiles.write(spare, at, self.tiles.vector(other, at))
@@ -156,7 +167,7 @@ class Loads:
                         self._load_row(case, row, rows, blank)
         size, kinds = rows.span * access.dtype.itemsize, map(access.view.kind, long_axes(access.shape))
         is_looked_up = "index" in kinds and tiles.facts.runs.cone([access.pointer], across) is None
-        if count > _MANY_ROWS and size <= _SHORT_ROW_BYTES and is_looked_up and access.step == 1:
+        if count > _MANY_ROWS and size <= SHORT_ROW_BYTES and is_looked_up and access.step == 1:
             code.line(f"touch_rows({rows.table}, {count}, {size});")
         return rows
 

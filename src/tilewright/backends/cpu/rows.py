@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.analysis.facts import Facts
+from tilewright.analysis.flow import closure
 from tilewright.analysis.lanes import long_axes
 from tilewright.analysis.masks import Condition
+from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu.masks import holds_up_to, is_monotonic, scalar_at
 from tilewright.backends.cpu.runs import Cone, Ends
 from tilewright.backends.cpu.shuffles import SHORT_STEPS
@@ -26,6 +28,8 @@ from tilewright.ir import Op
 
 EVERYWHERE = "0", "(INT64_MAX / 2)"  # a range of addresses
 SHORTEST_PIECE = 16  # lanes, as in transfers.h
+# For so little arithmetic, scalar code is faster than taking vectors of addresses apart.
+_FEW_STEPS, _QUICK_STEPS = 4, {"addptr", "add", "sub", "mul", "cast", "arange", "shl"}
 _ROWS_WORTH_A_CHECK = 4  # with fewer, testing an index vector for contiguity costs as much as it saves
 
 
@@ -99,6 +103,26 @@ class RowAccess:
             elif not self.has_pieces:
                 tiles.note(op, f"this {op.name} has a gathered address, in vectors whose lanes lie far apart")
 
+    @property
+    def is_looked_up(self) -> bool:
+        """Whether each address is a few steps from a stored index, and the active lanes are one stretch."""
+        if self.has_pattern or self.unbounding or self.stride is not None or self.extent < self.tiles.width:
+            return False
+        runs, lazy = self.tiles.facts.runs, self.tiles.plan.lazy
+        lines = closure(
+            [(self.pointer, self.axis)], lambda line: runs.sources(*line) if line[0].op in lazy else ()
+        )
+        varying = [value for value, axis in lines if runs.varies(value, axis) and not value.rearranged_by]
+        steps = [value.op.name for value in varying if value.op in lazy and value.op]
+        return len(steps) < len(varying) and len(steps) <= _FEW_STEPS and set(steps) <= _QUICK_STEPS
+
+    @contextlib.contextmanager
+    def each_lane(self, row: Position, stretch: Stretch) -> Iterator[tuple[Position, str]]:
+        """A loop over the active lanes of a row that is looked up, with the element that each one reaches."""
+        with self.code.loop("j", stretch.end, unroll_below=20, start=stretch.first) as j:
+            position = moved_to(row, self.axis, Index(j, self.code.level))
+            yield position, f"(*({c_type(self.dtype)} *){self.tiles.scalar(self.pointer, position)})"
+
     def cases(self) -> Iterator[RowAccess]:
         """Itself; or, in the two arms of a test, one whose rows are contiguous and one that has no stretches."""
         if not self.has_rows or self.stride == self.step:
@@ -154,7 +178,7 @@ class RowAccess:
         if self.has_lower_bound:
             code.line(f"if ({first} >= {end}) {first} = {end} = 0;")
         whole = "1"
-        if not self.is_certain:
+        if self.unbounding:
             whole = code.declare("int", "is_run", "1")
             with code.block(f"if ({end})"):
                 last = Index(f"({end} - 1)", code.level)

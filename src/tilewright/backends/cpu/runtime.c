@@ -118,7 +118,8 @@ static int64_t pace_for(const Kernel *kernel, Watch *watch) {
 void run_programs(const Kernel *kernel, const int64_t *slots, const int32_t grid[3], int64_t first, int64_t last,
                   char *scratch, Watch *watch) {
     for (int64_t count; first < last && !atomic_load_explicit(watch->stop, memory_order_relaxed); first += count) {
-        count = pace_for(kernel, watch) < last - first ? watch->pace : last - first;
+        count = pace_for(kernel, watch) * (kernel->has_known_cost ? 16 : 1);
+        if (count > last - first) count = last - first;
         kernel->body(slots, grid, first, first + count, scratch);
         if (kernel->has_known_cost && (watch->unwatched += count * kernel->cost + 10) < 4 * WORTH_A_CLAIM) continue;
         int64_t before = watch->tick;

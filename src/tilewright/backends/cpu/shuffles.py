@@ -51,9 +51,9 @@ class Shuffler:
 
     def store(self, address: str, step: int, count: str | None, vectors: Sequence[str]) -> None:
         """Lane l of `vectors[k]` goes to the element `l * step + k`."""
-        width, sources = self.width, [self._declare(vector) for vector in vectors]
         if step == 1:
-            return self.code.line(lanes.store(address, self.dtype, count, sources[0]))
+            return self.code.line(lanes.store(address, self.dtype, count, vectors[0]))
+        width, sources = self.width, [self._declare(vector) for vector in vectors]
         for start in [1 - width] if step < 0 else range(0, step * width, width):
             places = [divmod(start + lane, step) for lane in range(width)]
             x = self.pick(sources, [(min(k, len(sources) - 1), lane) for lane, k in places])

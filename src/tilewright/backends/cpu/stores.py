@@ -9,10 +9,10 @@ from tilewright.backends.cpu.loads import Loads
 from tilewright.backends.cpu.pieces import each_batch, lanes_in_pieces, piece_shift
 from tilewright.backends.cpu.rows import RowAccess, Stretch
 from tilewright.backends.cpu.storage import ZERO, Index, Position, adjacent_axis, moved_to
+from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES
 from tilewright.ir import Op, Value
 
-# The hardware does not foresee the jump from one short row to the next.
-_SHORT_ROW_BYTES, _ROWS_AHEAD = 1024, 8
+_ROWS_AHEAD = 8
 
 
 def store(loads: Loads, op: Op) -> None:
@@ -60,6 +60,10 @@ def _interleaved_axis(access: RowAccess) -> int | None:
 def _distribute(access: RowAccess, row: Position, value: Value) -> None:
     """Stores a row that is not one stretch."""
     tiles, element = access.tiles, f"{c_type(value.dtype)} *"
+    if access.is_looked_up:
+        value = tiles.by_lanes(value, row, access.axis)
+        with access.each_lane(row, access.stretch_of(row)) as (position, cell):
+            return access.code.line(f"{cell} = {tiles.scalar(value, position)};")
     if access.has_pieces:
         with each_batch(access, row, piece_shift(access)) as pieces:
             with pieces.each(pieces.adjacent) as (k, first):
@@ -82,7 +86,7 @@ def _rows_ahead(access: RowAccess, short: int | None) -> str:
     if (
         across is None
         or access.view.kind(across) != "affine"
-        or access.extent * access.dtype.itemsize > _SHORT_ROW_BYTES
+        or access.extent * access.dtype.itemsize > SHORT_ROW_BYTES
     ):
         return ""
     origin = [ZERO] * len(access.shape)
@@ -95,15 +99,16 @@ def _store_stretch(
 ) -> None:
     tiles, code, width, first, end = access.tiles, access.code, access.tiles.width, stretch.first, stretch.end
 
-    ahead = _rows_ahead(access, short)
+    if ahead := _rows_ahead(access, short):
+        code.line(
+            f"PREFETCH_ROW((char *){stretch.address} + {ahead}, {access.extent * value.dtype.itemsize}, 1, 3);"
+        )
 
     def put(column: Index, count: str) -> None:
         vectors = tiles.side_by_side(value, moved_to(row, access.axis, column), short)
         to = f"({c_type(value.dtype)} *){stretch.address} + {column.code}" + f" * {access.step}" * (
             access.step != 1
         )
-        if ahead and count == "W":
-            code.line(f"__builtin_prefetch((char *)({to}) + {ahead}, 1, 3);")
         tiles.shuffler(value.dtype).store(to, access.step, count, vectors)
 
     is_aligned = not access.has_lower_bound

@@ -30,9 +30,10 @@ from tilewright.backends.cpu.storage import (
     linear,
     moved_to,
 )
-from tilewright.ir import ElementType, Op, TileType, Value, types
+from tilewright.ir import ElementType, Op, TileType, Value, splat_source, types
 from tilewright.notes import Note
 
+SHORT_ROW_BYTES = 1024  # the hardware does not foresee the jump from one such row to the next
 _LONG_ROW = 512
 _SHORT_BODY = 10  # lines, below which a loop's own overhead shows
 
@@ -194,15 +195,15 @@ class Tiles:
         rows, passes = self.storage[value], sorted({sink.position for sink in self.plan.sinks.get(value, ())})
         if not isinstance(rows, Rows) or position[rows.axis].count != "W" or rows.step_along(rows.axis) != 1:
             return
-        size = value.dtype.itemsize
         if rows.extent == value.type.size >= _LONG_ROW and passes[1:2] == [self.now]:
-            distance, hint = str(rows.extent * size), "2"
+            ahead = f"{self._row(rows, position)} + {position[rows.axis].code} + {rows.extent}"
+            self.code.line(f"__builtin_prefetch({ahead}, 0, 2);", found.level)
         elif rows.motion and passes[:1] == [self.now] and self.fetches_ahead:
-            distance, hint = rows.motion, "3"
-        else:
-            return
-        here = f"(char *)({self._row(rows, position)} + {position[rows.axis].code})"
-        self.code.line(f"__builtin_prefetch({here} + {distance}, 0, {hint});", found.level)
+            row, size = self._row(rows, position), rows.extent * value.dtype.itemsize
+            level = max(self._floor, *(index.level for index in moved_to(position, rows.axis, ZERO)))
+            if size <= SHORT_ROW_BYTES and row not in self.code.scopes[level].known:
+                self.code.scopes[level].known[row] = True
+                self.code.line(f"PREFETCH_ROW((char *){row} + {rows.motion}, {size}, 0, 3);", level)
 
     def _define(
         self, expression: str, dtype: ElementType, hint: str, level: int, is_vector: bool
@@ -265,7 +266,8 @@ class Tiles:
         if op.name in ("quot", "rem") and value.dtype.is_int() and not divisor.is_vector:
             found = f"reciprocal_of({divisor.code})"
             reciprocal = self.code.declare("Reciprocal", "by", found, max(divisor.level, self._floor))
-        whole = lanes.whole(op, vectors, reciprocal)
+        is_natural = op.name in ("quot", "rem") and self.facts.ranges[op.operands[0]].low >= 0
+        whole = lanes.whole(op, vectors, reciprocal, is_natural)
         if whole is None:
             self.note(op, f"{op.name} has no vector form for {op.operands[0].dtype.long_name}")
         return self._define(whole or lanes.lane_by_lane(op, vectors), value.dtype, value.name, level, True)
@@ -402,6 +404,20 @@ class Tiles:
                 else:
                     vectors = self.side_by_side(value, position, to.axis)
                     self.shuffler(value.dtype).store(to.address(position), len(vectors), chunk.count, vectors)
+
+    def fill_row(self, to: Dense, value: Value, row: Position, axis: int) -> None:
+        for chunk in self.chunks(value.shape[axis]):
+            position = moved_to(row, axis, chunk)
+            self.write(to, position, self.vector(value, position))
+
+    def by_lanes(self, value: Value, row: Position, axis: int) -> Value:
+        """A tile with the same lanes in this row, which is cheap to read one lane at a time."""
+        if value in self.storage or splat_source(value):
+            return value
+        line = self.allocate(TileType(value.dtype, (value.shape[axis],)), "staged")
+        staged = Dense(line.pointer, value.type, tuple(int(a == axis) for a in range(len(row))))
+        self.fill_row(staged, value, row, axis)
+        return self.bound(staged)
 
     def side_by_side(self, value: Value, position: Position, short: int | None) -> list[str]:
         """The vectors at each index of a short axis, as they lie in memory."""

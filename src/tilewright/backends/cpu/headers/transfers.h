@@ -201,10 +201,11 @@ INLINE int distinct_rows(char **rows, int count, int most, uint8_t *like) {
     return distinct;
 }
 
+#define PREFETCH_ROW(row, size, for_writing, nearness) \
+    _Pragma("GCC unroll 16") for (int64_t at_ = 0; at_ < (size); at_ += 64) __builtin_prefetch((row) + at_, for_writing, nearness)
+
 INLINE void prefetch_rows(char **rows, int64_t first, int64_t end, int64_t ahead, int64_t size) {
-    for (int64_t row = first; row < end; row++) {
-        _Pragma("GCC unroll 16") for (int64_t at = 0; at < size; at += 64) __builtin_prefetch(rows[row] + ahead + at, 0, 2);
-    }
+    for (int64_t row = first; row < end; row++) PREFETCH_ROW(rows[row] + ahead, size, 0, 2);
 }
 
 // Brings scattered rows into the cache with many misses in flight. Prefetch instructions gain only a third as much.

@@ -107,9 +107,10 @@ INLINE vu32 permute(vu32 a, vu32 b, vi32 index) {
 #endif
 }
 
+#define BY_TURNS(lane, unused) ((lane) + (lane) % 2 * W)
 INLINE vu32 high_products(vu32 a, vu32 b) {
     vu32 even = BINARY(vu32, "vpmuludq", a, b), odd = BINARY(vu32, "vpmuludq", (half_vu64)a >> 32, (half_vu64)b >> 32);
-    return (vu32)((half_vu64)even >> 32 | ((half_vu64)odd & 0xffffffff00000000));
+    return SHUFFLE(vi32, (vu32)((half_vu64)even >> 32), odd, EACH_LANE(BY_TURNS, 0));
 }
 
 // GCC spills a product's accumulators around the assembly forms, and clang's builtins differ.
