@@ -31,11 +31,11 @@ def chip_target(name: str) -> ChipTarget:
 
 
 def _lowered(
-    kernel: Any, signature: Mapping[str, Any] | None, constexprs: Mapping[str, Any] | None
+    kernel: Any, signature: Mapping[str, Any] | None, constexprs: Mapping[str, Any] | None, target: str
 ) -> Function:
     kernel = kernel.function if isinstance(kernel, KernelHandle) else kernel
     if not isinstance(kernel, TaskKernel):
-        return jit(kernel).lower(signature or {}, constexprs)
+        return jit(kernel).lower(signature or {}, constexprs, target)
     if signature or constexprs:
         raise CompileError(f"'{kernel.name}' declares its own types, so it takes no signature or constexprs")
     return kernel.lower()
@@ -49,7 +49,7 @@ def analyze(
     multibuffer: bool = False,
 ) -> MemoryReport:
     """What a kernel needs of the target's on-chip memory as it is written, without re-tiling."""
-    return analyze_function(_lowered(kernel, signature, constexprs), chip_target(target), multibuffer)
+    return analyze_function(_lowered(kernel, signature, constexprs, target), chip_target(target), multibuffer)
 
 
 def retile(
@@ -63,7 +63,7 @@ def retile(
 
     Raises MemoryOverflowError, with the reason, where splitting an axis could change the result.
     """
-    return retiled_source(_lowered(kernel, signature, constexprs), chip_target(target), multibuffer)
+    return retiled_source(_lowered(kernel, signature, constexprs, target), chip_target(target), multibuffer)
 
 
 def retiled_source(function: Function, target: ChipTarget, multibuffer: bool) -> str:
@@ -88,4 +88,4 @@ class TileBufferAnalyzer:
 
     def analyze(self, multibuffer: bool = False) -> MemoryReport:
         """Where each tile lives and whether all fit. `multibuffer` doubles what a loop loads or stores."""
-        return plan_as_declared(_lowered(self.func, None, None), self.target, multibuffer)
+        return plan_as_declared(_lowered(self.func, None, None, self.target.name), self.target, multibuffer)

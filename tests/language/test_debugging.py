@@ -120,6 +120,12 @@ def test_a_negative_run_time_step_warns_once_a_launch():
     assert out[0] == 0
 
 
+def test_another_target_can_be_asked_about_what_ran_here():
+    compiled = counted[(1,)](np.zeros(1, np.int32), 2)
+    names = [{op.name for op in f.walk()} for f in (compiled.function, compiled.function_for("ascend_npu"))]
+    assert names[0] - names[1] >= {"warn"}
+
+
 @tw.jit
 def copied(source: tl.const, result, BACK: tl.constexpr):
     to = source + 1 if BACK else result

@@ -25,7 +25,7 @@ class Built:
     signature: Mapping[str, str] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
 
-    def lower(self) -> Function:
+    def lower(self, target: str | None = None) -> Function:
         if not hasattr(self.value, "lower"):
             raise CompileError(f"'{self.name}' is a workload; pass FILE:KERNEL with one of its kernels")
         return self.value.lower()

@@ -109,7 +109,7 @@ def _examine(request: Request | Built, target: ChipTarget, args: argparse.Namesp
     from tilewright.backends.ascend import vendor
     from tilewright.onchip.planning import analyze_function
 
-    function, asked = request.lower(), None
+    function, asked = request.lower(target.name), None
     report = analyze_function(function, target, args.multibuffer)
     if isinstance(request, Built) and not args.vendor:  # only tilewright compiles it
         report = replace(report, vendor=None)
@@ -141,7 +141,7 @@ def _largest_blocks(
 
     def trial(name: str, size: int) -> MemoryReport | None:
         try:
-            return analyze_function(request.with_constant(name, size).lower(), target, multibuffer)
+            return analyze_function(request.with_constant(name, size).lower(target.name), target, multibuffer)
         except CompileError:  # the kernel does not take this size
             return None
 
@@ -183,7 +183,7 @@ def _explain(finding: Finding, target: ChipTarget) -> Iterator[str]:
         verdict = _verdict(estimate.fits, report.vendor_turned_off)
         yield f"\nThe vendor's compiler, estimated: {space} needs {estimate.bytes:,} of {capacity:,} B and {verdict}."
         yield from ["Live at the peak:", *buffer_lines(list(estimate.at_peak))] if estimate.at_peak else ()
-        if any(op.name == "dot" for op in finding.request.lower().walk()) and not asked:
+        if any(op.name == "dot" for op in finding.request.lower(target.name).walk()) and not asked:
             yield "The estimate is rough for a kernel with tl.dot; pass --vendor to ask the compiler itself."
     for used in (name for name, peak in report.peak_bytes.items() if peak):
         yield f"\ntilewright's plan: {report.describe_space(used)}"

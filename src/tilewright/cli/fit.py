@@ -24,7 +24,7 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from tilewright.memory import chip_target, retiled_source
 
-    target, function = chip_target(args.target), one_request(args).lower()
+    target, function = chip_target(args.target), one_request(args).lower(args.target)
     try:
         print(retiled_source(function, target, args.multibuffer), end="")
     except MemoryOverflowError as error:

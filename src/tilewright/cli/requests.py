@@ -65,8 +65,8 @@ class Request:
             )
         return kernel
 
-    def lower(self) -> Function:
-        return self.kernel().lower(self.signature, self.constexprs)
+    def lower(self, target: str | None = None) -> Function:
+        return self.kernel().lower(self.signature, self.constexprs, target)
 
     def unlike_triton(self) -> list[str]:
         """The lines whose values here are not the installed Triton's."""

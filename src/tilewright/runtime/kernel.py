@@ -164,9 +164,15 @@ class Kernel(Launchable):
             return context.has_arguments() and attempt(*self.prepare(grid, args, {"fit": False} | kwargs))
         return self[grid](*args, **kwargs)
 
-    def lower(self, signature: Signature, constexprs: Mapping[str, Any] | None = None) -> Function:
-        """The simplified IR, assuming nothing about the run-time arguments but their types."""
-        return self._lower(self._declared(signature, constexprs or {})).function
+    def lower(
+        self, signature: Signature, constexprs: Mapping[str, Any] | None = None, target: str | None = None
+    ) -> Function:
+        """The simplified IR, assuming nothing about the run-time arguments but their types.
+
+        With no `target`, it has only operations that every target has.
+        """
+        setting = Setting(get_target(target)) if target else None
+        return self._lower(self._declared(signature, constexprs or {}), setting).function
 
     def compile(
         self, target: str, signature: Signature, constexprs: Mapping[str, Any] | None = None, **options: Any
@@ -260,6 +266,10 @@ class CompiledKernel(Launchable):
         self.policy = kernel.policy
         if declared:
             self.policy = Policy(frozenset(self.bound), dict(seen.signature), frozenset(kernel.arg_names))
+
+    def function_for(self, target: str) -> Function:
+        """What `function` would be for another target. The front end gives some targets operations of their own."""
+        return self.kernel._lower(self._seen, Setting(get_target(target), self.options)).function
 
     @property
     def ir(self) -> str:

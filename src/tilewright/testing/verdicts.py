@@ -50,7 +50,7 @@ def _on_a_chip(target: ChipTarget, compiled: CompiledKernel) -> Verdict:
     from tilewright.onchip.planning import analyze_function
 
     try:
-        report = analyze_function(compiled.function, target, False)
+        report = analyze_function(compiled.function_for(target.name), target, False)
     except Error as error:
         return Verdict(f"cannot be checked: {error.message}", is_unknown=True)
     if report.fits if report.vendor_fits is None else report.vendor_fits:
