@@ -8,8 +8,9 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 PROJECT = Path(__file__).with_name("project")
 
@@ -36,7 +37,7 @@ def test_the_stand_in_behaves_as_a_gpu():
     assert set(re.findall(r"::test_(\w+)", idle)) == {
         "generators",
         "short_floats_accumulate_in_float32",
-        "dtypes_that_a_cpu_lacks",
+        "what_a_cpu_lacks",
         "a_spawned_process",
     }
 
@@ -63,17 +64,20 @@ def test_what_tritons_compiler_refuses():
         "--tilewright-device=hopper",
     ]
     output = run_pytest("check", *options, "-k", "not (bounds or generic or 131072)")
-    assert failed(output) == {"block[96_0]", "block[96_1]", "global", "dot[8-8]", "dot[64-1024]"}, output
+    assert failed(output) == {"block[96_0]", "block[96_1]", "global", "dot[8-8]", "dot[64-1024]", "const"}, (
+        output
+    )
     summary = output.partition("tilewright check: cuda")[2]
     for words in ("must be a power of 2", "at `at = tl.program_id", "global variable SCALE", "K >= 16"):
         assert words in summary
-    assert "needs 262,144 bytes of shared memory, of 232,448" in summary
+    assert "needs 262,144 bytes of shared memory, of 232,448" in summary and "KernelWarning" in output
+    assert ("warning: " in summary and "softmax" in summary) == (Version(triton.__version__) < Version("3.9"))
 
 
 def test_every_configuration_and_another_vendor():
     options = ["--tilewright-autotune=all", "--tilewright=cpu", "--tilewright-check=rocm"]
     output = run_pytest("check", *options, "-k", "fill or global")
-    assert failed(output) == {"fill[50]"}, output
+    assert failed(output) == {"fill[50]", "fill_with_a_broken_configuration"}, output
     assert "out[32] is 0.0 with (BLOCK: 64" in output and "global variable SCALE" in output
 
 

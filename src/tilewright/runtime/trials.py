@@ -139,8 +139,9 @@ def compare_all(configs: Sequence[Any], attempt: Attempt, arguments: Mapping[str
     for config in configs:
         try:
             attempt(config, functools.partial(run, config))
-        except CompileError:  # tuning drops it too
-            pass
+        except CompileError as error:
+            if getattr(error, "tritons_words", ""):  # Triton's tuning would stop here; ours only drops it
+                raise
         finally:
             for restore in undo:
                 restore()

@@ -46,7 +46,8 @@ def _foreign_options() -> frozenset[str]:
 
     modules = (sys.modules[x.compiler.__module__] for x in backends.values())
     classes = (x for module in modules for name, x in vars(module).items() if name.endswith("Options"))
-    return frozenset(field.name for x in classes for field in dataclasses.fields(x)) - OPTIONS
+    fields = (field for x in classes if dataclasses.is_dataclass(x) for field in dataclasses.fields(x))
+    return frozenset(field.name for field in fields) - OPTIONS
 
 
 class _Resettable:

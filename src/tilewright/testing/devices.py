@@ -168,7 +168,7 @@ class OnTheCpu(torch.overrides.TorchFunctionMode):
         with unobserved():
             if moves and not result.is_meta:
                 result = _moved(result, func is not torch.tensor and _may_share(result, args), on_gpu)
-            if self.fills_empty and on_gpu and func in _UNINITIALIZED:
+            if self.fills_empty and func in _UNINITIALIZED and not (result.is_meta or result.is_sparse):
                 result.untyped_storage().fill_(1 if result.dtype is torch.bool else _JUNK)
             place(result, on_gpu)
         return result

@@ -27,7 +27,7 @@ from tilewright.backends import get_target
 from tilewright.runtime import trials
 from tilewright.runtime.ascend_dialect import offering_ascend_dialect
 from tilewright.runtime.interception import intercept_triton
-from tilewright.testing import devices, generators, graphs, streams
+from tilewright.testing import cuda_only, devices, generators, graphs, streams
 from tilewright.testing.accumulation import accumulate_in_float32
 from tilewright.testing.cards import Card
 from tilewright.testing.devices import CUDA, GPU, OnTheCpu, names_a_gpu
@@ -55,6 +55,7 @@ def pretend_to_have(card: Card, target: str, fills_empty: bool = False) -> Itera
         library = torch.library.Library("aten", "IMPL")
         stack.callback(library._destroy)
         accumulate_in_float32(library)
+        cuda_only.provide(library)
         seeding = generators.draw_from(generators.GpuGenerator(), library)
         patch(torch.cuda, **seeding)
         patch(torch.cuda.random, **seeding)
@@ -146,6 +147,10 @@ def _answer_for_torch(patch: Patch, card: Card) -> None:
         current_accelerator=torch.device("cuda"), current_device_index=0, set_device_index=None
     )
     patch(torch.accelerator, **common, **only_accelerator, device_index=_AnyDevice)
+    module_of, use_math = torch.get_device_module, torch._C._set_sdp_use_math
+    patch(torch, get_device_module=lambda device=None: module_of(device or "cuda"))
+    # The plain attention stands in for that of cuDNN and others.
+    patch(torch._C, _set_sdp_use_math=lambda _: use_math(True))
     patch(torch.version, cuda=(torch.version.cuda or "12.8") if card.backend == "cuda" else None)
 
 
@@ -155,6 +160,9 @@ def _answer_for_triton(patch: Patch, card: Card) -> None:
         "max_shared_mem": card.shared_bytes,
         "max_num_regs": _REGISTERS,
         "warpSize": _WARP,
+        "sm_clock_rate": 1_400_000,
+        "mem_clock_rate": 1_200_000,
+        "mem_bus_width": 5120,
     }
     driver = SimpleNamespace(
         **_answering(

@@ -73,3 +73,28 @@ def test_hopper():
 def test_generic():
     assert triton.runtime.driver.active.get_current_target().backend not in ("cuda", "hip")
     assert torch.version.cuda is None and doubled(torch.ones(3, device="cuda")).sum() == 6
+
+
+@triton.jit
+def overwrite(x: tl.const):
+    tl.store(x, 1)
+
+
+def test_const():
+    overwrite[(1,)](torch.zeros(1, device="cuda"))
+
+
+@triton.jit
+def row_softmax(x):
+    at = x + 2 * tl.arange(0, 2)[:, None] + tl.arange(0, 2)[None, :]
+    tl.store(at, tl.softmax(tl.load(at), 1))
+
+
+def test_softmax():
+    row_softmax[(1,)](x := torch.tensor([0.0, 0, 5, 5], device="cuda"))
+    assert x.tolist() == [0.5] * 4
+
+
+def test_fill_with_a_broken_configuration():
+    tuned = triton.autotune([triton.Config({"BLOCK": 4}), triton.Config({"BLOCK": 0})], key=[])(fill.fn)
+    tuned[(1,)](torch.empty(4, device="cuda"), 4)

@@ -10,6 +10,7 @@ import torch
 import triton
 from kernels import double, doubled
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
@@ -109,6 +110,12 @@ def test_a_custom_op_runs_its_cuda_kernel():
     def other(x: torch.Tensor) -> torch.Tensor:
         return torch.zeros(3, device=x.device)
 
+    @torch.library.triton_op("project::wrapped", mutates_args=())
+    def wrapped(x: torch.Tensor) -> torch.Tensor:
+        torch.library.wrap_triton(double)[(1,)](out := x.clone(), 1, BLOCK=2)
+        return out
+
+    assert wrapped(torch.ones(1, device="cuda")) == 2
     twos.register_kernel("cpu")(lambda x: torch.zeros(3))
     other.register_kernel("cuda")(lambda x: doubled(torch.ones(3, device=x.device)))
     for op in (twos, other):
@@ -189,9 +196,18 @@ def test_short_floats_accumulate_in_float32(dtype):
         x[:2] @ x[:2].T.float()
 
 
-def test_dtypes_that_a_cpu_lacks():
+def test_what_a_cpu_lacks():
     x = torch.ones(4, 4, device="cuda")
     assert x.bool().trace() == 4 and x.half().trace().dtype == torch.float16
+    assert (
+        torch.addmm(x, (x * 256).half(), (x * 256).half(), out_dtype=torch.float32, beta=3)[0, 0] == 2**18 + 3
+    )
+    q, k, v = torch.randn(3, 1, 2, 9, 16, device="cuda").half()
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        expected = functional.scaled_dot_product_attention(q, k, v, is_causal=True)[:, :, 4:]
+    inputs = (y.transpose(1, 2) for y in (q[:, :, 4:], k, v))
+    out, *_ = torch.ops.aten._flash_attention_forward(*inputs, None, None, 5, 9, 0.0, True, False)
+    torch.testing.assert_close(out.transpose(1, 2), expected, atol=5e-3, rtol=5e-3)
 
 
 def twice(x):
