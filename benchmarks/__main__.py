@@ -27,6 +27,7 @@ NAMES = [
     "cpu_workloads",
     "cpu_attention",
     "gpu_kernels",
+    "gpu_hopper",
     "gpu_workloads",
     "gpu_planner",
     "gpu_attention",

@@ -121,11 +121,13 @@ def run() -> Iterator[Row]:
             step_times(contenders, LAYERS, rounds=3),
         )
         for (what, found), seconds in zip(rows.items(), timings):
-            found.append(against_best(f"{case}: {what}", seconds, 0.9 if what == "kernels" else None))
+            found.append(against_best(f"{case}: {what}", seconds, 0.97 if what == "kernels" else None))
             yield found[-1]
+        if case == "prefill-ragged":
+            yield speedup(f"{case}: kernels", timings[0], "fa3", 1.1)
         if case == "decode-uniform":
             yield bandwidth_row(batch)
-    for (what, found), at_least in zip(rows.items(), (1.0, 2.0, None)):
+    for (what, found), at_least in zip(rows.items(), (1.15, 2.0, None)):
         yield geometric_mean(f"{what}, geometric mean", found, at_least)
     for case, (requests, heads, page) in UNTUNED.items():
         contenders = contenders_for(PagedBatch(requests, heads, 128, torch.bfloat16, "cuda", page))

@@ -143,7 +143,11 @@ _RECORDS = (
         has_tf32=True,
         has_ptx=True,
         mispacks_short_integers=True,
-        options=(*GpuTarget.options, "num_ctas", "maxnreg"),
+        options=(
+            *GpuTarget.options,
+            *("num_ctas", "maxnreg", "launch_cooperative_grid", "launch_pdl", "enable_reflect_ftz"),
+            *("ptx_version", "ptx_options", "sanitize_overflow", "max_num_imprecise_acc_default"),
+        ),
     ),
     GpuTarget(
         name="rocm",

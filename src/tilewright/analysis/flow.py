@@ -52,11 +52,16 @@ def needed(body: Block, is_root: Callable[[Op], bool], more: Iterable[tuple[Any,
     return closure(filter(is_root, body.walk()), lambda item: needs.get(item, ()))
 
 
-def depending_on(body: Block, roots: Iterable[Value]) -> set[Value | Op]:
-    """The roots, the values that they bear on, and the ops of which they decide whether they run."""
+def depending_on(body: Block, roots: Iterable[Value], through_control: bool = True) -> set[Value | Op]:
+    """The roots, the values that they bear on, and the ops of which they decide whether they run.
+
+    Without `through_control`, deciding whether an op runs is no bearing on its values.
+    """
     reaches: dict[Value | Op, list[Value | Op]] = {}
     for op in body.walk():
-        inside: list[Any] = [x for region in op.regions for x in (*region.params, *region.ops)]
+        inside: list[Any] = [
+            x for region in op.regions for x in (*region.params, *region.ops * through_control)
+        ]
         reaches[op] = [*op.results, *inside]
         for value in op.steering if op.traits.control else op.operands:
             reaches.setdefault(value, []).extend(reaches[op])

@@ -32,6 +32,9 @@ class Order:
         self._clock += 1
         self.end[block] = self._clock
 
+    def owner(self, region: Block) -> Op:
+        return self._owner[region]
+
     def parent(self, item: Op | Value) -> Op | None:
         return self._owner.get(self.block_of[item])
 

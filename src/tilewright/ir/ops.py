@@ -425,6 +425,8 @@ def _atomic_cas(op: Op) -> list[TileType]:
 
 @define("wait", ordered=True)  # wait() {tag}
 @define("barrier", ordered=True)  # barrier(): between the threads of one program on a GPU
+@define("launch.wait", ordered=True)  # launch.wait(): until the launch before this one has ended
+@define("launch.dependents", ordered=True)  # launch.dependents(): the next launch may start
 @define("assume", ordered=True)  # assume(condition)
 @define("assert", ordered=True)  # assert(condition, *values) {message}: checked by the interpreter
 @define("print", ordered=True)  # print(*values) {prefix}; hints: hex, and a whole template for str.format

@@ -16,8 +16,11 @@ from tilewright.ir import Block, Function, Op, Rewriter, Value
 _MAX_RIVALS = 64  # beyond this many earlier accesses, a barrier is cheaper than the proofs
 
 
-def insert_barriers(function: Function, threads: int) -> Function:
-    """`threads` share one program. Each tile with at least that many lanes is dealt out without copies."""
+def insert_barriers(function: Function, threads: int | None) -> Function:
+    """`threads` share one program. Each tile with at least that many lanes is dealt out without copies.
+
+    With None, nothing is known of which thread takes a lane.
+    """
     hazards = _Hazards(function, threads)
     hazards.visit(function.body, [])
     return _Inserter(hazards.guarded).run(function) if hazards.guarded else function
@@ -32,7 +35,7 @@ class _Unfenced:
 
 
 class _Hazards:
-    def __init__(self, function: Function, threads: int) -> None:
+    def __init__(self, function: Function, threads: int | None) -> None:
         self.threads = threads
         self.guarded: set[Op] = set()  # the ops that need a barrier before them
         self.facts = Facts(function)
@@ -94,7 +97,7 @@ class _Hazards:
         """For two accesses with equal addresses. A load after a store may be laid out otherwise."""
         if second.traits.reads or first.traits.atomic or first.pointer.type != second.pointer.type:
             return False
-        return first.traits.writes or first.pointer.type.size >= self.threads
+        return self.threads is not None and (first.traits.writes or first.pointer.type.size >= self.threads)
 
 
 class _Inserter(Rewriter):

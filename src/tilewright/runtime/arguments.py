@@ -28,14 +28,8 @@ from tilewright.runtime.pointers import describe_pointer, is_pointer
 # Each reaches its own target and is ignored by the others.
 OPTIONS = frozenset(
     {"num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug", "sanitize_overflow"}
-    | {
-        "launch_pdl",
-        "launch_cooperative_grid",
-        "ptx_options",
-        "enable_reflect_ftz",
-        "grf_mode",
-        "extern_libs",
-    }
+    | {"launch_pdl", "launch_cooperative_grid", "ptx_options", "ptx_version", "enable_reflect_ftz"}
+    | {"max_num_imprecise_acc_default", "extern_libs", "specialize", "grf_mode"}
     | {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint", "fit", "multibuffer"}
 )
 OPTIONS |= cann.LAUNCH_OPTIONS
@@ -142,7 +136,7 @@ def specialize(values: Mapping[str, Any], policy: Policy) -> Specialization:
         """The constant that the kernel sees, or a Parameter."""
         if type(value).__name__ == "constexpr":
             return adopt(value)
-        if type(value).__name__ == "TensorDescriptor" and hasattr(value, "base"):
+        if is_host_descriptor(value):
             value = _descriptor_fields(value)
         elif is_pointer(value):
             value = describe_argument(name, value)
@@ -184,6 +178,10 @@ def placeholders(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[A
 
 def _unused(name: str, taken: Mapping[str, Any]) -> str:
     return _unused(f"{name}_", taken) if name in taken else name
+
+
+def is_host_descriptor(value: Any) -> bool:
+    return type(value).__name__ == "TensorDescriptor" and hasattr(value, "base")
 
 
 def _descriptor_fields(host: Any) -> TensorDescriptor:

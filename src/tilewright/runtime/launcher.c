@@ -11,7 +11,8 @@ typedef struct { Object head; ptrdiff_t size; } Sized;
 
 extern Object _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct;
 extern Object PyLong_Type, PyFloat_Type, PyTuple_Type, PyList_Type, PyDict_Type;
-Object *PyTuple_New(ptrdiff_t), *PyTuple_GetItem(Object *, ptrdiff_t), *PyList_GetItem(Object *, ptrdiff_t);
+ptrdiff_t PySequence_Size(Object *);
+Object *PySequence_GetItem(Object *, ptrdiff_t), *PyTuple_New(ptrdiff_t), *PyTuple_GetItem(Object *, ptrdiff_t), *PyList_GetItem(Object *, ptrdiff_t);
 Object *PyDict_GetItem(Object *, Object *), *PyDict_Copy(Object *), *PyObject_GetAttr(Object *, Object *);
 Object *PyBytes_FromStringAndSize(const char *, ptrdiff_t), *PyObject_CallFunctionObjArgs(Object *, ...);
 Object *PyObject_CallMethod(Object *, const char *, const char *, ...), *PyCFunction_NewEx(void *, Object *, Object *);
@@ -45,6 +46,7 @@ typedef struct {  // DLPack's DLTensor
 struct {
     Object *recorder, *chosen_target, *ndarray, *tensor, *parameter;
     int (*describe_tensor)(Object *, DlTensor *);
+    Object *descriptor, *descriptor_fields[5];  // Triton's class; base, shape, strides, padding and block_shape
 } shared;
 
 enum { MAX_PARAMETERS = 128, MAX_CLASSES = 256, MAX_TARGET_NAME = 64 };
@@ -159,6 +161,31 @@ typedef struct {
     int class_count, slot_count;
 } Reading;
 
+static int read_argument(Reading *reading, Object *x, int mode);
+
+static int read_list(Reading *reading, Object *list, int mode) {
+    ptrdiff_t size = PySequence_Size(list);
+    int is_read = size >= 0 && reading->class_count < MAX_CLASSES;
+    if (is_read) reading->classes[reading->class_count++] = (Class){'[', size};
+    for (ptrdiff_t k = 0; is_read && k < size; k++) {
+        Object *item = PySequence_GetItem(list, k);
+        is_read = item && item->type == &PyLong_Type && read_argument(reading, item, mode);
+        Py_DecRef(item);
+    }
+    return is_read;
+}
+
+static int read_descriptor(Reading *reading, Object *x, int mode) {
+    int is_read = 1;
+    for (int k = 0; is_read && k < 5; k++) {
+        Object *field = PyObject_GetAttr(x, shared.descriptor_fields[k]);
+        is_read = field && (k % 3 ? read_list : read_argument)(reading, field, k < 3 ? mode : CONSTANT);
+        Py_DecRef(field);
+    }
+    if (is_read) reading->slot_count++;  // the padding takes a place, like any argument
+    return is_read || (PyErr_Clear(), 0);
+}
+
 static int read_argument(Reading *reading, Object *x, int mode) {
     if (reading->class_count == MAX_CLASSES) return 0;
     Class *class = &reading->classes[reading->class_count++];
@@ -168,6 +195,9 @@ static int read_argument(Reading *reading, Object *x, int mode) {
             if (!read_argument(reading, PyTuple_GetItem(x, k), mode)) return 0;
     } else if (mode == CONSTANT) {
         *class = class_of_constant(x);
+    } else if (x->type == shared.descriptor) {
+        *class = (Class){'D', 0};
+        return read_descriptor(reading, x, mode);
     } else {
         *class = class_of_argument(x, mode == DECLARED, &reading->slots[reading->slot_count++]);
     }

@@ -20,7 +20,7 @@ from tilewright.errors import Error
 from tilewright.frontend import KernelSource, adopt
 from tilewright.ir import PointerType, ScalarType
 from tilewright.runtime import context
-from tilewright.runtime.arguments import specialize
+from tilewright.runtime.arguments import is_host_descriptor, specialize
 from tilewright.toolchain import load_library
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ _MAX_PARAMETERS = 128  # as in launcher.c
 _MAX_ENTRIES = (
     512  # the memo starts afresh beyond this, as constants that are new objects each time would fill it
 )
+_DESCRIPTOR_FIELDS = ("base", "shape", "strides", "padding", "block_shape")
 _IMMUTABLE = (int, float, str, type(None), enum.Enum, ScalarType, PointerType, KernelSource)
 
 # Bytes that are equal for tensors that differ only in their address; None where that is not known.
@@ -37,9 +38,13 @@ layout_key: Callable[[Any], bytes | None] = lambda x: None  # noqa: E731
 
 
 class _Shared(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_void_p)
-        for name in ("recorder", "chosen_target", "ndarray", "tensor", "parameter", "describe_tensor")
+    _fields_ = (
+        *(
+            (name, ctypes.c_void_p)
+            for name in ("recorder", "chosen_target", "ndarray", "tensor", "parameter")
+        ),
+        *((name, ctypes.c_void_p) for name in ("describe_tensor", "descriptor")),
+        ("descriptor_fields", ctypes.c_void_p * 5),
     )
 
 
@@ -85,6 +90,14 @@ def _introduce_torch(torch: Any) -> None:
             layout_key = library.new_layout_key()
 
 
+@functools.cache
+def _introduce_descriptors(kind: type) -> None:
+    if library := _library():
+        shared = _Shared.in_dll(library, "shared")
+        shared.descriptor_fields[:] = [id(name) for name in _DESCRIPTOR_FIELDS]
+        shared.descriptor = id(kind)
+
+
 def install(launchable: Launchable) -> None:
     library, parameters, policy = (
         _library(),
@@ -118,6 +131,8 @@ def _miss(
 ) -> Any:
     if (torch := sys.modules.get("torch")) and hasattr(torch, "nn"):
         _introduce_torch(torch)
+    if module := sys.modules.get("triton.tools.tensor_descriptor"):
+        _introduce_descriptors(module.TensorDescriptor)
     positional = len(given) - len(keywords or ())
     args, kwargs = given[1:positional], dict(zip(keywords or (), given[positional:]))
 
@@ -140,6 +155,7 @@ def _miss(
         words = [entry.run, entry.context, id(compiled), len(places), len(compiled.guards), *places]
         words += [id(part) for guard in compiled.guards for part in guard]
         dtypes = [value.dtype for value in leaves if isinstance(value, np.ndarray)]
+        constants += [value for value in leaves if isinstance(value, str)]  # C knows these by their addresses
         memo[key] = (_packed(words), compiled, constants, dtypes, keywords, context.chosen_target.get())
 
     return launchable.launch(given[0], args, kwargs, remember if key else None)
@@ -151,4 +167,9 @@ def _is_raw(value: Any, dtype: Any) -> bool:
 
 
 def _leaves(values: Iterable[Any]) -> list[Any]:
-    return [leaf for value in values for leaf in (_leaves(value) if type(value) is tuple else [value])]
+    def leaves(value: Any) -> list[Any]:
+        if is_host_descriptor(value):
+            return [value.base, *value.shape, *value.strides, value.padding]
+        return _leaves(value) if type(value) is tuple else [value]
+
+    return [leaf for value in values for leaf in leaves(value)]

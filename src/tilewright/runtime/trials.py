@@ -189,9 +189,10 @@ def _gpu_seconds(record: LaunchRecord) -> float:
     import torch
 
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(200_000)  # keeps the queue busy, so the host's launch time is not measured
-    start.record()
-    record.run()
-    end.record()
+    with torch.cuda.device(next((a.device for a in record.arguments if isinstance(a, Buffer)), None)):
+        torch.cuda._sleep(200_000)  # keeps the queue busy, so the host's launch time is not measured
+        start.record()
+        record.run()
+        end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / 1000

@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import struct
 import threading
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.analysis.hints import CACHE_HINTS, LOOP_HINTS, VALUE_HINTS, idle_hints
 from tilewright.backends.base import Argument, Executable, Grid, NativeEntry, Options
+from tilewright.backends.gpu.choice import choose
 from tilewright.backends.gpu.devices import Gpu, find_gpu, is_installed
-from tilewright.backends.gpu.driver import LoadedKernel, find_driver, plain_parameter_count
+from tilewright.backends.gpu.driver import LoadedKernel, find_driver, parameter_count
 from tilewright.backends.gpu.grids import split_grid, take_grid_as_arguments
-from tilewright.backends.gpu.program import TritonProgram
+from tilewright.backends.gpu.pipeline import Tma
 from tilewright.buffers import Buffer
 from tilewright.errors import Error, LaunchError, MemoryOverflowError
 from tilewright.ir import Function
 from tilewright.targets import GpuTarget
 
 _SLOT_FORMATS = {"float": "d", "uint": "Q", "pointer": "Q"}
-_RAISED = -2  # a folded launch raised; the driver's own codes are positive
+_RAISED = -2  # a launch that came back to Python raised; the driver's own codes are positive
+_raised = threading.local()
 
 
 class GpuExecutable(Executable):
-    def __init__(self, function: Function, target: GpuTarget, options: Options) -> None:
-        self.target = target
-        self.program = TritonProgram(function, target, options)
+    def __init__(
+        self, function: Function, target: GpuTarget, options: Options, most: Tma = Tma.BOXES
+    ) -> None:
+        self.target, self._given, self._options, self._most = target, function, options, most
+        gpu = find_gpu(target)
+        self.program, self.notes = choose(function, target, options, gpu, most)
+        self._is_for_hopper = bool(self.program.maps or self.program.roles[1:])
+        self._arch = gpu.arch if gpu else target.arch
         self.function, self.source = self.program.function, self.program.source
-        self._given = function
-        self.notes = idle_hints(function, target.name, (*LOOP_HINTS, *CACHE_HINTS, *VALUE_HINTS))
         self._slots = struct.Struct("".join(_SLOT_FORMATS.get(p.dtype.kind, "q") for p in function.params))
         self._loaded: dict[str, LoadedKernel | None] = {}
-        self._thread = threading.local()
-        gpu = find_gpu(target)
+        self._by_triton: dict[int, Any] = {}
         self.runs_on = "hardware" if gpu else "source only"
         self.binary = None
         if target.triton_backend and is_installed("triton"):
@@ -54,7 +58,7 @@ class GpuExecutable(Executable):
 
     def failure(self, code: int) -> Error:
         if code == _RAISED:
-            return self._thread.__dict__.pop("error")
+            return _raised.__dict__.pop("error")
         driver = find_driver()
         return LaunchError(
             f"launching {self.function.name} failed: {driver.explain(code) if driver else code}"
@@ -63,31 +67,44 @@ class GpuExecutable(Executable):
     def _launch(self, device: str, grid: Grid, values: Sequence[Any]) -> None:
         if ":" not in device:
             device = f"cuda:{self._gpu('cuda').index}"
-        if any(size > most for size, most in zip(grid, self.target.max_grid)):
+        loaded = self._load(device)
+        if loaded is None and self._is_for_hopper:
+            self._plainer._launch(device, grid, values)
+        elif not self.program.resident and any(size > most for size, most in zip(grid, self.target.max_grid)):
             for part, place in split_grid(grid, self.target.max_grid):
                 self._folded._launch(device, part, [*values, *place])
-        elif loaded := self._load(device):
-            if code := loaded.run(self._slots.pack(*values), grid):
-                raise self.failure(code)
-        else:
-            import torch
+        elif loaded is None:
+            self._launch_by_triton(self._gpu(device), grid, values)
+        elif code := loaded.run(self._slots.pack(*values), grid):
+            raise self.failure(code)
 
-            gpu = self._gpu(device)
-            with torch.cuda.device(gpu.index):
-                self._binary_for(gpu)[grid](*values)
+    def _launch_by_triton(self, gpu: Gpu, grid: Grid, values: Sequence[Any]) -> None:
+        import torch
+
+        if gpu.index not in self._by_triton:  # its kernel is loaded once, on the device of its first launch
+            self._by_triton[gpu.index] = copy.copy(self._binary_for(gpu))
+        with torch.cuda.device(gpu.index):
+            self._by_triton[gpu.index][grid](*values)
 
     @functools.cached_property
     def _folded(self) -> GpuExecutable:
-        return GpuExecutable(take_grid_as_arguments(self._given), self.target, self.program.options)
+        return GpuExecutable(take_grid_as_arguments(self._given), self.target, self._options, Tma.NONE)
 
-    def _launch_folded(self, device: str, slots: Any, grid: Any) -> int:
+    @functools.cached_property
+    def _plainer(self) -> GpuExecutable:
+        """For a launch whose pointers or strides do not suit this one."""
+        return GpuExecutable(self._given, self.target, self._options, Tma(max(self._most - 1, 0)))
+
+    def _launch_for_c(self, device: str, slots: Any, grid: Any, is_declined: int) -> int:
         """Called from C, so it hands an error over instead of raising it."""
         try:
-            count = len(self.function.params)
+            count = len(self._given.params)
             values = self._slots.unpack(struct.pack(f"{count}q", *slots[:count]))
-            self._launch(device, (grid[0], grid[1], grid[2]), values)
+            (self._plainer if is_declined else self)._launch(device, (grid[0], grid[1], grid[2]), values)
+            if is_declined and (own := self._load(device)) and (other := self._plainer._load(device)):
+                own.decline_to(other)
         except BaseException as error:
-            self._thread.error = error
+            _raised.error = error
             return _RAISED
         return 0
 
@@ -114,10 +131,12 @@ class GpuExecutable(Executable):
 
     def _load(self, device: str) -> LoadedKernel | None:
         if device not in self._loaded:
-            gpu, dtypes = self._gpu(device), [p.dtype for p in self.function.params]
-            binary, loaded = self._binary_for(gpu), None
-            if plain_parameter_count(binary, dtypes) is not None and (driver := find_driver()):
-                folded = functools.partial(self._launch_folded, device)
-                loaded = LoadedKernel(driver, binary, dtypes, gpu.index, self.target.max_grid, folded)
+            gpu, loaded = self._gpu(device), None
+            is_usable = gpu.arch == self._arch or not self._is_for_hopper
+            if is_usable and (driver := find_driver()):
+                binary = self._binary_for(gpu)
+                if parameter_count(self.program, binary) is not None:
+                    back = functools.partial(self._launch_for_c, device)
+                    loaded = LoadedKernel(driver, self.program, binary, gpu, back)
             self._loaded.setdefault(device, loaded)  # another thread's entry may be in use already
         return self._loaded[device]

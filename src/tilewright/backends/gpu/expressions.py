@@ -27,6 +27,7 @@ class Expr:
     shape: Shape  # that Triton gives the text
     precedence: int = _ATOM
     constant: Any = None  # the number that fills it, if one does
+    layout: str = ""  # in Gluon, of a tile whose text has a smaller shape
 
     def at_least(self, precedence: int) -> str:
         return self.text if self.precedence >= precedence else f"({self.text})"
@@ -37,6 +38,9 @@ class Expr:
         shape = self.type.shape
         if self.shape == shape:
             return self
+        if self.layout:
+            text = f"tl.broadcast({self.text}, tl.full({list(shape)}, 0, tl.int1, {self.layout}))[0]"
+            return Expr(text, self.type, shape)
         if self.constant is not None:
             return replace(self, text=_typed(self.constant, self.type.element, shape), shape=shape)
         return Expr(f"tl.broadcast_to({self.text}, {list(shape)})", self.type, shape)
@@ -108,14 +112,15 @@ def keywords(op: Op, *names: str) -> list[str]:
     return [f"{name}={op.attrs[name]!r}" for name in names if op.attrs.get(name) not in (None, "")]
 
 
-def _call(op: Op, function: str, *arguments: Any) -> Expr:
+def call(op: Op, function: str, *arguments: Any) -> Expr:
     """A call whose result has the op's full shape."""
     result = op.results[0].type if op.results else TileType(types.i1)
     return Expr(f"{function}({', '.join(map(str, arguments))})", result, result.shape)
 
 
 def _lanewise(op: Op, text: str, operands: Sequence[Expr], precedence: int = _ATOM) -> Expr:
-    return Expr(text, op.result.type, np.broadcast_shapes(*(x.shape for x in operands)), precedence)
+    shape, layout = np.broadcast_shapes(*(x.shape for x in operands)), max(x.layout for x in operands)
+    return Expr(text, op.result.type, shape, precedence, layout=layout)
 
 
 def _with_literals(operands: Sequence[Expr]) -> list[Expr]:
@@ -128,7 +133,7 @@ def _with_literals(operands: Sequence[Expr]) -> list[Expr]:
 _SPELLINGS: dict[str, Callable[..., Expr]] = {}
 
 
-def _spells(*names: str) -> Callable[[Callable[..., Expr]], Callable[..., Expr]]:
+def spells(*names: str) -> Callable[[Callable[..., Expr]], Callable[..., Expr]]:
     def register(spelling: Callable[..., Expr]) -> Callable[..., Expr]:
         _SPELLINGS.update(dict.fromkeys(names, spelling))
         return spelling
@@ -151,7 +156,7 @@ _OPERATORS = {
 }
 
 
-@_spells(*_OPERATORS)
+@spells(*_OPERATORS)
 def _operator(op: Op, a: Expr, b: Expr) -> Expr:
     dtype = a.type.element
     if op.attrs.get("precise") and (op.name == "rem" or dtype is types.fp32):
@@ -174,7 +179,7 @@ _PRECISE = {name: f"libdevice.{name}" for name in _TRITON_MATH} | {"rem": "libde
 _PRECISE_FP32 = _PRECISE | {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
 
 
-@_spells(*_FUNCTIONS)
+@spells(*_FUNCTIONS)
 def _function(op: Op, *xs: Expr) -> Expr:
     precise = (
         (_PRECISE_FP32 if op.result.dtype is types.fp32 else _PRECISE) if op.attrs.get("precise") else {}
@@ -183,21 +188,21 @@ def _function(op: Op, *xs: Expr) -> Expr:
     return _lanewise(op, f"{name}({', '.join(x.text for x in xs)})", xs)
 
 
-@_spells("max", "min", "max_nan", "min_nan")
+@spells("max", "min", "max_nan", "min_nan")
 def _extreme(op: Op, a: Expr, b: Expr) -> Expr:
     left, right = _with_literals([a, b])
     nan = ", propagate_nan=tl.PropagateNan.ALL" if op.name.endswith("nan") else ""
     return _lanewise(op, f"tl.{op.name[:3]}imum({left.text}, {right.text}{nan})", [a, b])
 
 
-@_spells("select")
+@spells("select")
 def _select(op: Op, condition: Expr, a: Expr, b: Expr) -> Expr:
     both_plain = op.result.dtype in (types.i32, types.fp32)
     left, right = (a.bare, b.bare) if both_plain else _with_literals([a, b])
     return _lanewise(op, f"tl.where({condition.text}, {left.text}, {right.text})", [condition, a, b])
 
 
-@_spells("cast", "bitcast")
+@spells("cast", "bitcast")
 def _cast(op: Op, x: Expr) -> Expr:
     to = op.attrs["to"]
     same_bits = op.name == "bitcast" and not to.is_ptr() and not x.type.element.is_ptr()
@@ -205,59 +210,59 @@ def _cast(op: Op, x: Expr) -> Expr:
     return _lanewise(op, f"{x.at_least(_ATOM)}.to({', '.join(arguments)})", [x])
 
 
-@_spells("hint")
+@spells("hint")
 def _hint(op: Op, x: Expr) -> Expr:
     if x.constant is not None:
         return x
     values = list(op.attrs["values"])
-    return _call(op, f"tl.{op.attrs['kind']}", x.whole.text, values if len(values) > 1 else values[0])
+    return call(op, f"tl.{op.attrs['kind']}", x.whole.text, values if len(values) > 1 else values[0])
 
 
-@_spells("gpu.opaque")
+@spells("gpu.opaque")
 def _opaque(op: Op, x: Expr) -> Expr:
     return _lanewise(
         op, f'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [{x.text}], tl.int32, True, 1)', [x]
     )
 
 
-@_spells("libdevice")
+@spells("libdevice")
 def _libdevice(op: Op, *xs: Expr) -> Expr:
-    return _call(op, f"libdevice.{op.attrs['function']}", *(x.whole.text for x in xs))
+    return call(op, f"libdevice.{op.attrs['function']}", *(x.whole.text for x in xs))
 
 
-@_spells("ptx", "ptx_effect")
+@spells("ptx", "ptx_effect")
 def _ptx(op: Op, *xs: Expr) -> Expr:
     args, dtypes = ", ".join(x.whole.text for x in xs), ", ".join(map(type_name, op.attrs["to"]))
     texts = ascii(op.attrs["text"]), ascii(op.attrs["constraints"]), f"[{args}]"
     results = f"({dtypes})" if len(op.results) > 1 else dtypes
-    return _call(op, "tl.inline_asm_elementwise", *texts, results, not op.traits.ordered, op.attrs["pack"])
+    return call(op, "tl.inline_asm_elementwise", *texts, results, not op.traits.ordered, op.attrs["pack"])
 
 
-@_spells("const")
+@spells("const")
 def _const(op: Op) -> Expr:
     number = op.attrs["value"]
     return Expr(_typed(number, op.result.dtype, ()), op.result.type, (), constant=number)
 
 
-@_spells("arange")
+@spells("arange")
 def _arange(op: Op) -> Expr:
     start, end = op.attrs["start"], op.attrs["end"]
     if start < 0:  # Triton takes no negative bound
         return Expr(f"tl.arange(0, {end - start}) - {-start}", op.result.type, op.result.shape, _SUM)
-    return _call(op, "tl.arange", start, end)
+    return call(op, "tl.arange", start, end, *filter(None, [op.attrs.get("layout")]))
 
 
-@_spells("program_id", "num_programs")
+@spells("program_id", "num_programs")
 def _grid_query(op: Op) -> Expr:
-    return _call(op, f"tl.{op.name}", op.attrs["axis"])
+    return call(op, f"tl.{op.name}", op.attrs["axis"])
 
 
-@_spells("broadcast")
+@spells("broadcast")
 def _broadcast(op: Op, x: Expr) -> Expr:
-    return replace(x, type=op.result.type)
+    return replace(x, type=op.result.type, layout=op.attrs.get("layout", x.layout))
 
 
-@_spells("reshape")
+@spells("reshape")
 def _reshape(op: Op, x: Expr) -> Expr:
     if not x.shape:
         return _broadcast(op, x)
@@ -271,11 +276,11 @@ def _reshape(op: Op, x: Expr) -> Expr:
         index.append(":" if kept else "None")
         shape.append(axes.pop(0)[1] if kept else 1)
     if axes or len(shape) < len(op.result.shape):
-        return _call(op, "tl.reshape", x.whole.text, list(op.result.shape))
+        return call(op, "tl.reshape", x.whole.text, list(op.result.shape))
     return Expr(f"{x.at_least(_ATOM)}[{', '.join(index)}]", op.result.type, tuple(shape))
 
 
-@_spells("permute")
+@spells("permute")
 def _permute(op: Op, x: Expr) -> Expr:
     order = list(op.attrs["order"])
     if not x.shape:
@@ -284,36 +289,48 @@ def _permute(op: Op, x: Expr) -> Expr:
     return Expr(text, op.result.type, tuple(x.shape[axis] for axis in order))
 
 
-@_spells("join", "split", "gather", "sort")
+@spells("join", "split", "gather", "sort")
 def _rearrange(op: Op, *xs: Expr) -> Expr:
-    return _call(op, f"tl.{op.name}", *(x.whole.text for x in xs), *keywords(op, "axis", "descending"))
+    return call(op, f"tl.{op.name}", *(x.whole.text for x in xs), *keywords(op, "axis", "descending"))
 
 
-@_spells("reduce", "scan")
+@spells("reduce", "scan")
 def _along_axis(op: Op, x: Expr) -> Expr:
     names = {"add": "sum"} if op.traits.reduces else {"add": "cumsum", "mul": "cumprod"}
-    return _call(
+    return call(
         op, f"tl.{names.get(op.attrs['kind'], op.attrs['kind'])}", x.whole.text, *keywords(op, "axis")
     )
 
 
-@_spells("histogram")
+@spells("histogram")
 def _histogram(op: Op, x: Expr) -> Expr:
     values, bins = x.whole.at_least(_OR), op.attrs["bins"]
-    return _call(op, "tl.histogram", values, bins, f"mask=({values} >= 0) & ({values} < {bins})")
+    return call(op, "tl.histogram", values, bins, f"mask=({values} >= 0) & ({values} < {bins})")
 
 
-@_spells("dot")
+@spells("dot")
 def _dot(op: Op, a: Expr, b: Expr, acc: Expr) -> Expr:
     arguments = [a.whole.text, b.whole.text, *[acc.whole.text] * (acc.constant != 0)]
     if a.type.element is types.fp32:
         arguments.append(f'input_precision="{op.attrs.get("precision", "ieee")}"')
     if op.result.dtype is not types.fp32:
         arguments.append(f"out_dtype={type_name(op.result.dtype)}")
-    return _call(op, "tl.dot", *arguments, *keywords(op, "max_num_imprecise_acc"))
+    return call(op, "tl.dot", *arguments, *keywords(op, "max_num_imprecise_acc"))
 
 
-@_spells("view")
+@spells("tma.load")
+def _tma_load(op: Op, *coordinates: Expr) -> Expr:
+    return call(op, f"{op.attrs['map'].name}.load", f"[{', '.join(x.text for x in coordinates)}]")
+
+
+@spells("tma.store")
+def _tma_store(op: Op, x: Expr, *coordinates: Expr) -> Expr:
+    return call(
+        op, f"{op.attrs['map'].name}.store", f"[{', '.join(x.text for x in coordinates)}]", x.whole.text
+    )
+
+
+@spells("view")
 def _block_pointer(op: Op, base: Expr, *numbers: Expr) -> Expr:
     rank = len(op.attrs["block"])
     texts = [
@@ -322,15 +339,15 @@ def _block_pointer(op: Op, base: Expr, *numbers: Expr) -> Expr:
     ]
     shape, strides, offsets = (f"[{', '.join(texts[k : k + rank])}]" for k in range(0, 3 * rank, rank))
     order = list(op.attrs.get("order") or reversed(range(rank)))
-    return _call(op, "tl.make_block_ptr", base.text, shape, strides, offsets, list(op.attrs["block"]), order)
+    return call(op, "tl.make_block_ptr", base.text, shape, strides, offsets, list(op.attrs["block"]), order)
 
 
-@_spells("view_mask")
+@spells("view_mask")
 def _boundary_check(op: Op, *numbers: Expr) -> Expr:
     return Expr(str(op.attrs["axes"]), op.result.type, op.result.shape)
 
 
-@_spells("load")
+@spells("load")
 def _load(op: Op, pointer: Expr, mask: Expr | None = None, other: Expr | None = None) -> Expr:
     masked = [f"mask={mask.text}", f"other={other.converted}"] if mask and other else []
     if mask and other and op.pointer.made_by("view"):
@@ -339,41 +356,47 @@ def _load(op: Op, pointer: Expr, mask: Expr | None = None, other: Expr | None = 
             f'padding_option="{"zero" if other.constant == 0 else "nan"}"',
         ]
     hints = keywords(op, "cache_modifier", "eviction_policy", "volatile")
-    return _call(op, "tl.load", pointer.whole.text, *masked, *hints)
+    return call(op, "tl.load", pointer.whole.text, *masked, *hints)
 
 
-@_spells("store", "atomic")
+@spells("store", "atomic")
 def _store(op: Op, pointer: Expr, x: Expr, mask: Expr | None = None) -> Expr:
     name = "tl.store" if op.name == "store" else f"tl.atomic_{op.attrs['kind']}"
     hints = keywords(op, "cache_modifier", "eviction_policy", "sem", "scope")
     if op.pointer.made_by("view"):
-        return _call(
+        return call(
             op, name, pointer.text, x.whole.text, *([f"boundary_check={mask.text}"] if mask else []), *hints
         )
-    return _call(op, name, pointer.whole.text, x.converted, *([f"mask={mask.text}"] if mask else []), *hints)
+    return call(op, name, pointer.whole.text, x.converted, *([f"mask={mask.text}"] if mask else []), *hints)
 
 
-@_spells("atomic_cas")
+@spells("atomic_cas")
 def _atomic_cas(op: Op, *xs: Expr) -> Expr:
-    return _call(op, "tl.atomic_cas", *(x.whole.text for x in xs), *keywords(op, "sem", "scope"))
+    return call(op, "tl.atomic_cas", *(x.whole.text for x in xs), *keywords(op, "sem", "scope"))
 
 
-@_spells("barrier")
+@spells("barrier")
 def _barrier(op: Op) -> Expr:
-    return _call(op, "tl.debug_barrier")
+    return call(op, "tl.debug_barrier")
 
 
-@_spells("assume")
+@spells("launch.wait", "launch.dependents")
+def _launch_order(op: Op) -> Expr:
+    text = f"griddepcontrol.{'wait' if op.name == 'launch.wait' else 'launch_dependents'}; // $0"
+    return call(op, "tl.inline_asm_elementwise", repr(text), '"=r"', [], "tl.int32", False, 1)
+
+
+@spells("assume")
 def _assume(op: Op, condition: Expr) -> Expr:
-    return Expr("pass", condition.type, ()) if condition.shape else _call(op, "tl.assume", condition.text)
+    return Expr("pass", condition.type, ()) if condition.shape else call(op, "tl.assume", condition.text)
 
 
-@_spells("assert")
+@spells("assert")
 def _assert(op: Op, condition: Expr) -> Expr:
-    return _call(op, "tl.device_assert", condition.text, ascii(op.attrs.get("message", "")))
+    return call(op, "tl.device_assert", condition.text, ascii(op.attrs.get("message", "")))
 
 
-@_spells("print")
+@spells("print")
 def _print(op: Op, *xs: Expr) -> Expr:
     prefix = op.attrs.get("prefix", "").encode("ascii", "replace").decode()
-    return _call(op, "tl.device_print", repr(prefix), *(x.whole.text for x in xs), *keywords(op, "hex"))
+    return call(op, "tl.device_print", repr(prefix), *(x.whole.text for x in xs), *keywords(op, "hex"))

@@ -25,6 +25,12 @@ def without_tf32(b: Rewriter, op: Op, operands: list[Value]) -> list[Value]:
     return b.copy(replace(op, attrs=op.attrs | {"precision": "ieee"}) if op.name == "dot" else op, operands)
 
 
+@as_pass
+def without_dependent_launch(b: Rewriter, op: Op, operands: list[Value]) -> list[Value]:
+    """Before sm_90, a launch starts when the one before it has ended."""
+    return [] if op.name in ("launch.wait", "launch.dependents") else b.copy(op, operands)
+
+
 def fit_dots(function: Function) -> Function:
     """Gives each dot an inner extent that the matrix units take. Run `pad_tiles` first."""
     return _DotFitter().run(function)

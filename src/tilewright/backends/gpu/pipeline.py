@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 from functools import partial
 
 from tilewright.backends.gpu.block_pointers import block_pointer_ops
+from tilewright.backends.gpu.descriptors import keep_descriptors, raise_boxes
 from tilewright.backends.gpu.guards import guard_edge_cases
 from tilewright.backends.gpu.legalize import fit_dots, legalize, without_tf32
 from tilewright.backends.gpu.roundings import spell_roundings_in_ptx
@@ -18,9 +20,19 @@ from tilewright.passes.views import expand_views
 from tilewright.targets import GpuTarget
 
 
-def for_gpu(function: Function, target: GpuTarget, warps: int) -> Function:
+class Tma(enum.IntEnum):
+    """Which accesses go by Hopper's copy engine."""
+
+    NONE = 0
+    DESCRIPTORS = 1  # those that the author made through tensor descriptors
+    BOXES = 2  # and those that the compiler finds
+
+
+def for_gpu(function: Function, target: GpuTarget, warps: int, tma: Tma = Tma.NONE) -> Function:
     return run_passes(
         function,
+        *[keep_descriptors] * (tma is not Tma.NONE),
+        *[partial(raise_boxes, also_pointers=tma is Tma.BOXES)] * (tma is not Tma.NONE),
         expand_views,
         pad_tiles,
         *[without_tf32] * (not target.has_tf32),

@@ -12,6 +12,7 @@ from tilewright.analysis.hints import LOOP_HINTS
 from tilewright.analysis.order import Order
 from tilewright.analysis.uses import Uses
 from tilewright.backends.gpu.expressions import Expr, expression, keywords, type_name
+from tilewright.backends.gpu.tensor_maps import TensorMap, maps_of
 from tilewright.errors import SourceLine
 from tilewright.ir import Block, Function, Names, Op, Value, types
 
@@ -31,7 +32,7 @@ class TritonModule:
 
 def triton_module(function: Function, libdevice: str = "triton.language.extra") -> TritonModule:
     """Takes what `pipeline.py` gives. `libdevice` is the package that has that module."""
-    printer = _Printer(function)
+    printer = Printer(function, maps_of(function))
     printer.block(function.body)
     kernel = [(printer.signature(), function.loc), *(printer.lines or [("    pass", None)])]
     definitions = [*printer.helpers, "\n".join([printer.decorator(), *(text for text, _ in kernel)])]
@@ -39,19 +40,30 @@ def triton_module(function: Function, libdevice: str = "triton.language.extra") 
     if any("libdevice." in text for text in definitions):
         imports.append(f"from {libdevice} import libdevice")
     text = "\n\n\n".join(["\n".join(imports), *definitions]) + "\n"
-    return TritonModule(text, printer.kernel, tuple(printer.params), tuple(loc for _, loc in kernel))
+    return TritonModule(
+        text, printer.kernel, (*printer.params, *printer.maps), tuple(loc for _, loc in kernel)
+    )
 
 
-def _is_safe(name: str) -> bool:
-    return name.isascii() and name.isidentifier() and name not in _RESERVED
-
-
-class _Printer:
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        given = [function.name, *(p.name for p in function.params)]
-        self.names = Names([*_RESERVED, *filter(_is_safe, given)])
-        self.kernel, *self.params = (name if _is_safe(name) else self.names.fresh(name) for name in given)
+class Printer:
+    def __init__(
+        self,
+        function: Function,
+        maps: Sequence[TensorMap],
+        reserved: Sequence[str] = (),
+        jit: str = "@triton.jit",
+        helper: str = "combine",
+    ) -> None:
+        self.function, self.jit, self.helper = function, jit, helper
+        self.scheduled = jit != "@triton.jit"
+        self.maps = [tensor_map.name for tensor_map in maps]
+        given, taken = (
+            [function.name, *(p.name for p in function.params)],
+            {*_RESERVED, *reserved, *self.maps},
+        )
+        safe = [name for name in given if name.isascii() and name.isidentifier() and name not in taken]
+        self.names = Names([*taken, *safe])
+        self.kernel, *self.params = (name if name in safe else self.names.fresh(name) for name in given)
         self.exprs: dict[Value, Expr] = {}
         self.lines: list[Line] = []
         self.helpers: list[str] = []  # the combining functions of reductions and scans
@@ -64,17 +76,17 @@ class _Printer:
         """Triton would turn the argument 1 into a constant, which has no dtype."""
         pairs = zip(self.function.params, self.params)
         loose = [name for p, name in pairs if p.dtype.is_int() and p.name not in self.function.aligned]
-        return f"@triton.jit(do_not_specialize={loose})".replace("'", '"') if loose else "@triton.jit"
+        return f"{self.jit}(do_not_specialize={loose})".replace("'", '"') if loose else self.jit
 
     def signature(self) -> str:
         def declared(param: Value, name: str) -> str:
             inferred = param.dtype.is_ptr() or param.dtype in (types.i1, types.i32, types.fp32)
             return name if inferred else f"{name}: {type_name(param.dtype)}"
 
-        return f"def {self.kernel}({', '.join(map(declared, self.function.params, self.params))}):"
+        return f"def {self.kernel}({', '.join([*map(declared, self.function.params, self.params), *self.maps])}):"
 
     def _emit(self, text: str) -> None:
-        self.lines.append(("    " * self.depth + text, self.loc))
+        self.lines += [("    " * self.depth + line, self.loc) for line in text.split("\n")]
 
     @contextmanager
     def _suite(self, header: str) -> Iterator[None]:
@@ -112,7 +124,7 @@ class _Printer:
             else:
                 name = self.names.fresh(op.result.name)
                 self._emit(f"{name} = {expr.text}")
-                self.exprs[op.result] = Expr(name, expr.type, expr.shape)
+                self.exprs[op.result] = Expr(name, expr.type, expr.shape, layout=expr.layout)
         return [self.exprs[v].whole.text for v in block.yields]
 
     def _stays_inline(self, op: Op, expr: Expr, block: Block) -> bool:
@@ -127,11 +139,21 @@ class _Printer:
         if (
             op.traits.reads
             or op.traits.ordered
+            or (self.scheduled and op.traits.evaluate is None)
             or others
             or (user if isinstance(user, Block) else self.order.block_of[user]) is not block
         ):
             return False
+        if self.scheduled and self._is_ordered_before(op, user, block):
+            return False
         return result in block.yields or (not result.name and len(expr.text) <= _LONGEST_INLINE)
+
+    def _is_ordered_before(self, op: Op, user: Op | Block, block: Block) -> bool:
+        """Whether a wait stands between them, which the op's work is meant to overlap."""
+        between = block.ops[
+            block.ops.index(op) + 1 : None if isinstance(user, Block) else block.ops.index(user)
+        ]
+        return any(other.traits.ordered for other in between)
 
     def _assign(self, names: Sequence[str], texts: Sequence[str]) -> None:
         """Sets all the names at once."""
@@ -186,11 +208,11 @@ class _Printer:
 
     def _reduce_with(self, op: Op, operands: list[Expr]) -> None:
         (region,), outer = op.regions, (self.lines, self.depth)
-        helper = self.names.fresh("combine")
+        helper = self.names.fresh(self.helper)
         self.lines, self.depth = [], 0
         with self._suite(f"def {helper}({', '.join(self._name(region.params))}):"):
             self._emit(f"return {', '.join(self.block(region))}")
-        self.helpers.append("\n".join(["@triton.jit", *(text for text, _ in self.lines)]))
+        self.helpers.append("\n".join([self.jit, *(text for text, _ in self.lines)]))
         (self.lines, self.depth), self.loc = outer, op.loc
         tiles = ", ".join(x.whole.text for x in operands)
         function = "tl.reduce" if op.traits.reduces else "tl.associative_scan"

@@ -1,4 +1,4 @@
-"""Turns the IR into a Triton module for one target, and that into machine code."""
+"""Turns the IR into a Triton or Gluon module for one target, and that into machine code."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.backends.base import Options
-from tilewright.backends.gpu.pipeline import for_gpu
-from tilewright.backends.gpu.printer import triton_module
+from tilewright.backends.gpu.pipeline import Tma, for_gpu
+from tilewright.backends.gpu.printer import TritonModule, triton_module
+from tilewright.backends.gpu.tensor_maps import TensorMap, maps_of, requirements_of
 from tilewright.errors import CompileError, SourceLine
 from tilewright.ir import Function, types
 from tilewright.targets import GpuTarget
@@ -28,18 +29,23 @@ def launch_options(target: GpuTarget, options: Options) -> dict[str, Any]:
     return known | {"num_warps": min(warps, target.max_threads // target.warp_size)}
 
 
-class TritonProgram:
-    def __init__(self, function: Function, target: GpuTarget, options: Options) -> None:
-        self.target = target
-        self.options = launch_options(target, options)
-        self.function = for_gpu(function, target, self.options["num_warps"])
-        self.module = triton_module(self.function)
-        self.source = f"{self.module.text}\n\nLAUNCH_OPTIONS = {self.options}\n"
+class Program:
+    """A generated module. Its kernel takes the parameters of `function`, and then the tensor maps."""
+
+    resident = 0  # if not 0, it runs the whole grid in this many programs for each multiprocessor
+
+    def __init__(
+        self, roles: Sequence[Function], module: TritonModule, target: GpuTarget, options: dict[str, Any]
+    ) -> None:
+        self.roles, self.function = roles, roles[-1]
+        self.module, self.target, self.options = module, target, options
+        self.maps, self.requirements = maps_of(*roles), requirements_of(*roles)
+        self.source = f"{module.text}\n\nLAUNCH_OPTIONS = {options}\n"
         self._binaries: dict[str, Any] = {}
 
     @functools.cached_property
     def kernel(self) -> Any:
-        """The module's `@triton.jit` function. Triton reads its source back through linecache."""
+        """The module's jit function. Triton reads its source back through linecache."""
         path = f"tilewright/{hashlib.sha256(self.source.encode()).hexdigest()[:16]}/{self.module.kernel}.py"
         linecache.cache[path] = (len(self.source), None, self.source.splitlines(keepends=True), path)
         namespace: dict[str, Any] = {"__name__": "tilewright_generated"}
@@ -52,20 +58,27 @@ class TritonProgram:
             self._binaries[arch] = self._compile(arch, warp_size)
         return self._binaries[arch]
 
+    def _descriptor_type(self, tensor_map: TensorMap) -> str:
+        return f"tensordesc<{tensor_map.dtype.name}{list(tensor_map.box)}>"
+
+    def _source_type(self) -> Any:
+        from triton.compiler import ASTSource
+
+        return ASTSource
+
     def _compile(self, arch: str, warp_size: int) -> Any:
         import triton
         from triton.backends.compiler import GPUTarget
 
         params, aligned = self.function.params, self.function.aligned
-        signature = {
-            name: "u1" if p.dtype is types.i1 else p.dtype.name for name, p in zip(self.module.params, params)
-        }
+        kinds = ["u1" if p.dtype is types.i1 else p.dtype.name for p in params]
+        signature = dict(zip(self.module.params, [*kinds, *map(self._descriptor_type, self.maps)]))
         hints = {(k,): [["tt.divisibility", 16]] for k, p in enumerate(params) if p.name in aligned}
         chip = GPUTarget(
             self.target.triton_backend, int(arch[3:]) if arch.startswith("sm_") else arch, warp_size
         )
         try:
-            source = triton.compiler.ASTSource(self.kernel, signature, attrs=hints)
+            source = self._source_type()(self.kernel, signature, attrs=hints)
             return triton.compile(source, chip, dict(self.options))
         except Exception as error:  # Triton raises many kinds, some of them bare
             causes = _chain(error)
@@ -77,9 +90,16 @@ class TritonProgram:
         """The user's line for the generated one that Triton blames."""
         for error in causes:
             line, text = getattr(getattr(error, "node", None), "lineno", 0), getattr(error, "src", "") or ""
-            if line and re.match(rf"def {self.module.kernel}\(", text):
+            if 0 < line <= len(self.module.body_origins) and re.match(rf"def {self.module.kernel}\(", text):
                 return self.module.body_origins[line - 1]
         return self.function.loc
+
+
+class TritonProgram(Program):
+    def __init__(self, function: Function, target: GpuTarget, options: Options, tma: Tma = Tma.NONE) -> None:
+        known = launch_options(target, options)
+        function = for_gpu(function, target, known["num_warps"], tma)
+        super().__init__([function], triton_module(function), target, known)
 
 
 def _chain(error: BaseException) -> list[BaseException]:

@@ -1,7 +1,7 @@
-"""NVIDIA's extras. Launches never overlap (`launch_pdl` is dropped), so there is nothing to wait for."""
+"""NVIDIA's extras."""
 
 from tilewright.ir import types
-from tilewright.language.context import setting
+from tilewright.language.context import builder, setting
 from tilewright.language.extra import libdevice
 from tilewright.language.ptx import inline_asm_elementwise
 from tilewright.language.tensor import Tensor
@@ -18,11 +18,18 @@ __all__ = [
 
 
 def gdc_wait() -> None:
-    """Does nothing: the launch before this one has ended."""
+    """Waits until the launch before this one has ended. With `launch_pdl=True` on sm_90, it may not have."""
+    _if_launches_overlap("launch.wait")
 
 
 def gdc_launch_dependents() -> None:
-    """Does nothing: the next launch starts when this one ends."""
+    """Lets the next launch start, if that has `launch_pdl=True`, once every program has come here."""
+    _if_launches_overlap("launch.dependents")
+
+
+def _if_launches_overlap(name: str) -> None:
+    if setting().has_ptx:
+        builder().append(name, [])
 
 
 def num_warps() -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 import tilewright.language as tl
 from tilewright.decorator import jit
+from tilewright.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tilewright.ops.attention.planning import (
     BATCH_END,
     BATCH_START,
@@ -104,7 +105,7 @@ def _places(cache: Any, page: Any, slot: Any, SIZE: tl.constexpr) -> Any:
 def _attend_blocks(
     q_places: Any, live: Any, keys: Any, values: Any, pages: Any, start: Any, stop: Any, bounds: Any,
     scale: Any, softcap: Any, RISING: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
-    KEYS: tl.constexpr, PEEL: tl.constexpr,
+    KEYS: tl.constexpr, PEEL: tl.constexpr, SPECIALIZED: tl.constexpr,
 ) -> Any:  # fmt: skip
     """The running softmax of one tile over the blocks of keys from `start` to `stop`."""
     ROWS: tl.constexpr = live.shape[0]
@@ -115,18 +116,24 @@ def _attend_blocks(
     factor = LOG2_E * (softcap if softcap is not None else scale if RISING else 1.0)
 
     # Page numbers load one step ahead, so that the loads of keys and values don't wait for them.
+    # A warp-specialised kernel runs ahead by itself, and copies a page at once if it can see the pages.
     coming = _page_numbers(page_list, listed, start, KEYS, PAGE)
     q = tl.load(q_places, live[:, None], eviction_policy="evict_first")
     acc = tl.zeros([ROWS, V_SIZE], tl.float32)
     peak, mass = tl.full([ROWS], NEVER, tl.float32), tl.zeros([ROWS], tl.float32)
     tl.assume(start < stop)  # or ptxas, wary of the zeros in acc, serialises every matrix instruction
     for block in range(start, stop):
+        if SPECIALIZED:
+            coming = _page_numbers(page_list, listed, block, KEYS, PAGE)
         page = tl.minimum(coming.to(tl.uint32), last_page.to(tl.uint32)).to(tl.int32)
         coming = _page_numbers(page_list, listed, block + 1, KEYS, PAGE)
         first = block * KEYS
         slot = (lanes if KEYS % PAGE == 0 else first + lanes) % PAGE
         # Unseen slots may hold NaN. Their scores are replaced, but a zero weight would not hide a value.
-        wanted = _within(lanes, low - first, high - first)
+        if SPECIALIZED:
+            wanted = (lanes >= low - first) & (lanes < high - first)
+        else:
+            wanted = _within(lanes, low - first, high - first)
         k = tl.load(_places(keys, page, slot, q.shape[1]))
         v = tl.load(_places(values, page, slot, V_SIZE), wanted[:, None])
 
@@ -160,65 +167,95 @@ def _read_cut(table: Any, width: Any, share: Any, programs: Any) -> Any:
     return _read(cut + CUT_ITEM * width), _read(cut + CUT_BLOCK * width)
 
 
-@jit(do_not_specialize=["programs", "kv_indices", "sinks", "width", "tokens", "last_page"])
+@jit
+def _attend_item(
+    item: Any, plan: Any, share: Any, inputs: Any, results: Any, sinks: Any, scale: Any, softcap: Any,
+    GROUP: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, RISING: tl.constexpr, PEEL: tl.constexpr, SPECIALIZED: tl.constexpr,
+) -> None:  # fmt: skip
+    table, width, partials, tiles, causal, window = plan
+    first_item, first_cut, end_item, end_cut = share
+    kv_indices, last_page, tokens, q, k, v = inputs
+    kv_head, tile = item // tiles, table + item % tiles
+    first_token, first_row = _read(tile + FIRST_TOKEN * width), _read(tile + FIRST_ROW * width)
+    queries, context = _read(tile + QUERIES * width), _read(tile + CONTEXT * width)
+    first_page = _read(tile + FIRST_PAGE * width)
+    pages = (kv_indices + first_page, _read(tile + END_PAGE * width) - first_page, last_page)
+    keys, values = (k[0] + kv_head * k[3], k[1], k[2], k[4]), (v[0] + kv_head * v[3], v[1], v[2], v[4])
+
+    row = first_row + tl.arange(0, ROWS)
+    token, head, live = _locate(first_token, row, kv_head, tokens, GROUP)
+    live &= row < queries * GROUP
+    q_places = (q[0] + token * q[1] + head * q[2])[:, None] + tl.arange(0, K_SIZE)[None, :] * q[3]
+
+    last_query = tl.minimum((first_row + ROWS - 1) // GROUP, queries - 1)
+    low, common_high = visible_keys(first_row // GROUP, queries, context, causal, window)
+    common_low, high = visible_keys(last_query, queries, context, causal, window)
+    skipped = tl.where(item == first_item, first_cut, 0)
+    start = low // KEYS + skipped
+    stop = tl.where(item == end_item, low // KEYS + end_cut, tl.cdiv(high, KEYS))
+
+    own_query = tl.minimum(row // GROUP, last_query)
+    row_low, row_high = visible_keys(own_query, queries, context, causal, window)
+    bounds = (low, high, common_low, common_high, row_low, row_high)
+    state = _attend_blocks(
+        q_places, live, keys, values, pages, start, tl.maximum(stop, start + 1), bounds, scale, softcap,
+        RISING, V_SIZE, PAGE, KEYS, PEEL, SPECIALIZED,
+    )  # fmt: skip
+
+    if (skipped > 0) | (item == end_item):
+        acc, peak, mass = state
+        slot = 2 * tl.program_id(0) + tl.where(skipped > 0, 0, 1)
+        accs, peaks, masses = _partial_places(partials, slot, tl.arange(0, ROWS), ROWS, V_SIZE)
+        tl.store(accs[:, None] + tl.arange(0, V_SIZE)[None, :], acc, live[:, None])
+        tl.store(peaks, peak, live)
+        tl.store(masses, mass, live)
+    else:
+        _finish(state, token, head, live, results, sinks)
+
+
+@jit(do_not_specialize=["programs", "kv_indices", "sinks", "width", "tokens", "last_page", "tickets"])
 def attend(
-    table: Any, partials: Any, programs: Any, kv_indices: Any, q: Any, k_cache: Any, v_cache: Any, out: Any,
-    lse: Any, sinks: Any, scale: Any, softcap: Any, width: Any, tokens: Any, last_page: Any,
+    table: Any, partials: Any, tickets: Any, programs: Any, kv_indices: Any, q: Any, k_cache: Any, v_cache: Any,
+    out: Any, lse: Any, sinks: Any, scale: Any, softcap: Any, width: Any, tokens: Any, last_page: Any,
     q_token_stride: Any, q_head_stride: Any, q_dim_stride: Any, k_page_stride: Any, k_slot_stride: Any,
     k_head_stride: Any, k_dim_stride: Any, v_page_stride: Any, v_slot_stride: Any, v_head_stride: Any,
     v_dim_stride: Any, out_token_stride: Any, out_head_stride: Any, out_dim_stride: Any, RISING: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, PEEL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """RISING says that `scale` is positive. With PEEL, blocks that every row sees whole skip the mask."""
-    share = tl.program_id(0)
-    tiles, causal, window = _read(table + TILES), _read(table + CAUSAL), _read(table + WINDOW)
-    first_item, first_cut = _read_cut(table, width, share, programs)
-    end_item, end_cut = _read_cut(table, width, share + 1, programs)
-    step = tl.full([], 1, tl.int32)
-    if _read(table + UNCUT) != 0:
-        first_item, end_item, step = share, tiles * (HEADS // GROUP), tl.num_programs(0)
+    """RISING says that `scale` is positive. With PEEL, blocks that every row sees whole skip the mask.
 
-    for item in tl.range(first_item, end_item + tl.where(end_cut > 0, 1, 0), step, disable_licm=True):
-        kv_head, tile = item // tiles, table + item % tiles
-        first_token, first_row = _read(tile + FIRST_TOKEN * width), _read(tile + FIRST_ROW * width)
-        queries, context = _read(tile + QUERIES * width), _read(tile + CONTEXT * width)
-        first_page = _read(tile + FIRST_PAGE * width)
-        pages = (kv_indices + first_page, _read(tile + END_PAGE * width) - first_page, last_page)
-        keys = (k_cache + kv_head * k_head_stride, k_page_stride, k_slot_stride, k_dim_stride)
-        values = (v_cache + kv_head * v_head_stride, v_page_stride, v_slot_stride, v_dim_stride)
+    With `tickets`, the kernel is to be warp-specialised, and the programs of an uncut plan draw their items.
+    """
+    SIZES: tl.constexpr = (GROUP, K_SIZE, V_SIZE, PAGE, ROWS, KEYS, RISING, PEEL, tickets is not None)
+    gdc_launch_dependents()
+    tiles = _read(table + TILES)
+    plan = (table, width, partials, tiles, _read(table + CAUSAL), _read(table + WINDOW))
+    first_item, first_cut = _read_cut(table, width, tl.program_id(0), programs)
+    end_item, end_cut = _read_cut(table, width, tl.program_id(0) + 1, programs)
+    uncut, step = _read(table + UNCUT) != 0, tl.full([], 1, tl.int32)
+    if uncut:
+        first_item, end_item, step = tl.program_id(0), tiles * (HEADS // GROUP), tl.num_programs(0)
+    share, stop = (first_item, first_cut, end_item, end_cut), end_item + tl.where(end_cut > 0, 1, 0)
 
-        row = first_row + tl.arange(0, ROWS)
-        token, head, live = _locate(first_token, row, kv_head, tokens, GROUP)
-        live &= row < queries * GROUP
-        q_rows = q + token * q_token_stride + head * q_head_stride
-        q_places = q_rows[:, None] + tl.arange(0, K_SIZE)[None, :] * q_dim_stride
-
-        last_query = tl.minimum((first_row + ROWS - 1) // GROUP, queries - 1)
-        low, common_high = visible_keys(first_row // GROUP, queries, context, causal, window)
-        common_low, high = visible_keys(last_query, queries, context, causal, window)
-        skipped = tl.where(item == first_item, first_cut, 0)
-        start = low // KEYS + skipped
-        stop = tl.where(item == end_item, low // KEYS + end_cut, tl.cdiv(high, KEYS))
-
-        own_query = tl.minimum(row // GROUP, last_query)
-        row_low, row_high = visible_keys(own_query, queries, context, causal, window)
-        bounds = (low, high, common_low, common_high, row_low, row_high)
-        state = _attend_blocks(
-            q_places, live, keys, values, pages, start, tl.maximum(stop, start + 1), bounds, scale, softcap,
-            RISING, V_SIZE, PAGE, KEYS, PEEL,
-        )  # fmt: skip
-
-        if (skipped > 0) | (item == end_item):
-            acc, peak, mass = state
-            slot = 2 * share + tl.where(skipped > 0, 0, 1)
-            accs, peaks, masses = _partial_places(partials, slot, tl.arange(0, ROWS), ROWS, V_SIZE)
-            tl.store(accs[:, None] + tl.arange(0, V_SIZE)[None, :], acc, live[:, None])
-            tl.store(peaks, peak, live)
-            tl.store(masses, mass, live)
-        else:
-            results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS)
-            _finish(state, token, head, live, results, sinks)
+    inputs = (
+        kv_indices, last_page, tokens, (q, q_token_stride, q_head_stride, q_dim_stride),
+        (k_cache, k_page_stride, k_slot_stride, k_head_stride, k_dim_stride),
+        (v_cache, v_page_stride, v_slot_stride, v_head_stride, v_dim_stride),
+    )  # fmt: skip
+    results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS)
+    if tickets is None:
+        for item in tl.range(first_item, stop, step, disable_licm=True):
+            _attend_item(item, plan, share, inputs, results, sinks, scale, softcap, *SIZES)
+    else:
+        item = first_item
+        while item < stop:
+            _attend_item(item, plan, share, inputs, results, sinks, scale, softcap, *SIZES)
+            if uncut:  # a run draws one ticket for each item, so the next run starts afresh
+                item = (tl.atomic_add(tickets, 1, sem="relaxed") % stop).to(tl.int32)
+            item += step
+    gdc_wait()  # prefill may have started beside decode, and the merge waits only for prefill
 
 
 @jit
@@ -267,6 +304,7 @@ def merge_partials(
 ) -> None:  # fmt: skip
     """Also marks the tokens of no request as empty, but leaves them alone in an `out` of the caller's."""
     results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS)
+    gdc_wait()
     before = tl.minimum(tl.maximum(_read(decode_table + BATCH_START), 0), tokens)
     end = tl.minimum(tl.maximum(_read(decode_table + BATCH_END), before), tokens)
     _merge_groups(decode_table, decode_partials, width, tokens, results, sinks, GROUP, V_SIZE, DECODE)

@@ -19,6 +19,7 @@ class _Phase(NamedTuple):
     programs: int
     table: Any
     partials: Any
+    tickets: Any  # the counter from which programs draw items, if they do
     constants: tuple[Any, ...]  # the last arguments of `attend`
 
 
@@ -84,7 +85,10 @@ class PagedAttention:
         heads, programs = self._heads, units * tiling.programs
         partials = arrays.empty((2 * programs, tiling.rows * (heads.v_size + 2)), types.fp32, heads.device)
         sizes = (heads.qo_heads, heads.group, heads.k_size, heads.v_size, heads.page_size)
-        return _Phase(tiling, programs, table, partials, (*sizes, tiling.rows, tiling.keys, tiling.peel))
+        tickets = table[0, planning.TICKETS.value :][:1] if tiling.specialized else None
+        return _Phase(
+            tiling, programs, table, partials, tickets, (*sizes, tiling.rows, tiling.keys, tiling.peel)
+        )
 
     @property
     def workspace_bytes(self) -> int:
@@ -172,16 +176,17 @@ class PagedAttention:
                 self._kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap, self._width, tokens,
                 pages - 1, *queries.strides, *keys.strides, *values.strides, *out_strides, scale > 0,
             )  # fmt: skip
-            for (tiling, programs, table, partials, constants), grid in zip(
+            for (tiling, programs, table, partials, tickets, constants), grid in zip(
                 self._phases, self._grids(tokens)
             ):
                 kernels.attend[(grid,)](
-                    table, partials, programs, *layer, *constants, num_warps=tiling.warps,
-                    num_stages=tiling.stages,
+                    table, partials, tickets, programs, *layer, *constants, num_warps=tiling.warps,
+                    num_stages=tiling.stages, specialize=tiling.specialized,
+                    launch_pdl=table is not self._phases[0].table,
                 )  # fmt: skip
             kernels.merge_partials[(self._merge_programs,)](
                 *self._merge_buffers, out, lse, sinks, self._width, tokens, 0 if given else 1, *out_strides,
-                *self._merge_sizes,
+                *self._merge_sizes, launch_pdl=True,
             )  # fmt: skip
         return (out, lse) if return_lse else out
 
@@ -190,6 +195,8 @@ class PagedAttention:
         decode, prefill, rows = self._phases[0], self._phases[-1], tokens * self._heads.group
         if rows <= self._most_decode_rows:
             return decode.programs, 0
+        if prefill.tiling.specialized:
+            return decode.programs, prefill.programs
         return decode.programs, max(prefill.programs, self._heads.kv_heads * -(-rows // prefill.tiling.rows))
 
     def draw_plan(self) -> str:

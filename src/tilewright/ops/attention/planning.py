@@ -6,7 +6,8 @@ at most two partial results: in slot 2c if share c begins inside an item, and in
 item that it doesn't finish. The partials of one item are a group.
 
 Where prefill has many small items, the plan is uncut: each item gets a program of its own, and the device
-balances them as it starts them. Those that run together then read the same keys, and find them in its cache.
+balances them as it starts them. A warp-specialised kernel's programs draw them from a counter instead. Those that
+run together then read the same keys, and find them in the cache.
 """
 
 from __future__ import annotations
@@ -28,8 +29,8 @@ from tilewright.ops.planner.tiles import (
 )
 
 # In the table's first row.
-TOTALS = 8
-TILES, UNCUT, GROUPS, MOST_GROUP_ROWS, CAUSAL, WINDOW, BATCH_START, BATCH_END = map(
+TOTALS = 9
+TILES, UNCUT, GROUPS, MOST_GROUP_ROWS, CAUSAL, WINDOW, BATCH_START, BATCH_END, TICKETS = map(
     tl.constexpr, range(TOTALS)
 )
 CUT_ITEM, CUT_BLOCK = map(tl.constexpr, range(TILE_FIELDS, TILE_FIELDS + 2))
@@ -117,6 +118,7 @@ def plan_attention(
     _cut_shares(table, width, tiles, units, heads, programs, uncut, GROUP, tile_rows, overhead, margin, BLOCK)
     tl.store(table + TILES, tiles)
     tl.store(table + UNCUT, uncut)
+    tl.store(table + TICKETS, 0)
     tl.store(table + CAUSAL, causal)
     tl.store(table + WINDOW, window)
     tl.store(table + BATCH_START, batch_start)

@@ -26,6 +26,7 @@ class Tiling:
     merge: tuple[int, int]  # how many rows, and how many partials of each, are merged at once
     warps: int = 4
     stages: int = 3
+    specialized: bool = False  # whether it is sized for a warp-specialised kernel
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,21 @@ def tilings_for(device: str, group: int, k_size: int, v_size: int, dtype: Scalar
     target = get_target(context.choose_target(device))
     if not isinstance(target, GpuTarget):
         return _for_cpu(group)
+    from tilewright.backends.gpu.choice import why_never_specialized
     from tilewright.backends.gpu.devices import find_gpu
 
     gpu = find_gpu(target, device)
     sizes = next_power_of_2(k_size), next_power_of_2(v_size)
-    return for_gpu(group, *sizes, dtype.itemsize, gpu.shared_bytes if gpu else 64 << 10)
+    plain = for_gpu(group, *sizes, dtype.itemsize, gpu.shared_bytes if gpu else 64 << 10)
+    if gpu and not why_never_specialized(gpu.arch) and dtype.itemsize == 2 and max(sizes) <= 256:
+        return for_hopper(plain, *sizes)
+    return plain
+
+
+def for_hopper(plain: Tilings, k_size: int, v_size: int) -> Tilings:
+    keys = 128 if max(k_size, v_size) <= 128 else 64
+    prefill = replace(plain.prefill, rows=128, keys=keys, overhead=2, margin=2, stages=2, specialized=True)
+    return replace(plain, prefill=replace(prefill, programs=1, warps=8))
 
 
 def _for_cpu(group: int) -> Tilings:

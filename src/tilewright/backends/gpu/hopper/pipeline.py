@@ -1,0 +1,102 @@
+"""From a kernel to its schedule: a function for each producer, and one for the consumers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from tilewright.analysis.facts import Facts
+from tilewright.backends.gpu.guards import guard_edge_cases
+from tilewright.backends.gpu.hopper.consumer import as_consumer, drain_at_end
+from tilewright.backends.gpu.hopper.cursors import carry_cursors
+from tilewright.backends.gpu.hopper.full_masks import skip_full_masks
+from tilewright.backends.gpu.hopper.layouts import place_tiles
+from tilewright.backends.gpu.hopper.ops import GROUP_WARPS
+from tilewright.backends.gpu.hopper.overlap import delay_last_products, hold_briefly, wait_for_products
+from tilewright.backends.gpu.hopper.persistence import is_uneven, is_worth_persisting, persist
+from tilewright.backends.gpu.hopper.plan import Plan, plan_for
+from tilewright.backends.gpu.hopper.producer import as_producer
+from tilewright.backends.gpu.legalize import fit_dots, legalize
+from tilewright.backends.gpu.roundings import spell_roundings_in_ptx
+from tilewright.backends.gpu.short_integers import widen_short_integers
+from tilewright.ir import Function
+from tilewright.passes import run_passes
+from tilewright.passes.barriers import insert_barriers
+from tilewright.passes.broadcasts import delay_broadcasts
+from tilewright.passes.carried import carry_offsets
+from tilewright.passes.dead_code import remove_dead_code
+from tilewright.passes.fuse_dots import fuse_dots
+from tilewright.passes.invariants import hoist_scalars
+from tilewright.passes.padding import pad_tiles
+from tilewright.passes.simplify import simplify
+from tilewright.passes.views import expand_views
+
+
+@dataclass(frozen=True)
+class Schedule:
+    plan: Plan
+    producers: list[Function]
+    consumer: Function
+    is_persistent: bool  # then all take the grid's extents as three more parameters
+
+    @property
+    def roles(self) -> list[Function]:
+        return [*self.producers, self.consumer]
+
+
+def prepare(function: Function, fuse: bool) -> Facts:
+    prepared = run_passes(
+        function,
+        expand_views,
+        pad_tiles,
+        fit_dots,
+        delay_broadcasts,
+        simplify,
+        carry_offsets,
+        simplify,
+        *[fuse_dots, remove_dead_code] * fuse,
+        skip_full_masks,
+        simplify,
+        partial(insert_barriers, threads=None),
+        guard_edge_cases,
+        widen_short_integers,
+        spell_roundings_in_ptx,
+        legalize,
+        remove_dead_code,
+    )
+    return Facts(prepared)
+
+
+def schedule_of(facts: Facts, shared_bytes: int, stages: int | None) -> Schedule:
+    """Raises NotSpecialized for a kernel of another form."""
+    function, plan = facts.function, plan_for(facts, shared_bytes, stages)
+    loops = plan.stager.hot_loops
+    is_persistent = is_worth_persisting(function, loops)
+    persisting = [partial(persist, uneven=is_uneven(function, loops))] * is_persistent
+    producers = [
+        run_passes(
+            function,
+            partial(as_producer, plan=plan, crew=crew),
+            simplify,
+            hoist_scalars,
+            *persisting,
+            simplify,
+            partial(place_tiles, warps=crew.warps, groups=1),
+            hold_briefly,
+            carry_cursors,
+        )
+        for crew in plan.crews
+    ]
+    consumer = run_passes(
+        function,
+        partial(as_consumer, plan=plan),
+        *persisting,
+        drain_at_end,
+        simplify,
+        partial(place_tiles, warps=GROUP_WARPS, groups=plan.groups),
+        hold_briefly,
+        *[delay_last_products] * (plan.team.holds(plan.tile_bytes(with_operands=True))),
+        wait_for_products,
+        carry_cursors,
+    )
+    return Schedule(plan, producers, consumer, is_persistent)

@@ -1,0 +1,32 @@
+"""Moves scalar arithmetic out of the loops that don't change it."""
+
+from __future__ import annotations
+
+from tilewright.ir import Block, Function, Op, Rewriter, Value
+
+
+def hoist_scalars(function: Function) -> Function:
+    """No op of the IR traps, so this also moves divisions, which LLVM leaves."""
+    function = Rewriter().run(function)
+    _hoist(function.body)
+    return function
+
+
+def _hoist(block: Block) -> None:
+    ops: list[Op] = []
+    for op in block.ops:
+        for region in op.regions:
+            _hoist(region)
+        if op.traits.loop:
+            inside: set[Value] = set(op.body.params)
+            for inner in list(op.body.ops):
+                is_scalar = inner.traits.evaluate and not any(
+                    v.shape for v in (*inner.operands, *inner.results)
+                )
+                if is_scalar and inside.isdisjoint(inner.operands):
+                    op.body.ops.remove(inner)
+                    ops.append(inner)
+                else:
+                    inside.update(inner.results)
+        ops.append(op)
+    block.ops = ops

@@ -1,0 +1,154 @@
+"""Warp-specialised schedules, rehearsed on the host: they give cpu_sim's results, and planted faults are found."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import tilewright as tw
+from benchmarks import product_kernels as kernels
+from tests.backends.gpu.hopper import loops, rehearsal
+from tests.ops.attention_cases import make_case, reference
+from tilewright.ops.attention import paged, tilings
+from tilewright.runtime.context import recording
+from tilewright.targets import TARGETS
+from tilewright.tolerances import assert_close
+
+MAKE = kernels.Maker("cpu", units=2)
+SMALL, ATTENTION = {"BM": 128, "BN": 64, "BK": 32}, {"BM": 128, "BN": 32}
+WORK = {
+    "wrapped rows": (lambda: MAKE.wrapped(300, 136, 200), SMALL),
+    "an epilogue": (lambda: MAKE.with_silu(130, 80, 208), SMALL),
+    "block pointers": (lambda: MAKE.block_pointers(300, 80, 208), SMALL | {"BM": 256}),
+    "block scales": (lambda: MAKE.block_scaled(130, 144, 384), SMALL | {"BK": 128}),
+    "int8 weights": (lambda: MAKE.int8_weights(100, 144, 208), SMALL),
+    "gathered rows": (lambda: MAKE.experts(100, 80, 208, experts=3), SMALL),
+    "descriptors": (lambda: MAKE.descriptors(304, 80, 208), SMALL),
+    "attention": (lambda: MAKE.attention(kernels.pointer_attention, 2, 300, 32), ATTENTION),
+    "two loops": (lambda: MAKE.attention(kernels.block_pointer_attention, 2, 256, 32), ATTENTION),
+}
+
+
+@pytest.fixture(autouse=True)
+def rehearsed(monkeypatch):
+    monkeypatch.setitem(TARGETS, "rehearsed", rehearsal.TARGET)
+
+
+def bound(work, settings):
+    grid, arguments = work.bind(settings)
+    with tw.target("rehearsed"):
+        return tw.jit(work.kernel).bind(grid, *arguments, **settings)
+
+
+def check(work, settings, turns=1):
+    with tw.target("cpu_sim"):
+        work.launcher(tw.jit(work.kernel), settings)()
+    expected, record = work.out.clone(), bound(work, settings)
+    for seed in range(turns):
+        work.out.fill_(torch.nan)
+        assert rehearsal.rehearse(
+            record.executable.schedule, record.grid, record.arguments, random.Random(seed)
+        )
+        assert_close(work.out, expected)
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_gives_cpu_sim_s_results(name):
+    make, settings = WORK[name]
+    check(make(), settings)
+
+
+@pytest.mark.parametrize("stages", [1, 2, 5])
+@pytest.mark.parametrize("iterations", [0, 1, 7])
+def test_any_number_of_iterations_in_any_interleaving(iterations, stages):
+    work = MAKE.wrapped(256, 128, 448)
+    grid, arguments = work.bind(SMALL)
+    arguments[work.kernel.arg_names.index("K")] = 64 * iterations
+    check(replace(work, bind=lambda _: (grid, arguments)), SMALL | {"BK": 64, "num_stages": stages}, 3)
+
+
+def test_a_launch_with_a_stride_that_tma_cannot_take_is_declined():
+    record = bound(MAKE.wrapped(128, 64, 100), SMALL)
+    assert not rehearsal.rehearse(record.executable.schedule, record.grid, record.arguments, random.Random(0))
+
+
+def ops_named(function, name, barrier):
+    blocks = [function.body, *(region for op in function.walk() for region in op.regions)]
+    found = [
+        (b, op) for b in blocks for op in b.ops if op.name == name and barrier in op.attrs["barrier"].name
+    ]
+    assert found
+    return found
+
+
+def never_release(schedule):
+    for block, op in ops_named(schedule.consumer, "barrier.arrive", "empty"):
+        block.ops.remove(op)
+
+
+def never_wait_for_data(schedule):
+    for block, op in ops_named(schedule.consumer, "barrier.wait", "full"):
+        block.ops.remove(op)
+
+
+def never_wait_for_room(schedule):
+    for block, op in ops_named(schedule.producers[-1], "barrier.wait", "empty"):
+        block.ops.remove(op)
+
+
+def release_too_soon(schedule):
+    for op in schedule.consumer.walk():
+        if op.name == "mma.wait" and op.attrs["pending"]:
+            op.attrs["pending"] += 1
+
+
+@pytest.mark.parametrize(
+    ("plant", "found"),
+    [
+        (never_release, "deadlock"),
+        (never_wait_for_data, "read too early"),
+        (never_wait_for_room, "more arrivals|overwritten"),
+        (release_too_soon, "overwritten"),
+    ],
+)
+def test_a_planted_fault_is_found(plant, found):
+    record = bound(MAKE.block_pointers(128, 64, 512), SMALL | {"BK": 64, "num_stages": 2})
+    plant(record.executable.schedule)
+    with pytest.raises(rehearsal.Hazard, match=found):
+        for seed in range(5):
+            rehearsal.rehearse(record.executable.schedule, record.grid, record.arguments, random.Random(seed))
+
+
+@pytest.mark.parametrize(("page", "window", "units"), [(16, None, 2), (16, 70, 30), (2, 9, 2)])
+def test_paged_prefill_keeps_unused_slots_out(page, window, units, monkeypatch):
+    hopper = tilings.for_hopper(tilings.for_gpu(4, 32, 32, 2, 227 << 10), 32, 32)
+    monkeypatch.setattr(paged, "tilings_for", lambda *_: replace(hopper, small_item=2))
+    case = make_case([(150, 150), (40, 300), (1, 77)], heads=(8, 2), page=page, dtype=torch.bfloat16)
+    attention = tw.ops.PagedAttention(
+        8, 2, 32, page, torch.bfloat16, "cpu", max_batch=3, max_tokens=191, num_cus=units
+    )
+    attention.plan(*case.batch, window=window)
+
+    def launch(kernel, grid, args, kwargs):
+        with tw.target("rehearsed" if kwargs.get("specialize") else "cpu"):
+            record = kernel.prepare(grid, args, kwargs)[1]
+        record.run()
+        assert not getattr(record.executable, "declined", 0)
+
+    with recording(launch):
+        outputs = [attention.run(*case.layer) for _ in range(2)]
+    for out in outputs:
+        assert_close(out, reference(case, window=window)[0].to(out.dtype), slack=2)
+
+
+def test_random_loops():
+    assert [loops.rehearse(seed) for seed in range(16)].count("specialised") >= 8
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("first", range(100, 600, 50))
+def test_many_random_loops(first):
+    assert [loops.rehearse(seed) for seed in range(first, first + 50)].count("specialised") >= 25
