@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 import torch
 
+pytest.importorskip("triton")
+
 import tilewright as tw
 import tilewright.language as tl
+from benchmarks.product_kernels import block_pointer_matmul
 from tilewright.backends.gpu import executable
 from tilewright.backends.gpu.devices import Gpu
 from tilewright.backends.gpu.driver import Driver
@@ -20,15 +23,14 @@ from tilewright.runtime.compiler import compile_function
 from tilewright.targets import TARGETS
 from tilewright.toolchain import load_library
 
-pytest.importorskip("triton")
-
 FAKE_DRIVER = """
 #include <stdint.h>
 int64_t seen[8][16], launches, depth, status;
-int cuLaunchKernel(void *f, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
-                   unsigned shared, void *stream, void **params, void **extra) {
+typedef struct { unsigned grid[3], threads[3], shared; void *stream; } Config;
+int cuLaunchKernelEx(Config *config, void *f, void **params, void **extra) {
     int64_t *row = seen[launches++];
-    row[0] = x, row[1] = y, row[2] = z, row[3] = threads, row[4] = (int64_t)stream, row[5] = depth;
+    for (int axis = 0; axis < 3; axis++) row[axis] = config->grid[axis];
+    row[3] = config->threads[0], row[4] = (int64_t)config->stream, row[5] = depth;
     row[6] = *(int64_t *)params[0], row[7] = *(int32_t *)params[1], row[8] = *(int32_t *)params[2];
     row[9] = *(int32_t *)params[4];
     return status;
@@ -38,6 +40,9 @@ int cuCtxPushCurrent_v2(void *context) { depth++; return 0; }
 int cuCtxPopCurrent_v2(void **context) { depth--; return 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = seen; return 0; }
 int cuGetErrorString(int code, const char **text) { *text = "out of luck"; return 0; }
+int cuTensorMapEncodeTiled() { return 0; }
+int cuFuncSetCacheConfig() { return 0; }
+int cuFuncSetAttribute() { return 0; }
 int cuDeviceGet() { return 0; }
 int cuModuleLoadData() { return 0; }
 int cuModuleGetFunction() { return 0; }
@@ -95,6 +100,21 @@ def test_a_driver_error_is_reported(fake, grid):
     kernel = executable.GpuExecutable(lowered(), TARGETS["cuda"], {})
     ctypes.c_int64.in_dll(fake, "status").value = 700
     assert str(kernel.failure(run_natively(kernel, grid))) == "launching mark failed: out of luck"
+
+
+def test_a_stride_that_tma_cannot_take_goes_to_the_plain_variant(fake):
+    signature = dict.fromkeys("abc", "*fp16") | dict.fromkeys("MNK", "i32")
+    function = tw.jit(block_pointer_matmul).lower(signature, {"BM": 64, "BN": 64, "BK": 32})
+    kernel = executable.GpuExecutable(function, TARGETS["cuda"], {"num_warps": 2})
+    entry = kernel.native_entry("cuda:3")
+    run = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)(entry.run)
+    for k in (64, 65, 65, 72):
+        assert (
+            run(entry.context, struct.pack("6q", *[1 << 40] * 3, 64, 64, k), struct.pack("3i", 9, 1, 1)) == 0
+        )
+    threads = 256 if "warp_specialize" in kernel.source else 64
+    assert [row[3] for row in launches(fake)] == [threads, 64, 64, threads]
+    assert kernel._plainer.program.maps == []
 
 
 def test_every_program_of_a_folded_grid_runs_once():

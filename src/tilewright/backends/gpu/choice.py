@@ -17,7 +17,7 @@ from tilewright.backends.gpu.legalize import without_dependent_launch
 from tilewright.backends.gpu.pipeline import Tma
 from tilewright.backends.gpu.program import Program, TritonProgram
 from tilewright.errors import CompileError
-from tilewright.ir import Function
+from tilewright.ir import Function, Op
 from tilewright.notes import Note
 from tilewright.targets import GpuTarget
 
@@ -38,7 +38,7 @@ def choose(function: Function, target: GpuTarget, options: Options, gpu: Gpu | N
     notes: list[Note] = []
     if arch.startswith("sm_") and int(arch[3:]) < 90:
         function, options = without_dependent_launch(function), {**options, "launch_pdl": None}
-    if most is Tma.BOXES and options.get("specialize", True):
+    if most is Tma.BOXES and options.get("specialize", True) and (target.has_ptx or _dots(function)):
         try:
             _check_specializable(function, target, options, arch)
             program: Program = specialized(function, target, options, shared_bytes)
@@ -70,10 +70,14 @@ def why_never_specialized(arch: str) -> str | None:
     return None if fits else f"that needs Triton {_GLUON_RELEASE}, and {release} is installed"
 
 
+def _dots(function: Function) -> list[Op]:
+    return [op for op in function.walk() if op.name == "dot"]
+
+
 def _check_specializable(function: Function, target: GpuTarget, options: Options, arch: str) -> None:
-    dot = next((op for op in function.walk() if op.name == "dot"), None)
-    if dot is None:
+    if not (dots := _dots(function)):
         raise NotSpecialized("the kernel has no dot", function.loc)
+    dot = dots[0]
     if reason := why_never_specialized(arch or target.name):
         raise NotSpecialized(reason, dot.loc)
     if by_thread := next((op for op in function.walk() if {"[", "%"} & set(op.attrs.get("text", ""))), None):
@@ -82,11 +86,7 @@ def _check_specializable(function: Function, target: GpuTarget, options: Options
         op for op in function.walk() if op.traits.reads and op.pointer.type.size > 1 and op.pointer.shape[1:]
     ]
     is_flattened = any(op.attrs.get("flatten") for op in function.walk())
-    if (
-        is_flattened
-        and all(map(is_through_descriptor, loads))
-        and sum(op.name == "dot" for op in function.walk()) == 1
-    ):
+    if is_flattened and all(map(is_through_descriptor, loads)) and len(dots) == 1:
         raise NotSpecialized(
             "Triton's own schedule is as fast for a flattened matmul on descriptors", dot.loc
         )

@@ -75,6 +75,12 @@ class BoxAddress:
             (Number(plus=GRANULE << _LOW_BITS), Number(plus=GRANULE), stride),
         )
 
+    @property
+    def is_sure(self) -> bool:
+        """Whether its coordinates are right for every launch that meets the requirements."""
+        is_plain = not any(side.assumed or side.lowers for side in (self.box.rows, self.box.columns))
+        return is_plain and self.box.is_aligned and self.ends_are_known
+
     def place(self, lanes: LaneReader, first: Sequence[Value | int] = (0, 0)) -> Placed:
         """For the span that starts at this row and column; or for one span in each lane, if given a tile of rows."""
         return _Placer(self, lanes, [lanes.index(n) for n in first]).placed()

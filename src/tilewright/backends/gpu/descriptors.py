@@ -142,8 +142,7 @@ def _sure_boxes(facts: Facts, is_wanted: Callable[[Op], bool]) -> list[tuple[Op,
             continue
         spans = shape[box.rows.axis], shape[box.columns.axis]
         address = BoxAddress(box, facts, spans, spans)
-        is_sure = not any(side.assumed or side.lowers for side in (box.rows, box.columns))
-        if is_sure and box.is_aligned and address.ends_are_known:
+        if address.is_sure:
             found.append((op, address))
     return found
 

@@ -256,7 +256,10 @@ class Role(Program):
     def _shared_fence(self, op):
         pass
 
-    _launch_wait = _launch_dependents = _shared_fence
+    _keep_rolled = _launch_wait = _launch_dependents = _shared_fence
+
+    def _opaque_number(self, op):
+        return [np.int32(op.attrs["value"])]
 
     def _shared_read(self, op, slot):
         return [self._read_now(op.attrs["face"], slot)]

@@ -9,9 +9,10 @@ import tilewright as tw
 import tilewright.language as tl
 from benchmarks import product_kernels as kernels
 from tests.backends.gpu.hopper import loops
-from tests.backends.gpu.hopper.test_schedule import MAKE, SMALL, WORK
+from tests.backends.gpu.hopper.test_schedule import MAKE, SMALL, WORK, built_matmul
 from tests.backends.gpu.test_emitted import SIGNATURE, compile_launch, scale
 from tilewright.backends.gpu import choice
+from tilewright.runtime.compiler import compile_function
 from tilewright.runtime.kernel import Launchable
 from tilewright.tolerances import assert_close
 
@@ -91,6 +92,16 @@ def test_num_stages_sets_the_ring():
             MAKE.block_pointers(128, 64, 64), SMALL | {"BK": 64, "num_stages": stages}
         ).program.schedule.plan
         assert {tile.copies for tile in plan.tiles.values()} == {stages}
+
+
+@with_gluon
+@pytest.mark.parametrize(
+    ("hint", "stages"), [(lambda b: b.pipeline("k", 3), 3), (lambda b: b.double_buffer("A", 4), 4)]
+)
+def test_a_builder_s_hints_set_the_ring(hint, stages):
+    compiled = compile_function(built_matmul(hint).lower(), "cuda", {})
+    assert compiled.notes == []
+    assert {tile.copies for tile in compiled.program.schedule.plan.tiles.values()} == {stages}
 
 
 def test_nvidia_s_options_reach_triton():

@@ -70,6 +70,21 @@ def test_any_number_of_iterations_in_any_interleaving(iterations, stages):
     check(replace(work, bind=lambda _: (grid, arguments)), SMALL | {"BK": 64, "num_stages": stages}, 3)
 
 
+def built_matmul(hint):
+    half, builder = tw.DType.F16, tw.NPUFunctionBuilder("product")
+    builder.tile("a", 64, 64, half).tile("b", 64, 64, half).tile("c", 64, 64, tw.DType.F32)
+    builder.memref("A", half).memref("B", half).memref("C", tw.DType.F32).scalar("n", tw.DType.I32)
+    builder.for_loop("k", 0, "n", 64).load("a", "A", col="k", async_=True, tag="in")
+    builder.load("b", "B", row="k", async_=True, tag="in").wait("in").matmul("c", "a", "b", acc="c")
+    return hint(builder.end_for().store("c", "C")).build()
+
+
+def test_a_builder_s_asynchronous_loads_are_staged():
+    a, b, c = torch.randn(64, 320).half(), torch.randn(320, 64).half(), torch.empty(64, 64)
+    built_matmul(lambda builder: builder.pipeline("k", 2)).compile("rehearsed")(A=a, B=b, C=c, n=320)
+    assert_close(c, a.float() @ b.float())
+
+
 def test_a_launch_with_a_stride_that_tma_cannot_take_is_declined():
     record = bound(MAKE.wrapped(128, 64, 100), SMALL)
     assert not rehearsal.rehearse(record.executable.schedule, record.grid, record.arguments, random.Random(0))

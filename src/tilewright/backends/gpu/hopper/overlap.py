@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -24,9 +25,18 @@ def _has_spare_stage(product: Op) -> bool:
 
 
 def hold_briefly(function: Function) -> Function:
-    """Takes each stage just before its first use, and gives it back after its last."""
+    """Takes each stage just before its first use, and gives it back after its last.
+
+    A read into registers waits for the products before its use to start, and so runs beside them.
+    """
     function = Rewriter().run(function)
     for block in [function.body, *(region for op in function.walk() for region in op.regions)]:
+        for read in [op for op in block.ops if op.name == "shared.read"]:
+            later = block.ops[block.ops.index(read) + 1 :]
+            unused = itertools.takewhile(lambda op: read.result not in _inputs(op), later)  # noqa: B023
+            if passed := [op for op in unused if op.name == "mma"]:
+                block.ops.remove(read)
+                block.ops.insert(block.ops.index(passed[-1]) + 1, read)
         for take in [op for op in block.ops if "then" in op.attrs]:
             users = [op for op in block.ops if take.result in _inputs(op)]
             if users:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilewright.analysis.facts import Facts
@@ -19,7 +19,8 @@ from tilewright.backends.gpu.hopper.producer import as_producer
 from tilewright.backends.gpu.legalize import fit_dots, legalize
 from tilewright.backends.gpu.roundings import spell_roundings_in_ptx
 from tilewright.backends.gpu.short_integers import widen_short_integers
-from tilewright.ir import Function
+from tilewright.ir import Function, Op, Rewriter, Value
+from tilewright.ir.rewriter import as_pass
 from tilewright.passes import run_passes
 from tilewright.passes.barriers import insert_barriers
 from tilewright.passes.broadcasts import delay_broadcasts
@@ -44,9 +45,17 @@ class Schedule:
         return [*self.producers, self.consumer]
 
 
+@as_pass
+def _without_placement(b: Rewriter, op: Op, operands: list[Value]) -> list[Value]:
+    """Every staged load is asynchronous, and is awaited where it is first used: at its `wait` or later."""
+    attrs = {name: value for name, value in op.attrs.items() if name not in ("tag", "space")}
+    return [] if op.name == "wait" else b.copy(replace(op, attrs=attrs), operands)
+
+
 def prepare(function: Function, fuse: bool) -> Facts:
     prepared = run_passes(
         function,
+        _without_placement,
         expand_views,
         pad_tiles,
         fit_dots,

@@ -115,8 +115,8 @@ class _Producer(Rewriter):
             self.append("barrier.expect", [slot], barrier=full, bytes=tile.bytes, requires=address.requires)
             self.loop([*map(self._number, (0, count, 1))], [], fetch)
 
-        if thread is None:
-            return [placed.holds], fill
+        if thread is None or address.is_sure:
+            return [placed.holds] * (not address.is_sure), fill
         everywhere = self.value("reduce", self.cast(placed.holds, types.i32), kind="min", axis=0)
         return [self.binary("ne", everywhere, 0)], fill
 
