@@ -20,6 +20,7 @@ __version__ = "0.1.0"
 # The names that are imported on first use, by the module that has them.
 _LAZY: dict[str, tuple[str, ...]] = {
     "tilewright.memory": ("TileBufferAnalyzer", "analyze", "retile"),
+    "tilewright.runtime.loader": ("load_kernels",),
     "tilewright.builder": (
         "CompiledModule", "Constexpr", "DType", "In", "InOut", "KernelHandle", "KernelSignature",
         "Location", "NPUFunction", "NPUFunctionBuilder", "NPUModule", "Out", "Scalar", "ScheduleHints",
@@ -42,8 +43,8 @@ __all__ = [
     "Out", "P", "Program", "Ragged", "Scalar", "ScheduleHints", "Sparse", "Symbol", "Task", "TaskError",
     "TaskWindow", "Tensor", "Tile", "TileBufferAnalyzer", "WindowMode", "Workload", "WorkloadError",
     "analyze", "autotune", "cache_info", "cdiv", "combine", "cond", "for_each", "heuristics", "host_task",
-    "intercept_triton", "jit", "jit_kernel", "next_power_of_2", "parallel_for", "retile", "select",
-    "sequential", "target", "task", "tl", "workload",
+    "intercept_triton", "jit", "jit_kernel", "load_kernels", "next_power_of_2", "parallel_for", "retile",
+    "select", "sequential", "target", "task", "tl", "workload",
 ]  # fmt: skip
 
 
@@ -72,6 +73,7 @@ if TYPE_CHECKING:  # what `__getattr__` gives, spelled out for editors
         Tile,
     )
     from tilewright.memory import TileBufferAnalyzer, analyze, retile
+    from tilewright.runtime.loader import load_kernels
     from tilewright.workloads import (
         ConflictError,
         Dense,

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright.errors import CompileError, Error
 from tilewright.ir import Function
-from tilewright.runtime.loader import KernelFile, bound_names
+from tilewright.runtime.loader import KernelFile, bound_names, is_tile_style
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,6 @@ class Built:
         if not hasattr(self.value, "lower"):
             raise CompileError(f"the workload '{self.name}' has several files; pass -o DIR")
         return self.value.compile(target).source
-
-
-def is_tile_style(definition: ast.FunctionDef) -> bool:
-    annotations = (ast.unparse(arg.annotation) for arg in definition.args.args if arg.annotation)
-    return any(re.match(r"(\w+\.)?(In|Out|InOut)\[", text) for text in annotations)
 
 
 def built_from(file: KernelFile, name: str) -> list[Built]:

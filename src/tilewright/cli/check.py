@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilewright.backends import get_target
+from tilewright.cli import check_folder
 from tilewright.cli.built import Built
 from tilewright.cli.requests import Request, add_kernel_arguments, requests_from
 from tilewright.errors import CompileError, LaunchError
@@ -35,10 +36,15 @@ class Finding:
     def fits(self) -> bool:
         return self.asked.fits if self.asked else _fits(self.report)
 
+    @property
+    def verdict(self) -> str:
+        return "refused" if self.report.refusal else "fits" if self.fits else "overflows"
+
     def to_dict(self) -> dict[str, Any]:
         return {
             **self.report.to_dict(),
-            "verdict": "fits" if self.fits else "overflows",
+            "verdict": self.verdict,
+            "reason": str(self.report.refusal or ""),
             "signature": dict(self.request.signature),
             "constexprs": dict(self.request.constants),
             "largest_block": self.largest,
@@ -63,7 +69,7 @@ def add_parser(subparsers: Any) -> None:
         description="Explains a kernel's on-chip memory. With --target cuda or rocm, puts it through Triton's own "
         "compiler. Exits with 0 if the target takes it, 1 if not, and 2 for bad input.",
     )
-    add_kernel_arguments(parser)
+    add_kernel_arguments(parser, or_folder=True)
     add_target_arguments(parser)
     for option in ("--num-warps", "--num-stages"):
         parser.add_argument(
@@ -80,14 +86,20 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.memory import chip_target
     from tilewright.onchip.chart import chart
 
+    is_folder = Path(args.kernel).is_dir()
     if getattr(get_target(args.target), "triton_backend", None):
         from tilewright.cli import check_gpu
 
-        return check_gpu.run(args)
+        return check_folder.run(args, check_gpu.examiner(args)) if is_folder else check_gpu.run(args)
     if args.num_warps is not None or args.num_stages is not None:
         raise LaunchError("--num-warps and --num-stages are for --target cuda or rocm")
     target = chip_target(args.target)
-    findings = [_examine(request, target, args) for request in requests_from(args)]
+    if is_folder:
+        return check_folder.run(args, lambda request: _examine(request, target, args).to_dict())
+    findings = [
+        _with_largest(_examine(request, target, args), target, args.multibuffer)
+        for request in requests_from(args)
+    ]
     if args.plot:
         try:
             Path(args.plot).write_text(chart([finding.report for finding in findings]), encoding="utf-8")
@@ -102,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _fits(report: MemoryReport) -> bool:
-    return report.fits if report.vendor is None else report.vendor.fits
+    return report.fits if report.vendor_fits is None else report.vendor_fits
 
 
 def _examine(request: Request | Built, target: ChipTarget, args: argparse.Namespace) -> Finding:
@@ -113,12 +125,19 @@ def _examine(request: Request | Built, target: ChipTarget, args: argparse.Namesp
     report = analyze_function(function, target, args.multibuffer)
     if isinstance(request, Built) and not args.vendor:  # only tilewright compiles it
         report = replace(report, vendor=None)
-    if args.vendor:
+    if args.vendor and not report.refusal:
         if not vendor.is_installed():
             print(f"Installing {', '.join(vendor.PACKAGES)} into the cache, once...", file=sys.stderr)
         asked = vendor.ask_about_function(function, target.arch, args.multibuffer)
-    largest = () if isinstance(request, Built) else _largest_blocks(request, target, args.multibuffer, report)
-    return Finding(request, report, dict(largest), asked)
+    return Finding(request, report, {}, asked)
+
+
+def _with_largest(finding: Finding, target: ChipTarget, multibuffer: bool) -> Finding:
+    if isinstance(finding.request, Built) or finding.report.refusal:
+        return finding
+    return replace(
+        finding, largest=dict(_largest_blocks(finding.request, target, multibuffer, finding.report))
+    )
 
 
 def _sizes(request: Request) -> dict[str, int]:
@@ -173,7 +192,10 @@ def _explain(finding: Finding, target: ChipTarget) -> Iterator[str]:
 
     report, asked, space = finding.report, finding.asked, target.vector_space
     capacity = report.capacity_bytes[space]
-    yield f"{report.kernel} {'fits' if finding.fits else 'overflows'} on {target.name}."
+    if report.refusal:
+        yield f"{report.kernel} is refused on {target.name}.\n{report.refusal}"
+        return
+    yield f"{report.kernel} {finding.verdict} on {target.name}."
     if asked:
         need = (
             "" if asked.need_bytes is None else f"{space} needs {asked.need_bytes:,} of {capacity:,} B and "

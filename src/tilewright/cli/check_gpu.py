@@ -6,6 +6,7 @@ import argparse
 import functools
 import json
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 from tilewright.backends.gpu.devices import is_installed
@@ -16,12 +17,16 @@ from tilewright.runtime.triton_compiler import compile_declared, triton_target
 from tilewright.testing.verdicts import ask_triton, shared_limit
 
 
-def run(args: argparse.Namespace) -> int:
+def examiner(args: argparse.Namespace) -> Callable[[Request | Built], dict[str, Any]]:
     if args.plot or args.vendor:
         raise LaunchError(f"--plot and --vendor are for NPUs, not for '{args.target}'")
     if not is_installed("triton"):
         raise LaunchError(f"checking for '{args.target}' needs Triton: pip install 'tilewright[torch]'")
-    results = [_examine(request, args) for request in requests_from(args, by_options=True)]
+    return lambda request: _examine(request, args)
+
+
+def run(args: argparse.Namespace) -> int:
+    results = list(map(examiner(args), requests_from(args, by_options=True)))
     if args.json:
         print(json.dumps(results[0] if len(results) == 1 else results, indent=1, default=str))
     else:

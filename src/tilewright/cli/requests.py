@@ -11,13 +11,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tilewright.cli.built import Built, built_from, is_tile_style
-from tilewright.cli.suggestions import suggested_options
+from tilewright.cli.built import Built, built_from
+from tilewright.cli.launch_sites import Site, sites_in
+from tilewright.cli.suggestions import Guess, guess
 from tilewright.errors import CompileError
 from tilewright.ir import Function
 from tilewright.ir.types import parse_type, scalar_type_named
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.loader import KernelFile, local_constexprs
+from tilewright.runtime.loader import KernelFile, is_tile_style, local_constexprs
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,16 @@ class Request:
             n for n, p in kernel.parameters.parameters.items() if n not in given and p.default is p.empty
         ]
         if missing:
-            options = suggested_options(
-                kernel, self.file.definitions[self.name], self.signature, self.constants
-            )
+            options = self.guess(sites_in(self.file).get(self.name)).options
             raise CompileError(
                 f"{self.name} needs a type or value for {', '.join(missing)}. Correct these guesses and pass them, "
                 f"or record real launches with tw.intercept_triton(record=...) for --launches:\n  {options}"
             )
         return kernel
+
+    def guess(self, site: Site | None, **more: Any) -> Guess:
+        kernel, definition = self.file.kernel(self.name, self.overrides), self.file.definitions[self.name]
+        return guess(kernel, definition, site, self.signature, self.constants, **more)
 
     def lower(self, target: str | None = None) -> Function:
         return self.kernel().lower(self.signature, self.constexprs, target)
@@ -89,9 +92,11 @@ class Request:
         return replace(self, constants={**self.constants, name: value})
 
 
-def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
+def add_kernel_arguments(parser: argparse.ArgumentParser, or_folder: bool = False) -> None:
     parser.add_argument(
-        "kernel", metavar="FILE[:KERNEL]", help="a Python file, and the name of a kernel in it"
+        "kernel",
+        metavar="FILE[:KERNEL]" + "|FOLDER" * or_folder,
+        help="a Python file, and the name of a kernel in it" + "; or a project's folder" * or_folder,
     )
     parser.add_argument(
         "--sig", action="append", default=[], metavar="NAME=TYPE,...", help="such as x_ptr=*fp32,n=i32"
@@ -129,12 +134,9 @@ def requests_from(args: argparse.Namespace, by_options: bool = False) -> Sequenc
         file.kernel(name)
     elif not file.definitions:
         raise CompileError(f"{path} has no kernel; pass a file with a @triton.jit or @tw.jit function")
-    signature = {key: str(parse_type(text)) for key, text in _pairs(args.sig, "--sig", "x_ptr=*fp32").items()}
-    constants = {
-        key: parse_constant(text) for key, text in _pairs(args.const, "--const", "BLOCK=1024").items()
-    }
+    signature, constants = given_options(args)
     if args.launches:
-        found = [r for r in _recorded(args.launches, file, by_options) if name in ("", r.name)]
+        found = [r for r in recorded(args.launches, file, by_options) if name in ("", r.name)]
         if not found:
             raise CompileError(
                 f"{args.launches} has no launch of {name or f'a kernel in {path}'}; pass --sig and --const"
@@ -147,10 +149,17 @@ def requests_from(args: argparse.Namespace, by_options: bool = False) -> Sequenc
             )
         ]
     _check_names(found, signature, constants)
-    return [_completed(request, signature, constants) for request in found]
+    return [completed(request, signature, constants) for request in found]
 
 
-def _completed(request: Request, signature: Mapping[str, str], constants: Mapping[str, Any]) -> Request:
+def given_options(args: argparse.Namespace) -> tuple[dict[str, str], dict[str, Any]]:
+    types, values = _pairs(args.sig, "--sig", "x_ptr=*fp32"), _pairs(args.const, "--const", "BLOCK=1024")
+    return {k: str(parse_type(v)) for k, v in types.items()}, {
+        k: parse_constant(v) for k, v in values.items()
+    }
+
+
+def completed(request: Request, signature: Mapping[str, str], constants: Mapping[str, Any]) -> Request:
     types = {name: dtype for name, dtype in signature.items() if name in request.parameters}
     recorded = {name: value for name, value in request.constants.items() if name not in types}
     return replace(request, signature={**request.signature, **types}, constants={**recorded, **constants})
@@ -197,7 +206,8 @@ def _dtype_or_text(value: Any) -> Any:
     return tuple(map(_dtype_or_text, value)) if isinstance(value, list) else value
 
 
-def _recorded(path: str, file: KernelFile, by_options: bool) -> list[Request]:
+def recorded(path: str, file: KernelFile, by_options: bool = False, by_file: bool = False) -> list[Request]:
+    """With `by_file`, a launch must come from a file of the same name, as a project may repeat a kernel's."""
     try:
         launches = json.loads(Path(path).read_text(encoding="utf-8-sig"))
         found = [
@@ -210,6 +220,7 @@ def _recorded(path: str, file: KernelFile, by_options: bool) -> list[Request]:
             )
             for launch in launches
             if launch["kernel"] in file.definitions
+            and (not by_file or Path(launch.get("file", file.path)).name == file.path.name)
         ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise CompileError(

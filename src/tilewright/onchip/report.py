@@ -79,6 +79,7 @@ class MemoryReport:
     notes: tuple[Note, ...] = ()
     workspace_bytes: int = 0  # of global memory for each running program
     vendor: VendorEstimate | None = None
+    refusal: Note | None = None  # what the target cannot do at any tile size
 
     @property
     def overflowing(self) -> list[str]:
@@ -86,8 +87,8 @@ class MemoryReport:
 
     @property
     def fits(self) -> bool:
-        """Whether every memory holds its peak."""
-        return not self.overflowing
+        """Whether every memory holds its peak, and the target has all that the kernel asks for."""
+        return not self.overflowing and not self.refusal
 
     @property
     def vendor_bytes(self) -> int | None:
@@ -97,7 +98,7 @@ class MemoryReport:
     @property
     def vendor_fits(self) -> bool | None:
         """Whether the vendor's compiler is expected to accept the kernel."""
-        return self.vendor.fits if self.vendor else None
+        return self.vendor.fits and not self.refusal if self.vendor else None
 
     @property
     def vendor_turned_off(self) -> list[str]:
@@ -130,6 +131,8 @@ class MemoryReport:
             "kernel": self.kernel,
             "target": self.target,
             "fits": self.fits,
+            "refusal": self.refusal
+            and {"message": self.refusal.message, **_source_fields(self.refusal.source)},
             "peak_bytes": dict(self.peak_bytes),
             "capacity_bytes": dict(self.capacity_bytes),
             "workspace_bytes": self.workspace_bytes,
@@ -144,4 +147,4 @@ class MemoryReport:
     def __str__(self) -> str:
         spaces = [self.describe_space(space) for space, peak in self.peak_bytes.items() if peak]
         verdict = f"{self.kernel} {'fits' if self.fits else 'does not fit'} on {self.target}."
-        return "\n".join([verdict, *spaces, *map(str, self.notes)])
+        return "\n".join([verdict, *spaces, *map(str, filter(None, (self.refusal, *self.notes)))])

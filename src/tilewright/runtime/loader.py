@@ -6,10 +6,13 @@ import __future__
 import ast
 import contextlib
 import copy
+import functools
 import importlib
 import os
+import re
 import sys
 import tokenize
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -19,7 +22,7 @@ from tilewright import language
 from tilewright.errors import CompileError, SourceLine
 from tilewright.frontend import KernelSource
 from tilewright.frontend.foreign import Unsupported, as_tritons, counterpart_module, member
-from tilewright.runtime import sizes
+from tilewright.runtime import sizes, tuning
 from tilewright.runtime.kernel import Kernel
 
 _IMPORTED = {
@@ -38,7 +41,18 @@ _TRITON = SimpleNamespace(
     cdiv=sizes.cdiv,
     next_power_of_2=sizes.next_power_of_2,
     constexpr_function=lambda fn: fn,
+    autotune=tuning.autotune,
+    heuristics=tuning.heuristics,
+    Config=tuning.Config,
 )
+_OTHER_JITS = ("numba.", "nb.", "jax.", "tilelang.", "cute.", "cuda.")
+# Servers hand these on from a module of their own, which holds placeholders where it finds no accelerator.
+_HANDED_ON = {
+    "triton": "import triton",
+    "tl": "import triton.language as tl",
+    "tldevice": "import triton.language.extra.libdevice as tldevice",
+    "HAS_TRITON": "HAS_TRITON = True",
+}
 
 
 class UnresolvedName(CompileError):
@@ -53,13 +67,40 @@ class KernelFile:
         self._module = _Module(self.path, {})
         self.statements = self._module.tree.body
 
-    @property
+    @functools.cached_property
     def definitions(self) -> dict[str, ast.FunctionDef]:
-        """Of the jit functions, helpers included."""
-        found = (s for statement in self.statements for s in _leaves(statement))
-        return {s.name: s for s in found if isinstance(s, ast.FunctionDef) and _is_jit(s)}
+        """Of the jit functions, helpers included. One within a function or class counts if its name is free."""
+        outer = [s for statement in self.statements for s in _leaves(statement)]
+        found = {s.name: s for s in outer if isinstance(s, ast.FunctionDef) and _is_jit(s)}
+        inner = {s.name: s for s in self._module.nested if isinstance(s, ast.FunctionDef)}
+        return found | {name: s for name, s in inner.items() if name not in found}
 
-    @property
+    def is_plain_constant(self, name: str) -> bool:
+        """Whether the file sets a global once, by an expression that calls nothing."""
+        (first, *others) = self._module.binders.get(name) or [ast.Pass()]
+        calls = (ast.unparse(n.func) for n in ast.walk(first) if isinstance(n, ast.Call))
+        is_assigned = isinstance(first, ast.Assign | ast.AnnAssign) and not others
+        return is_assigned and all(call.endswith("constexpr") for call in calls)
+
+    def global_value(self, name: str) -> Any:
+        """Raises KeyError if the file has no such name, and UnresolvedName if it cannot be worked out."""
+        return self._module[name]
+
+    def launchable(self, name: str) -> Kernel | tuning.Wrapper:
+        """The kernel under its `autotune` and `heuristics`."""
+        kernel: Any = self.kernel(name)
+        for decorator in reversed(self.definitions[name].decorator_list):
+            if _last_name(decorator) in ("autotune", "heuristics"):
+                try:
+                    kernel = self._module.evaluate(decorator)(kernel)
+                except Exception as error:  # the file's own code, which may raise anything
+                    cause = getattr(error, "root_cause", None) or error
+                    warnings.warn(
+                        f"{name} is loaded without its {_last_name(decorator)}: {cause}", stacklevel=3
+                    )
+        return kernel
+
+    @functools.cached_property
     def kernel_names(self) -> list[str]:
         """The jit functions that are no helpers: they return nothing, and no other one calls them."""
         nodes = {name: list(ast.walk(definition)) for name, definition in self.definitions.items()}
@@ -102,6 +143,25 @@ class KernelFile:
         return function
 
 
+def load_kernels(path: str | os.PathLike[str]) -> dict[str, Kernel | tuning.Wrapper]:
+    """The kernels of a Python file by name, without importing it, its server or Triton.
+
+    One whose parameters cannot be worked out from the file is left out, with a warning.
+    """
+    file, kernels = KernelFile(path), {}
+    for name in (name for name in file.kernel_names if not is_tile_style(file.definitions[name])):
+        try:
+            kernels[name] = file.launchable(name)
+        except CompileError as error:
+            warnings.warn(f"{name} is left out: {error.message}", stacklevel=2)
+    return kernels
+
+
+def is_tile_style(definition: ast.FunctionDef) -> bool:
+    annotations = (ast.unparse(arg.annotation) for arg in definition.args.args if arg.annotation)
+    return any(re.match(r"(\w+\.)?(In|Out|InOut)\[", text) for text in annotations)
+
+
 def local_constexprs(definition: ast.FunctionDef) -> dict[str, list[ast.AnnAssign]]:
     found: dict[str, list[ast.AnnAssign]] = {}
     for node in ast.walk(definition):
@@ -112,8 +172,14 @@ def local_constexprs(definition: ast.FunctionDef) -> dict[str, list[ast.AnnAssig
 
 
 def _is_jit(definition: ast.FunctionDef) -> bool:
-    names = (ast.unparse(d.func if isinstance(d, ast.Call) else d) for d in definition.decorator_list)
-    return any(name.rpartition(".")[2] in ("jit", "jit_kernel") for name in names)
+    return any(
+        _last_name(d) in ("jit", "jit_kernel") and not ast.unparse(d).startswith(_OTHER_JITS)
+        for d in definition.decorator_list
+    )
+
+
+def _last_name(decorator: ast.expr) -> str:
+    return ast.unparse(decorator.func if isinstance(decorator, ast.Call) else decorator).rpartition(".")[2]
 
 
 def _leaves(statement: ast.stmt) -> Iterator[ast.stmt]:
@@ -124,6 +190,17 @@ def _leaves(statement: ast.stmt) -> Iterator[ast.stmt]:
     handled = [s for handler in getattr(statement, "handlers", ()) for s in handler.body]
     for inner in (*handled, *statement.orelse, *statement.body):
         yield from _leaves(inner)
+
+
+def _nested(node: ast.AST) -> Iterator[ast.stmt]:
+    """The jit functions and the imports at any depth. Some files make their kernels in a function."""
+    for child in (c for c in ast.iter_child_nodes(node) if isinstance(c, ast.stmt | ast.ExceptHandler)):
+        if isinstance(child, ast.Import | ast.ImportFrom) or (
+            isinstance(child, ast.FunctionDef) and _is_jit(child)
+        ):
+            yield child
+        else:
+            yield from _nested(child)
 
 
 def bound_names(statement: ast.stmt) -> set[str]:
@@ -138,6 +215,12 @@ def bound_names(statement: ast.stmt) -> set[str]:
                 n.id for n in ast.walk(leaf) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
             )
     return names
+
+
+def _handed_on(statement: ast.ImportFrom, name: str) -> str | None:
+    original = next(a.name for a in statement.names if (a.asname or a.name) == name)
+    is_ours = not statement.level and (statement.module or "").partition(".")[0] in _IMPORTED
+    return original if original in _HANDED_ON and not is_ours else None
 
 
 def _parse(path: Path) -> tuple[list[str], ast.Module]:
@@ -163,10 +246,15 @@ class _Module(dict[str, Any]):
         self.lines: list[str]
         self.tree: ast.Module
         self.lines, self.tree = (parsed.lines, parsed.tree) if parsed else _parse(path)
-        self.binders: dict[str, list[ast.stmt]] = {}
-        for statement in self.tree.body:
-            for name in bound_names(statement):
-                self.binders.setdefault(name, []).append(statement)
+        self.nested: list[ast.stmt] = parsed.nested if parsed else list(_nested(self.tree))
+        self.binders: dict[str, list[ast.stmt]] = parsed.binders if parsed else {}
+        if parsed is None:
+            for statement in self.tree.body:
+                for name in bound_names(statement):
+                    self.binders.setdefault(name, []).append(statement)
+            for statement in self.nested:
+                for name in bound_names(statement):
+                    self.binders.setdefault(name, [statement])
         self.resolving: set[str] = set()
         loaded[path] = self
 
@@ -217,6 +305,9 @@ class _Module(dict[str, Any]):
                     if not any(name in bound_names(s) for h in statement.handlers for s in h.body):
                         raise
                     self._run(name, statement.handlers[0].body)
+            elif isinstance(statement, ast.ImportFrom) and (original := _handed_on(statement, name)):
+                (standard,) = ast.parse(_HANDED_ON[original]).body
+                self[name] = self._imported(standard, original) if isinstance(standard, ast.Import) else True
             elif isinstance(statement, ast.Import | ast.ImportFrom):
                 self[name] = self._imported(statement, name)
             elif isinstance(statement, ast.FunctionDef) and _is_jit(statement):
@@ -228,8 +319,10 @@ class _Module(dict[str, Any]):
         arms = [arm for arm in (statement.body, statement.orelse) if any(name in bound_names(s) for s in arm)]
         if len(arms) == 1 and not super().__contains__(name):  # the kernel cannot work on the other path
             return arms[0]
-        holds = eval(compile(ast.Expression(statement.test), str(self.path), "eval"), self)
-        return statement.body if holds else statement.orelse
+        return statement.body if self.evaluate(statement.test) else statement.orelse
+
+    def evaluate(self, expression: ast.expr) -> Any:
+        return eval(compile(ast.Expression(expression), str(self.path), "eval"), self)
 
     def _execute(self, statement: ast.stmt, into: dict[str, Any]) -> None:
         code = compile(

@@ -53,6 +53,8 @@ def _on_a_chip(target: ChipTarget, compiled: CompiledKernel) -> Verdict:
         report = analyze_function(compiled.function_for(target.name), target, False)
     except Error as error:
         return Verdict(f"cannot be checked: {error.message}", is_unknown=True)
+    if report.refusal:
+        return Verdict(f"refused: {report.refusal}")
     if report.fits if report.vendor_fits is None else report.vendor_fits:
         return Verdict()
     space = target.vector_space

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from tilewright.backends.ascend.legalize import legalize
 from tilewright.backends.ascend.lowering import lower
-from tilewright.ir import Function
+from tilewright.ir import Block, Function, types
+from tilewright.notes import Note
 from tilewright.onchip.plan import plan_memory
 from tilewright.onchip.planning import Planned, capacities, with_plain_offsets
 from tilewright.passes import run_passes
@@ -29,4 +31,20 @@ def plan(function: Function, target: ChipTarget, multibuffer: bool) -> Planned:
     )
     body, capacity = lower(legal, target), capacities(function, target)
     report = plan_memory(function.name, body, target.name, capacity, target.alignment, multibuffer)
-    return Planned(function, body, report)
+    return Planned(function, body, replace(report, refusal=_refusal(function, body)))
+
+
+def _refusal(function: Function, body: Block) -> Note | None:
+    """A float64 argument is fine if it is only ever rounded to float32, as the host does that."""
+    for param in body.params:
+        if getattr(param.dtype, "element_ty", None) is types.fp64:
+            return Note(f"Ascend has no float64, the type of '{param.name}'", function.loc)
+    for op in body.walk():
+        if op.attrs.get("to") is types.fp32 and op.operands[0] in body.params:
+            continue
+        dtypes = [x.dtype for x in (*op.operands, *op.results, *getattr(op, "refs", ()))]
+        if types.fp64 in dtypes:
+            return Note("Ascend has no float64; compute in float32", op.loc)
+        if op.name == "rem" and op.result.dtype.is_floating():
+            return Note("Ascend has no exact remainder of floats; use x - tl.floor(x / y) * y", op.loc)
+    return None

@@ -13,7 +13,7 @@ from tilewright.backends.c.loops import loop_header
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
 from tilewright.errors import CompileError, SourceLine
-from tilewright.ir import Block, Op, Value, constant_of, types
+from tilewright.ir import Block, Op, Value, constant_of
 from tilewright.onchip.steps import Step, needed_steps, steps_in
 
 
@@ -44,8 +44,6 @@ class _Printer:
 
     def block(self, block: Block) -> None:
         for op in (op for op in block.ops if op in self.needed):
-            if any(v.dtype is types.fp64 for v in (*op.operands, *op.results)):
-                raise CompileError("Ascend has no float64; compute in float32", op.loc)
             if op.name == "const":
                 self.texts[op.result] = _literal(op.result)
             elif isinstance(op, Event):
@@ -83,8 +81,6 @@ class _Printer:
             return ("program % grid_x", "program / grid_x % grid_y", "program / grid_x / grid_y")[
                 op.attrs["axis"]
             ]
-        if op.name == "rem" and op.result.dtype.is_floating():
-            raise CompileError("Ascend has no exact remainder of floats; use x - tl.floor(x / y) * y", op.loc)
         # The bounds of integer types are compared in float32, which rounds them up to powers of two.
         return scalars.expression(op, [self.texts[x] for x in op.operands]).replace("(double)", "(float)")
 

@@ -12,7 +12,6 @@ from tilewright.backends.ascend.pipes import core_of
 from tilewright.backends.ascend.printer import print_core
 from tilewright.backends.c import scalars
 from tilewright.backends.c.scalars import c_type
-from tilewright.errors import CompileError
 from tilewright.ir import Block, Names, OpBuilder, TileType, Value, types
 from tilewright.onchip.planning import Planned
 from tilewright.onchip.steps import steps_in
@@ -31,11 +30,8 @@ class Program:
         self.target, self.report, self.params = target, planned.report, planned.body.params
         self.name = Names().fresh(planned.function.name)
         for param in self.params:
-            users = [op for op in planned.body.walk() if param in op.operands]
-            if param.dtype is types.fp64 and all(op.attrs.get("to") is types.fp32 for op in users):
+            if param.dtype is types.fp64:
                 param.type = TileType(types.fp32)  # the host rounds it
-            if types.fp64 in (param.dtype, getattr(param.dtype, "element_ty", None)):
-                raise CompileError(f"Ascend has no float64, the type of '{param.name}'", planned.function.loc)
         names = Names()
         self.arguments = [names.fresh(f"arg_{p.name}") for p in self.params]
         self._bounds = [Value(TileType(types.i64)) for _ in range(3)]

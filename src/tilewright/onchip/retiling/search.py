@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tilewright.errors import SourceLine
+from tilewright.errors import CompileError, SourceLine
 from tilewright.ir import Function, Op, Rewriter, Value
 from tilewright.ir.rewriter import as_pass
 from tilewright.notes import Note
@@ -162,6 +162,8 @@ def fit(
         return estimate is None or (estimate.fits and (candidate is base.function or not estimate.turned_off))
 
     first = plan_function(base.function, target, multibuffer)
+    if refused := first.report.refusal:
+        raise CompileError(refused.message, refused.source)
     if first.report.fits and (not for_vendor or suits_vendor(base.function)):
         return _fitted(first, base)
     if not retile:
