@@ -28,6 +28,7 @@ class Suite:
     patterns: list[str]
     source: str = ""  # the folder that its package is imported from
     environment: dict[str, str] = field(default_factory=dict)
+    device: str = "ampere"
     by_function: bool = False  # a function counts once, and fails if any of its cases does
 
 
@@ -41,7 +42,10 @@ SUITES = {
     "fla": Suite(["tests/ops/**/test_*.py", "tests/modules/test_*.py"], "."),
     "flaggems": Suite(["tests/test_*.py"], "src", {"GEMS_VENDOR": "nvidia"}),  # or it asks nvidia-smi
     "liger": Suite(["test/transformers/test_*.py"], "src"),
+    "triton-ascend": Suite(["third_party/ascend/unittest/pytest_ut/test_*.py"], device="npu"),
+    "sgl-kernel-npu": Suite(["tests/python/sgl_kernel_npu/test_*.py"], "python/sgl_kernel_npu", device="npu"),
 }
+_VENDOR_OPERATOR = re.compile(r"stand-in NPU has no torch_npu|_OpNamespace' 'npu'")
 
 
 def _environment(suite: Suite, args: argparse.Namespace) -> dict[str, str]:
@@ -129,13 +133,15 @@ def _summarize(suite: Suite, args: argparse.Namespace) -> bool:
     units, causes = collections.defaultdict(set), collections.defaultdict(list)
     for case, record in read_log(args.log).items():
         function = case.partition("[")[0].rpartition("/")[2]
+        if record["outcome"] == "failed" and _VENDOR_OPERATOR.search(record["message"]):
+            record["outcome"] = "vendor"
         if not (suite.by_function and function in internal):
             units[function if suite.by_function else case].add(record["outcome"])
             if record["outcome"] == "failed":
                 causes[re.sub(r"\d[\d,.e+-]*", "N", record["message"].partition("\n")[0])[:140]].append(case)
     for cause, cases in sorted(causes.items(), key=lambda item: len(item[1])):
         print(f"{len(cases):>4}  {cause}\n        {cases[0]}")
-    order = ["failed", "passed", "too large", "no launch", "skipped", "started"]
+    order = ["failed", "passed", "too large", "no launch", "vendor", "skipped", "started"]
     counts = collections.Counter(min(outcomes, key=order.index) for outcomes in units.values())
     judged, unit = counts["passed"] + counts["failed"], "functions" if suite.by_function else "cases"
     print(
@@ -145,6 +151,7 @@ def _summarize(suite: Suite, args: argparse.Namespace) -> bool:
         f"Left out: {counts['too large']} too large, {counts['no launch']} that passed with no launch, ",
         end="",
     )
+    print(f"{counts['vendor']} that need a vendor's operator, " * bool(counts["vendor"]), end="")
     print(f"{counts['skipped']} that the suite skips. The logs are in {args.out}.")
     return judged > 0 and not counts["failed"]
 
@@ -169,7 +176,7 @@ def main() -> int:
     add("--seconds", type=float, help="after which a case is too large; default: 40, and 1800 for a tutorial")
     add("--gigabytes", type=int, default=8, help="of address space, likewise")
     add("--target", default="cpu")
-    add("--device", default="ampere")
+    add("--device", help="default: npu for Ascend's projects, and else ampere")
     add("--summary", action="store_true", help="run nothing, and read the logs")
     args = parser.parse_args()
     suite, is_scripts = SUITES[args.suite], args.suite == "tutorials"
@@ -182,6 +189,7 @@ def main() -> int:
         args.out or Path(tempfile.mkdtemp()),
         args.seconds or (1800 if is_scripts else 40),
     )
+    args.device = args.device or suite.device
     args.out.mkdir(parents=True, exist_ok=True)
     args.log = args.out / f"{args.suite}.jsonl"
     files = [file for file in files if re.search(args.only, file.name) and not args.summary]

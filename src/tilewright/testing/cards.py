@@ -1,4 +1,4 @@
-"""The GPUs that a machine can be taken for."""
+"""The accelerators that a machine can be taken for."""
 
 from __future__ import annotations
 
@@ -23,5 +23,6 @@ CARDS = {
     "hopper": Card("NVIDIA H100 (tilewright CPU)", "cuda", (9, 0), 227 << 10),
     # Libraries know this back end as one on which no vendor's instructions can be used.
     "generic": Card("tilewright generic", "cpu", (8, 0), 163 << 10),
+    "npu": Card("Ascend910B1", "npu", (0, 0), 192 << 10),
 }
 DEFAULT_CARD = "ampere"

@@ -44,7 +44,7 @@ _call = _Call()
 
 
 def names_a_gpu(device: Any) -> bool:
-    is_cuda = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    is_cuda = isinstance(device, str | torch.device) and str(device).startswith(("cuda", "npu"))
     return is_cuda or device is GPU or type(device) is int
 
 

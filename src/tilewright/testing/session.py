@@ -31,7 +31,9 @@ _MOST_LISTED = 50  # tests without a launch, unless the run is verbose
 
 class Session:
     def __init__(self, options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
-        self.checked, self.is_strict = options.tilewright_check, options.tilewright_strict
+        is_npu = options.tilewright_device == "npu"
+        self.checked = options.tilewright_check or ("ascend_npu" if is_npu else None)
+        self.is_strict = options.tilewright_strict
         self.judge = judge_for(self.checked) if self.checked else None
         self.verdicts: weakref.WeakKeyDictionary[CompiledKernel, Verdict] = weakref.WeakKeyDictionary()
         self.has_launched, self.unjudged = False, dict[CompiledKernel, None]()  # of the test that is running
@@ -51,9 +53,8 @@ class Session:
         if options.tilewright or options.tilewright_device or not torch.cuda.is_available():
             target, card = options.tilewright or "cpu", options.tilewright_device or DEFAULT_CARD
             cleanup.enter_context(pretend_to_have(CARDS[card], target, fills_empty=choice == "all"))
-            self.header = [
-                f"tilewright: Triton kernels run on {target}, and device 'cuda' ({card}) means the CPU"
-            ]
+            device = "'npu'" if is_npu else f"'cuda' ({card})"
+            self.header = [f"tilewright: Triton kernels run on {target}, and device {device} means the CPU"]
 
     def _watch_launches(self, cleanup: contextlib.ExitStack) -> None:
         with_grid = Launchable.__getitem__

@@ -27,7 +27,7 @@ from tilewright.backends import get_target
 from tilewright.runtime import trials
 from tilewright.runtime.ascend_dialect import offering_ascend_dialect
 from tilewright.runtime.interception import intercept_triton
-from tilewright.testing import cuda_only, devices, generators, graphs, streams
+from tilewright.testing import cuda_only, devices, generators, graphs, npu, streams
 from tilewright.testing.accumulation import accumulate_in_float32
 from tilewright.testing.cards import Card
 from tilewright.testing.devices import CUDA, GPU, OnTheCpu, names_a_gpu
@@ -41,7 +41,8 @@ Patch = Callable[..., None]  # (holder, **attributes)
 @contextlib.contextmanager
 def pretend_to_have(card: Card, target: str, fills_empty: bool = False) -> Iterator[None]:
     """For the whole process, whose kernels run on `target`."""
-    mode = OnTheCpu(fills_empty)
+    is_npu = card.backend == "npu"
+    mode = (npu.OnTheCpu if is_npu else OnTheCpu)(fills_empty)
     with contextlib.ExitStack() as stack:
 
         def patch(holder: Any, **attributes: Any) -> None:
@@ -65,7 +66,9 @@ def pretend_to_have(card: Card, target: str, fills_empty: bool = False) -> Itera
         _answer_for_triton(patch, card)
         _map_devices(patch, mode)
         _reach_spawned_processes(patch, stack, _Inheritance(card, target, fills_empty))
-        if getattr(get_target(target), "vendor_model", ""):
+        if is_npu:
+            npu.answer(patch, stack, card)
+        if is_npu or getattr(get_target(target), "vendor_model", ""):
             stack.enter_context(offering_ascend_dialect())
         with mode:
             yield
@@ -199,7 +202,7 @@ def _map_devices(patch: Patch, mode: OnTheCpu) -> None:
     def for_the_cpu_too(setter: Callable[..., None]) -> Callable[..., None]:
         def set_both(*args: Any) -> None:
             setter(*args)
-            if args[0] == "cuda":
+            if args[0] in ("cuda", "npu"):
                 setter("cpu", *args[1:])
 
         return set_both

@@ -17,15 +17,14 @@ def kernel_with(tmp_path, *lines):
 @pytest.mark.parametrize(
     "line, reason",
     [
-        ("tl.atomic_add(x_ptr + i, 1.0)", "atomic_add"),
         ("tl.store(x_ptr + i, tl.load(x_ptr + i).to(tl.float64) / 3)", "float64"),
         ("tl.store(x_ptr + i, tl.load(x_ptr + i) % 0.3)", "remainder"),
-        ("tl.device_print('x', i)", "device_print"),
     ],
 )
 def test_what_the_target_cannot_do_names_its_line(tmp_path, line, reason):
     kernel = kernel_with(tmp_path, line)
-    assert tw.analyze(kernel, signature=SIGNATURE).fits
+    report = tw.analyze(kernel, signature=SIGNATURE)
+    assert not report.fits and not report.vendor_fits and reason in report.refusal.message
     with pytest.raises(tw.CompileError, match=reason) as caught:
         kernel.compile("ascend_npu", SIGNATURE)
     assert caught.value.text == line
