@@ -37,7 +37,7 @@ class OnTheCpu(devices.OnTheCpu):
         self.device = torch.device("npu", 0)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
+        if func == torch.Tensor.is_cuda.__get__:
             return False
         result = super().__torch_function__(func, types, args, kwargs)
         return self.device if result is devices.CUDA else result

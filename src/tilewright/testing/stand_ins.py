@@ -68,7 +68,7 @@ def pretend_to_have(card: Card, target: str, fills_empty: bool = False) -> Itera
         _reach_spawned_processes(patch, stack, _Inheritance(card, target, fills_empty))
         if is_npu:
             npu.answer(patch, stack, card)
-        if is_npu or getattr(get_target(target), "vendor_model", ""):
+        if is_npu or getattr(get_target(target), "vendor_model", False):
             stack.enter_context(offering_ascend_dialect())
         with mode:
             yield
