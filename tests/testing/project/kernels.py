@@ -2,7 +2,9 @@ import triton
 import triton.language as tl
 
 
-@triton.autotune([triton.Config({}, num_warps=2), triton.Config({}, num_warps=4)], key=["n"])
+@triton.autotune(
+    [triton.Config({}, num_warps=2), triton.Config({}, num_warps=4)], key=["n"], restore_value=["x"]
+)
 @triton.jit
 def double(x, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
