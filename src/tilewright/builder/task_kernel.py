@@ -132,5 +132,10 @@ class CompiledTaskKernel:
     def ir(self) -> str:
         return format_ir(self.executable.function)
 
+    @property
+    def notes(self) -> list[str]:
+        """What runs slowly and why, and which hints had no effect, each with its source line."""
+        return [str(note) for note in self.executable.notes]
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.kernel._dispatch(self.target, self.options, (), args, kwargs)
