@@ -322,11 +322,11 @@ def rehearse(seed):
 
 def run_on_gpu(seed):
     case = generate(seed)
-    expected = case.run("cuda", "cuda", specialize=False, num_stages=1)[1]
     try:
+        expected = case.run("cuda", "cuda", specialize=False, num_stages=1, num_warps=8)[1]
         compiled, found = case.run("cuda", "cuda")
     except tw.MemoryOverflowError:
-        return "plain: too large for its stages"
+        return "too large for shared memory"
     agree(found, expected)
     agree(found, case.run("cpu_sim")[1])
     return "specialised" if "warp_specialize" in compiled.source else compiled.notes[0].split(": <loop")[0]
@@ -337,9 +337,10 @@ if __name__ == "__main__":
     first, count, outcomes = int(sys.argv[1]), int(sys.argv[2]), Counter()
     for seed in range(first, first + count):
         try:
-            outcomes[(run_on_gpu if sys.argv[3:] else rehearse)(seed)] += 1
+            outcome, why = (run_on_gpu if sys.argv[3:] else rehearse)(seed), ""
         except Exception as error:
-            outcomes["FAILED"] += 1
-            print(f"seed {seed}: {error!r}"[:300], flush=True)
+            outcome, why = "FAILED", f" {error!r}"[:300]
+        outcomes[outcome] += 1
+        print(f"seed {seed}: {outcome}{why}", flush=True)
     print(dict(outcomes))
     sys.exit("FAILED" in outcomes)

@@ -228,6 +228,20 @@ def _hear(op: Op, slot: Expr) -> Expr:
     return call(op, "tl.max", f"{_seen(Face(op.attrs['tile']), slot)}.load({_ONE_LANE})", 0)
 
 
+def _assembly(op: Op, text: str, is_pure: bool) -> Expr:
+    return call(op, "tl.inline_asm_elementwise", repr(text), '"=r"', [], "tl.int32", is_pure, 1)
+
+
+@spells("opaque_number")
+def _opaque_number(op: Op) -> Expr:
+    return _assembly(op, f"mov.b32 $0, {op.attrs['value']};", is_pure=True)
+
+
+@spells("keep_rolled")
+def _keep_rolled(op: Op) -> Expr:
+    return _assembly(op, '.pragma "nounroll"; // $0', is_pure=False)
+
+
 @spells("shared.fence")
 def _fence(op: Op) -> Expr:
     return _statements(op, "fence_async_shared()", "tl.thread_barrier()")

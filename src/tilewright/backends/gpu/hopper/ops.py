@@ -77,9 +77,9 @@ class Ring(NamedTuple):
 # `slot` is an i32 that picks a tile's copy, and `piece` one that counts runs of `rows` rows through its strips.
 
 
-@define("group")
-def _group(op: Op) -> list[TileType]:
-    """group(): which group of consumers this is."""
+@define("group")  # group(): which group of consumers this is
+@define("opaque_number")  # opaque_number() {value}: a constant that LLVM does not see
+def _number(op: Op) -> list[TileType]:
     return [TileType(types.i32)]
 
 
@@ -104,6 +104,7 @@ def _next(op: Op) -> list[TileType]:
 @define("shared.put", ordered=True)  # (slot, x) {face, part, parts}: one of x's equal runs of columns
 @define("shared.patch", ordered=True)  # (slot, piece, x) {tile, column}: into a piece, from that column on
 @define("shared.tell", ordered=True)  # (slot, x) {tile}: a scalar
+@define("keep_rolled", ordered=True)  # (): asks ptxas not to unroll the loop that this begins
 @define("shared.fence", ordered=True)  # (): lets TMA and the matrix units see what was put or patched
 def _no_results(op: Op) -> list[TileType]:
     return []

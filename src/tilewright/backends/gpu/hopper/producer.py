@@ -86,7 +86,7 @@ class _Producer(Rewriter):
         if thread and (thread, span, count) not in self.firsts:
             self.firsts[thread, span, count] = self.binary("mul", self.binary("and", thread, count - 1), span)
         placed = address.place(self.lanes, [self.firsts[thread, span, count] if thread else 0, 0])
-
+        is_rolled = count > 2  # unrolled, the copies' coordinates would not fit the warp's uniform registers
         is_fixed = [
             False,
             False,
@@ -102,6 +102,8 @@ class _Producer(Rewriter):
 
         def fill(slot: Value) -> None:
             def fetch(k: Value) -> list[Value]:
+                if is_rolled:
+                    self.append("keep_rolled", [])
                 *outer, column = (pick(x, zero, k) for x, zero in zip(placed.coordinates, is_fixed))
                 for strip in range(strips):
                     at = [
@@ -113,7 +115,8 @@ class _Producer(Rewriter):
                 return []
 
             self.append("barrier.expect", [slot], barrier=full, bytes=tile.bytes, requires=address.requires)
-            self.loop([*map(self._number, (0, count, 1))], [], fetch)
+            end = self.value("opaque_number", value=count) if is_rolled else self._number(count)
+            self.loop([self._number(0), end, self._number(1)], [], fetch)
 
         if thread is None or address.is_sure:
             return [placed.holds] * (not address.is_sure), fill
