@@ -74,7 +74,7 @@ def _guess(kernel: Kernel, rng: random.Random, attempt: int) -> dict[str, Any]:
             ramp = 24 if re.search(r"indptr|cu_|offset|start", low) else 0 if "len" in low else 1
             arguments[name] = {"array": "i32" if is_index else "fp32", "ramp": ramp}
         elif name in strides:
-            later = _siblings_after(name, strides, kernel.arg_names)
+            later = siblings_after(name, strides, kernel.arg_names)
             arguments[name] = [1, 64, 4096, 32768, 65536][
                 min(later + (not unit_last or len(strides) == 1), 4)
             ]
@@ -94,7 +94,7 @@ def _guess(kernel: Kernel, rng: random.Random, attempt: int) -> dict[str, Any]:
     return arguments
 
 
-def _siblings_after(name: str, strides: list[str], order: list[str]) -> int:
+def siblings_after(name: str, strides: list[str], order: list[str]) -> int:
     """How many strides of the same tensor follow this one: their names differ only at the end."""
     count = 0
     for other in order[order.index(name) + 1 :]:
@@ -107,16 +107,22 @@ def _siblings_after(name: str, strides: list[str], order: list[str]) -> int:
     return count
 
 
-def _is_well_defined(kernel: Kernel, launch: Launch) -> bool:
-    """The interpreter finds no fault, no store has two lanes at one address, and the result is not trivial."""
-    values, store = launch.values(), Memory.store
+def unambiguous_stores() -> Any:
+    """Within it, `cpu_sim` faults where two lanes of a store have one address."""
+    store = Memory.store
 
     def unambiguous(memory: Memory, op: Any, addresses: Any, stored: Any) -> None:
         if len(np.unique(addresses)) < len(addresses):
             raise tw.KernelFault("two lanes store to one address")
         store(memory, op, addresses, stored)
 
-    with tw.target("cpu_sim"), mock.patch.object(Memory, "store", unambiguous):
+    return mock.patch.object(Memory, "store", unambiguous)
+
+
+def _is_well_defined(kernel: Kernel, launch: Launch) -> bool:
+    """The interpreter finds no fault, no store has two lanes at one address, and the result is not trivial."""
+    values = launch.values()
+    with tw.target("cpu_sim"), unambiguous_stores():
         compiled = kernel[tuple(launch.grid)](**values)
     used = {op.name.partition("_")[0] for op in compiled.function.walk()}
     launch.features = sorted(used & {"dot", "atomic"})
@@ -125,13 +131,13 @@ def _is_well_defined(kernel: Kernel, launch: Launch) -> bool:
     return sum(len(np.unique(x[np.isfinite(x)])) for x in written) >= _FEWEST_RESULTS
 
 
-def _too_slow(signum: int, frame: Any) -> None:
+def too_slow(signum: int, frame: Any) -> None:
     raise TimeoutError
 
 
 def find_launch(folder: Path, file: str, name: str, attempts: int = 4) -> Launch | None:
     kernel, rng = KernelFile(folder / file).kernel(name), random.Random(name)
-    signal.signal(signal.SIGVTALRM, _too_slow)
+    signal.signal(signal.SIGVTALRM, too_slow)
     for attempt in range(attempts):
         launch = Launch(
             file, name, [[2, 2, 1], [2, 1, 1]][attempt // 2 % 2], _guess(kernel, rng, attempt), []

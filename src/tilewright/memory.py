@@ -19,6 +19,7 @@ from tilewright.onchip.planning import analyze_function
 from tilewright.onchip.report import MemoryReport
 from tilewright.onchip.retiling import fit
 from tilewright.onchip.retiling.assumptions import describe_all
+from tilewright.passes.slices import has_slices
 from tilewright.targets import TARGETS, ChipTarget
 
 
@@ -75,7 +76,8 @@ def retiled_source(function: Function, target: ChipTarget, multibuffer: bool) ->
         paragraphs = [f"{function.name}, re-tiled to fit {target.name}: {changes}."]
         paragraphs += describe_all(fitted.assumptions)
     header = (textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") for text in paragraphs)
-    return "\n".join([*header, "", triton_module(as_written(fitted.planned.function, pad=True)).text])
+    result = fitted.planned.function  # with slices it is for Triton-Ascend alone, which takes any extent
+    return "\n".join([*header, "", triton_module(as_written(result, pad=not has_slices(result))).text])
 
 
 class TileBufferAnalyzer:

@@ -82,22 +82,32 @@ class Project:
         """`signature` and `constants` hold for each kernel that has those names."""
         yield from self.broken
         for file, name in self.kernels():
-            found = [r for r in recorded(launches, file, by_file=True) if r.name == name] if launches else []
-            used = {n.id for n in ast.walk(file.definitions[name]) if isinstance(n, ast.Name)}
-            for request in found or [Request(file, name, {}, {})]:
-                own = {k: v for k, v in constants.items() if k in used or k in request.parameters}
-                request = completed(request, signature, own)
-                try:
-                    made = request.guess(self.site(file, name))
-                except CompileError as error:
-                    yield Entry(file.path, name, problem=error)
-                    continue
-                request = replace(request, signature=made.signature, constants=made.constants)
-                yield Entry(
-                    file.path, name, request, "guessed" if made.guessed else "recorded" if found else "source"
-                )
+            yield from self.entries_of(file, name, launches, signature, constants)
         for file in self.files:
             try:
                 yield from (Entry(file.path, built.name, built, "source") for built in built_from(file, ""))
             except Error as error:
                 yield Entry(file.path, "", problem=error)
+
+    def entries_of(
+        self,
+        file: KernelFile,
+        name: str,
+        launches: str | None,
+        signature: Mapping[str, str],
+        constants: Mapping[str, Any],
+    ) -> Iterator[Entry]:
+        found = [r for r in recorded(launches, file, by_file=True) if r.name == name] if launches else []
+        used = {n.id for n in ast.walk(file.definitions[name]) if isinstance(n, ast.Name)}
+        for request in found or [Request(file, name, {}, {})]:
+            own = {k: v for k, v in constants.items() if k in used or k in request.parameters}
+            request = completed(request, signature, own)
+            try:
+                made = request.guess(self.site(file, name))
+            except CompileError as error:
+                yield Entry(file.path, name, problem=error)
+                continue
+            request = replace(request, signature=made.signature, constants=made.constants)
+            yield Entry(
+                file.path, name, request, "guessed" if made.guessed else "recorded" if found else "source"
+            )

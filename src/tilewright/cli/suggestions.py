@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from tilewright.analysis.affine import AffineForms
 from tilewright.cli.launch_sites import Site
 from tilewright.errors import CompileError
-from tilewright.ir import types
+from tilewright.ir import Function, types
+from tilewright.onchip.planning import with_plain_offsets
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.loader import UnresolvedName
 
 _MOST_TRIES = 120  # for each of the float types
 _INDEX = re.compile(
-    r"indptr|indices|index|table|cu_|seqlens|(^|_)(ids?|idx|lens?|locs?|slots?|pages?|pos|positions)(_|$)"
+    r"indptr|indices|table|cu_|seqlens|(^|_)(index|ids?|idx|lens?|locs?|slots?|pages?|pos|positions)(_ptr)?$"
 )
 _FLAG = re.compile(r" is not None$|^(has|is|use|do|no|need|store|save|return|enable|apply|even|with|output)_")
 _FLOAT = re.compile(r"scale$|eps|alpha$|beta$|threshold|cap$|limit$|temperature")
@@ -36,6 +39,10 @@ class Guess:
     signature: dict[str, str]
     constants: dict[str, Any]
     guessed: list[str]  # the constants that no source gave
+
+    def with_constants(self, more: Mapping[str, Any]) -> Guess:
+        signature = {name: dtype for name, dtype in self.signature.items() if name not in more}
+        return Guess(signature, {**self.constants, **more}, self.guessed)
 
     @property
     def options(self) -> str:
@@ -58,8 +65,33 @@ def guess(
     for pointer in floats:
         outcomes.append(_Search(kernel, definition, site, signature, constants, pointer).run())
         if outcomes[-1][1] is None:
-            return outcomes[-1][0]
+            return _with_unit_strides(kernel, site, outcomes[-1][0], {*signature, *constants})
     return max(outcomes, key=lambda outcome: _lines(outcome[1]))[0]
+
+
+def _with_unit_strides(kernel: Kernel, site: Site | None, made: Guess, given: set[str]) -> Guess:
+    """A launch makes a constant of a stride of 1, and the last stride of an access usually is one."""
+    passed = {name: ast.unparse(x) for name, x in (site.arguments(kernel.arg_names) if site else {}).items()}
+    open_ = [n for n in kernel.arg_names if n in made.guessed or made.signature.get(n) in ("i32", "i64")]
+    strides = [n for n in open_ if n not in given and re.search("stride", n.lower() + passed.get(n, ""))]
+    primes = (n for n in itertools.count(1009) if all(n % k for k in range(2, 64)))
+    marks = dict(zip(strides, primes))  # by which each is known again in an address
+    try:
+        function = with_plain_offsets(_lowered(kernel, made.with_constants(marks))) if marks else None
+    except CompileError:
+        return made
+    forms, units = AffineForms(), {}
+    for op in (op for op in function.walk() if op.traits.accesses) if function else ():
+        form = forms[op.pointer]
+        steps = [form.constant_stride(axis) for axis in range(len(op.pointer.shape))]
+        used = [n for n, mark in marks.items() if any(c % mark == 0 for c in form.terms.values())]
+        if used and 1 not in steps and (used[1:] or "-1" in passed.get(used[0], "")):
+            units.update({name: 1 for name in used[-1:] if marks[name] in steps})
+    return replace(made.with_constants(units), guessed=[*made.guessed, *units])
+
+
+def _lowered(kernel: Kernel, made: Guess) -> Function:
+    return kernel.lower(made.signature, {k: v for k, v in made.constants.items() if k in kernel.arg_names})
 
 
 def _lines(error: CompileError | None) -> list[int]:
@@ -118,9 +150,7 @@ class _Search:
 
     def _error(self, made: Guess) -> CompileError | None:
         try:
-            self.kernel.lower(
-                made.signature, {k: v for k, v in made.constants.items() if k in self.kernel.arg_names}
-            )
+            _lowered(self.kernel, made)
         except CompileError as error:
             return error
         return None

@@ -228,6 +228,43 @@ def _gather(op: Op) -> list[TileType]:
     return [TileType(x.dtype, index.shape)]
 
 
+# Triton-Ascend's slices, which only a target with its compiler is given. The starts are i32 scalars. An axis that
+# is taken whole, in steps of 1, ignores its start.
+
+
+def sliced_axes(op: Op) -> list[int]:
+    """Those of which a slice is only a part."""
+    whole, steps = op.operands[0].shape, op.attrs["steps"]
+    sizes = op.operands[1].shape if op.name == "insert_slice" else op.attrs["sizes"] or [1] * len(whole)
+    return [axis for axis, extent in enumerate(whole) if (sizes[axis], steps[axis]) != (extent, 1)]
+
+
+def _extract(op: Op, x: Array, *starts: Array) -> Array:
+    for axis in sliced_axes(op):
+        lanes = np.arange(op.attrs["sizes"][axis] if op.attrs["sizes"] else 1) * op.attrs["steps"][axis]
+        x = np.take(x, starts[axis] + lanes, axis, mode="clip")
+    return x.reshape(op.attrs["sizes"])
+
+
+def _insert(op: Op, x: Array, part: Array, *starts: Array) -> Array:
+    places = [np.arange(extent) for extent in part.shape]
+    for axis in sliced_axes(op):
+        lanes = starts[axis] + places[axis] * op.attrs["steps"][axis]
+        kept = (lanes >= 0) & (lanes < x.shape[axis])
+        places[axis], part = lanes[kept], np.compress(kept, part, axis)
+    result = np.array(x)
+    result[np.ix_(*places)] = part
+    return result
+
+
+@define("extract_slice", _extract)  # extract_slice(x, *starts) {sizes, steps}; with no sizes, a scalar
+@define("insert_slice", _insert)  # insert_slice(x, part, *starts) {steps}
+def _slice(op: Op) -> list[TileType]:
+    x, starts = op.operands[0], op.operands[1 + (op.name == "insert_slice") :]
+    _require(_types(starts) == [TileType(types.i32)] * len(x.shape), op, "needs an i32 scalar for each axis")
+    return [TileType(x.dtype, op.attrs.get("sizes", x.shape))]
+
+
 # Operations along an axis. The order in which lanes combine is the back end's choice.
 
 REDUCTIONS = {

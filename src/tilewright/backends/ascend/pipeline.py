@@ -15,6 +15,7 @@ from tilewright.passes import run_passes
 from tilewright.passes.broadcasts import delay_broadcasts
 from tilewright.passes.dead_code import remove_dead_code
 from tilewright.passes.fuse_dots import fuse_dots
+from tilewright.passes.slices import expand_slices
 from tilewright.passes.views import expand_views
 from tilewright.targets import ChipTarget
 
@@ -23,6 +24,7 @@ def plan(function: Function, target: ChipTarget, multibuffer: bool) -> Planned:
     legal = run_passes(
         function,
         expand_views,
+        expand_slices,
         with_plain_offsets,
         delay_broadcasts,
         *[fuse_dots] * function.attrs.get("enable_fp_fusion", True),

@@ -50,10 +50,12 @@ def vendor_python() -> Path:
     return install_once(_FOLDER, fill) / "bin/python"
 
 
-def ask_about_function(function: Function, arch: str, multibuffer: bool) -> VendorVerdict:
+def ask_about_function(
+    function: Function, arch: str, multibuffer: bool, measure: bool = True
+) -> VendorVerdict:
     module = triton_module(as_written(function, pad=False), libdevice="triton.language.extra.ascend")
     signature = {name: str(param.dtype) for name, param in zip(module.params, function.params)}
-    return ask_about_source(module.text, module.kernel, signature, {}, multibuffer, arch)
+    return ask_about_source(module.text, module.kernel, signature, {}, multibuffer, arch, measure)
 
 
 def ask_about_source(
@@ -63,8 +65,9 @@ def ask_about_source(
     constexprs: Mapping[str, Any],
     multibuffer: bool,
     arch: str = "A2A3",
+    measure: bool = True,
 ) -> VendorVerdict:
-    """`source` is a module that imports nothing but Triton."""
+    """`source` is a module that imports nothing but Triton. To `measure` its need takes a dozen more runs."""
     if arch not in CHIPS:
         raise LaunchError(
             f"{PACKAGES[0]} has no planner for {arch}; pass --target ascend_npu, or drop --vendor"
@@ -76,7 +79,7 @@ def ask_about_source(
         try:
             result = subprocess.run(
                 command,
-                input=json.dumps({**job, "chip": CHIPS[arch]}),
+                input=json.dumps({**job, "chip": CHIPS[arch], "measure": measure}),
                 cwd=folder,
                 capture_output=True,
                 text=True,

@@ -95,7 +95,7 @@ def verdict(job: dict[str, Any]) -> dict[str, Any]:
         return {"error": "\n".join(errors[:5]) or log[-1000:]}
     return {
         "fits": all(space["status"] == "success" for report in reports for space in report),
-        "need_bytes": first_need(log),
+        "need_bytes": first_need(log) if job["measure"] else None,
         "turned_off": list(dict.fromkeys(re.findall(r"set enable-(\S+) to false", log))),
     }
 

@@ -294,6 +294,21 @@ def _rearrange(op: Op, *xs: Expr) -> Expr:
     return call(op, f"tl.{op.name}", *(x.whole.text for x in xs), *keywords(op, "axis", "descending"))
 
 
+@spells("extract_slice", "insert_slice")
+def _slice(op: Op, *xs: Expr) -> Expr:
+    """As methods, which every release of Triton-Ascend has, while the functions move between modules."""
+    count = 1 + (op.name == "insert_slice")
+    tile, *part = (x.whole.text for x in xs[:count])
+    starts, sizes = (
+        f"[{', '.join(x.bare.text for x in xs[count:])}]",
+        op.attrs.get("sizes", op.operands[1].shape),
+    )
+    holder = tile if tile.isidentifier() else f"({tile})"
+    if not sizes:
+        return call(op, f"{holder}.get_element", starts)
+    return call(op, f"{holder}.{op.name}", *part, starts, list(sizes), list(op.attrs["steps"]))
+
+
 @spells("reduce", "scan")
 def _along_axis(op: Op, x: Expr) -> Expr:
     names = {"add": "sum"} if op.traits.reduces else {"add": "cumsum", "mul": "cumprod"}

@@ -13,14 +13,13 @@ from tilewright.language import constants, memory
 from tilewright.language.constants import static_axis, static_ints
 from tilewright.language.context import builder, following, setting
 from tilewright.language.extra.cann import libdevice
-from tilewright.language.indexing import take
-from tilewright.language.math import where
 from tilewright.language.reductions import sort as sort
 from tilewright.language.shapes import arange, reshape
 from tilewright.language.shapes import flip as flip
 from tilewright.language.tensor import Tensor, constant, method, stretch, to_tensor
 from tilewright.language.tensor import cast as cast
 from tilewright.notes import Note
+from tilewright.passes import slices
 
 atan2, finitef, isfinited = libdevice.atan2, libdevice.finitef, libdevice.isfinited
 
@@ -49,43 +48,37 @@ def _box(ful: Tensor, offsets: Any, sizes: Any, strides: Any) -> list[tuple[Tens
     return [(cast(reshape(x, ()), types.i32), n, step) for x, n, step in zip(starts, counts, steps)]
 
 
+def _slice(name: str, tiles: Sequence[Tensor], box: list[tuple[Tensor, int, int]], **attrs: Any) -> Tensor:
+    operands = [x.value for x in (*tiles, *(start for start, _, _ in box))]
+    attrs["steps"] = tuple(step for _, _, step in box)
+    if getattr(setting().target, "vendor_model", "") and not tiles[0].dtype.is_ptr():
+        return Tensor(builder().value(name, *operands, **attrs))
+    return Tensor(slices.EXPANSIONS[name](builder(), *operands, **attrs))
+
+
 @method
 def extract_slice(ful: Tensor, offsets: Any, sizes: Any, strides: Any) -> Tensor:
     """The tile of `sizes` lanes, `strides` apart, that starts at `offsets`. Only those may be run-time values."""
-    for axis, (start, count, step) in enumerate(_box(ful, offsets, sizes, strides)):
-        if count != ful.shape[axis] or step != 1:
-            ful = take(ful, axis, start + arange(0, count) * step)
-    return ful
+    box = _box(ful, offsets, sizes, strides)
+    return _slice("extract_slice", [ful], box, sizes=tuple(count for _, count, _ in box))
 
 
 @method
 def insert_slice(ful: Tensor, sub: Tensor, offsets: Any, sizes: Any, strides: Any) -> Tensor:
     """`ful`, with `sub` in the lanes that `extract_slice` would take."""
-    box, inside = _box(ful, offsets, sizes, strides), to_tensor(True)
+    box = _box(ful, offsets, sizes, strides)
     if sub.shape != tuple(count for _, count, _ in box) or sub.dtype != ful.dtype:
         raise CompileError(f"this slice holds {ful.dtype}{list(sizes)}, not {sub.value.type}")
-    for axis, (start, count, step) in enumerate(box):
-        if count == ful.shape[axis] and step == 1:
-            continue
-        lane = arange(0, ful.shape[axis]) - start
-        if count == 1:
-            chosen = lane == 0
-        elif step == 0:
-            raise CompileError("lanes cannot be inserted 0 apart")
-        else:
-            chosen, sub = (
-                (lane >= 0) & (lane < count * step) & (lane % step == 0),
-                take(sub, axis, lane // step),
-            )
-        inside &= _along(chosen, axis, len(box))
-    return where(inside, sub, ful)
+    if any(count > 1 and step == 0 for _, count, step in box):
+        raise CompileError("lanes cannot be inserted 0 apart")
+    return _slice("insert_slice", [ful, sub], box)
 
 
 @method
 def get_element(src: Tensor, indice: Sequence[Any]) -> Tensor:
     """The scalar at these positions, one for each axis."""
     ones = [1] * len(src.shape)
-    return reshape(extract_slice(src, indice, ones, ones), ())
+    return _slice("extract_slice", [src], _box(src, indice, ones, ones), sizes=())
 
 
 def index_select_simd(

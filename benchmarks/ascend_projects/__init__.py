@@ -1,0 +1,1 @@
+"""Measures the Ascend targets by the kernels that other projects ship."""
