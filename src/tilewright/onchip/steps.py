@@ -128,7 +128,7 @@ def needed_steps(
 def remove_dead_steps(body: Block) -> None:
     def matters(op: Op) -> bool:
         if isinstance(op, Step):
-            return bool(op.writes) or op.name == "wait"
+            return bool(op.writes) or op.name in ("wait", "print")
         return not op.regions and op.has_effects
 
     alive = needed_steps(body, matters, through_storage=True)

@@ -51,8 +51,11 @@ def insert_slice(b: OpBuilder, x: Value, part: Value, *starts: Value, steps: Seq
 EXPANSIONS: dict[str, Callable[..., Value]] = {"extract_slice": extract_slice, "insert_slice": insert_slice}
 
 
-@as_pass
-def expand_slices(b: Rewriter, op: Op, operands: list[Value]) -> Sequence[Value]:
-    if op.name in EXPANSIONS:
-        return [EXPANSIONS[op.name](b, *operands, **op.attrs)]
-    return b.copy(op, operands)
+def expand_slices(function: Function, keeps: Callable[[Op], bool] = lambda op: False) -> Function:
+    @as_pass
+    def expand(b: Rewriter, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.name in EXPANSIONS and not keeps(op):
+            return [EXPANSIONS[op.name](b, *operands, **op.attrs)]
+        return b.copy(op, operands)
+
+    return expand(function) if has_slices(function) else function

@@ -218,6 +218,79 @@ def test_products_between_vector_work(simulator, steered):
     assert not compiled.memory.scalar_loops
 
 
+def test_integer_tiles_stay_on_the_vector_unit(simulator, tmp_path):
+    edges = np.int32([0, 1, -1, 7, -8, 2**24, 2**24 + 1, 2**31 - 1, -(2**31), 1 - 2**31])
+    x, y = (grid.ravel() for grid in np.meshgrid(edges, edges))
+    unsigned = "x.to(tl.uint32), y.to(tl.uint32)"
+    expressions = [
+        *(
+            f"x {order} {other}"
+            for order in ("<", "<=", ">", ">=", "==", "!=")
+            for other in ("y", "16777216")
+        ),
+        "x // 8 + (x % 8 ^ y)",
+        f"tl.umulhi({unsigned}) + (x.to(tl.uint32) >> 5)",
+        "tl.cumsum(x, 0) + tl.flip(y, 0) + tl.gather(x, y, 0)",
+        "(x.to(tl.int64)).to(tl.int32)",
+        "tl.load(x_ptr + 3 * i, mask=i < 30, other=5)",
+    ]
+    assert not each_agrees(tmp_path, expressions, x, y).memory.scalar_loops
+
+
+@tw.jit
+def pieces(x_ptr, out_ptr, flag_ptr, row, col):
+    at = tl.arange(0, 6)[:, None] * 48 + tl.arange(0, 48)[None, :]
+    x = tl.load(x_ptr + at)
+    y = x.insert_slice(x.extract_slice([row, 16], [2, 21], [2, 1]), [row + 3, 0], [2, 21], [1, 1])
+    y = y.insert_slice(x.extract_slice([0, col], [6, 9], [1, 3]), [0, col], [6, 9], [1, 1])
+    tl.store(out_ptr + at, tl.cumsum(y, 0) + tl.flip(tl.cumsum(x, 1), 0) + x.get_element([row, col]))
+    tl.store(out_ptr + 288 + tl.arange(0, 6) * col, tl.max(x, 1), mask=tl.arange(0, 6) < 5)
+    tl.store(flag_ptr + at, (x > 0) & (at != col))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_slices_scans_and_strides(simulator, dtype):
+    x = rng.integers(-9, 9, (6, 48)).astype(dtype)
+    for row, col in ((1, 5), (2, 41)):  # the second reaches past the tile's edges
+        compiled = agree(pieces, (1,), [x, np.zeros(500, dtype), np.zeros((6, 48), bool), row, col])
+    assert not compiled.memory.scalar_loops
+
+
+@tw.jit
+def tally(x_ptr, sums_ptr, bins_ptr, tops_ptr, OTHERS: tl.constexpr):
+    i = tl.arange(0, 24)
+    x = tl.load(x_ptr + tl.program_id(0) * 24 + i)
+    tl.atomic_add(sums_ptr + i, x, mask=i < 21)
+    tl.atomic_add(sums_ptr + 23, tl.sum(x))
+    tl.atomic_add(bins_ptr + (x.to(tl.int32) & 3), 1, mask=x > -1)
+    if OTHERS:
+        tl.store(x_ptr + tl.program_id(0) * 24 + i, tl.atomic_max(tops_ptr + i % 5, x, mask=i < 5))
+        tl.atomic_xor(bins_ptr + 4 + i % 2, tl.atomic_add(bins_ptr + 6, 3))
+        tl.atomic_cas(bins_ptr + 7, tl.program_id(0), tl.program_id(0) + 1)
+
+
+@pytest.mark.parametrize("others", [False, True])
+def test_atomics(simulator, others):
+    arguments = [normal(3, 24) * 3, normal(24), np.zeros(8, np.int32), normal(5) - 1]
+    compiled = agree(tally, (3,), arguments, OTHERS=others)
+    assert any("one after another" in note for note in compiled.notes) == others
+    assert ("programs < 1 ?" in compiled.executable.files()["tally_launch.cpp"]) == others
+
+
+@tw.jit
+def chatter(x_ptr):
+    tl.device_print('50% "x"', tl.load(x_ptr + tl.arange(0, 3)), tl.program_id(0) - 1)
+    tl.device_print("bits", tl.load(x_ptr), hex=True)
+
+
+def test_printing(simulator, capsys):
+    chatter.compile("ascend_npu", {"x_ptr": "*fp16"})[(2,)](np.float16([1, -2.5, 3]))
+    assert capsys.readouterr().out.splitlines()[2:] == [
+        'pid (1, 0, 0) 50% "x" 1 -2.5 3 0',
+        "pid (1, 0, 0) bits 0x3c00",
+    ]
+
+
 @tw.jit
 def number_programs(out_ptr):
     place = tl.program_id(0) + tl.num_programs(0) * (tl.program_id(1) + tl.num_programs(1) * tl.program_id(2))

@@ -35,7 +35,7 @@ def _obstacle(target: str, bf16: bool) -> str:
     if toolchain.include_folder() is None:
         return f"the simulator: run `tilewright setup {target}`"
     if toolchain.find_compiler(bf16) is None:
-        return f"g++ {13 if bf16 else 12} or later{', for bf16' * bf16}: install it, or name it in CXX"
+        return f"g++ {13 if bf16 else 12} or later{', for bf16' * bf16}: {toolchain.how_to_get_a_compiler()}"
     return ""
 
 
@@ -139,8 +139,12 @@ class AscendBackend(Backend):
         return dispatch_files(dispatch)
 
     def set_up(self) -> str:
+        compiler = toolchain.find_compiler(bf16=True)
+        found = (
+            f"\n{compiler.command[0]} ({compiler.version}) builds kernels with bf16 too." if compiler else ""
+        )
         return (
             f"PTO-ISA's headers are in {toolchain.fetch_headers()}.\n"
             "They are under Huawei's CANN Open Software License Agreement 2.0, which allows their use only "
-            "to develop software for Huawei's AI processors."
+            "to develop software for Huawei's AI processors." + found
         )

@@ -29,7 +29,8 @@ def dispatch_files(dispatch: Dispatch) -> dict[str, str]:
         if group.executable is None:
             statements += [f"aclrtSynchronizeStream(stream); host_task({task.id});" for task in tasks]
             continue
-        for batch in [[task] for task in tasks] if group.serial else [tasks]:
+        one_by_one = group.serial or programs[stems[group.executable]].runs_alone
+        for batch in [[task] for task in tasks] if one_by_one else [tasks]:
             start = sum(len(words) for _, words in table)
             table += _rows(batch, programs[stems[group.executable]].params, dispatch.workers, regions)
             statements.append(

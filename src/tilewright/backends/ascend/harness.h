@@ -129,6 +129,14 @@ inline std::vector<int64_t> read_slots(int argc, char **argv) {
     return slots;
 }
 
+// The simulator's own atomic store only overwrites.
+template <typename Global, typename Tile>
+void add_to(Global &global, Tile &tile) {
+    for (int row = 0; row < tile.GetValidRow(); ++row)
+        for (int col = 0; col < tile.GetValidCol(); ++col)
+            global.data()[int64_t(row) * global.GetStride(3) + col] += tile.GetValue(row * Tile::Cols + col);
+}
+
 template <typename T>
 T from_slot(int64_t slot) {
     T value;
@@ -144,6 +152,8 @@ T from_slot(int64_t slot) {
 #ifndef EVENT_ID1
 enum { EVENT_ID1 = 1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVENT_ID7 };
 #endif
+#define TW_ADD_TO(global, tile) tw::sim::add_to(global, tile)
+#define TW_PRINT(...) std::printf(__VA_ARGS__)
 #define dcci(address, extent)
 #define TW_SIGNAL_CORE(pipe, flag) tw::sim::signal_core(flag)
 #define TW_AWAIT_CORE(flag) tw::sim::await_core(flag)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
-from tilewright.errors import CompileError
+from tilewright.backends.cpu.lines import c_string
 from tilewright.ir import ElementType, Op, Value, types
 from tilewright.onchip.steps import WORKSPACE, Number, Ref, Step, round_up
 
@@ -22,7 +23,7 @@ _MNEMONICS = {
     **{f"{name}_of_rows": f"TROW{word}" for name, word in _REDUCED.items()},
     **{f"{name}_of_columns": f"TCOL{word}" for name, word in _REDUCED.items()},
     **{"repeat_row": "TCOLEXPAND", "repeat_column": "TROWEXPAND", "transpose": "TTRANS", "copy": "TMOV"},
-    **{"select": "TSEL", "fill": "TEXPANDS", "extract": "TEXTRACT"},
+    **{"select": "TSEL", "fill": "TEXPANDS", "extract": "TEXTRACT", "pick": "TGATHER"},
 }
 
 
@@ -88,11 +89,6 @@ class Instructions:
             return self._transfer(step)
         if spelling := getattr(self, f"_{step.name}", None):
             return spelling(step)
-        if step.name not in _MNEMONICS:
-            name = f"atomic_{step.attrs['kind']}" if step.name == "atomic" else step.name
-            raise CompileError(
-                f"{name} is not supported on Ascend: the simulator cannot verify atomics", step.loc
-            )
         tiles = [self.tile(ref) for ref in (step.dst, *step.srcs, *step.scratch) if ref]
         suffix = "S" * (step.name in _BINARY and bool(step.operands))
         return f"{_MNEMONICS[step.name]}{suffix}({', '.join([*tiles, *map(self.operand, step.operands)])})"
@@ -104,6 +100,8 @@ class Instructions:
             place = [f"workspace + {self.address(refs[True])}", str(refs[True].pitch)]
         self.has_stored |= bool(step.writes)
         arguments = ", ".join([self.address(ref), self.valid(ref), *place])
+        if step.attrs.get("adds"):
+            return f"tw::add_to<{tile_type(ref.dtype)}, {ref.rows}, {ref.pitch}>({arguments})"
         if step.unit in ("load", "store"):
             return f"tw::{step.unit}<{_moved_type(ref.dtype)}, {ref.rows}, {ref.pitch}>({arguments})"
         order = f", {str(ref.by_columns).lower()}" * (step.unit == "stage")
@@ -148,6 +146,11 @@ class Instructions:
         return (
             f"TMATMUL_ACC({acc}, {acc}, {left}, {right})" if previous else f"TMATMUL({acc}, {left}, {right})"
         )
+
+    def _print(self, step: Step) -> str:
+        text = [] if step.attrs["text"] is None else [c_string(step.attrs["text"])]
+        form = json.dumps(step.attrs["form"])
+        return f"TW_PRINT({', '.join([form, *map(self.text_of, step.operands), *text])})"
 
     def _get(self, step: Step) -> str:
         return f"{self.tile(step.srcs[0], c_type(step.srcs[0].dtype))}.GetValue({self.text_of(step.operands[0])})"

@@ -7,12 +7,24 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.analysis.lanes import long_axes
 from tilewright.backends.ascend.expansions import EXPANSIONS, Formula
 from tilewright.ir import OPS, Function, Op, Rewriter, ScalarType, Value, constant_of, types
 from tilewright.ir.arithmetic import identity_of, is_narrow_float
+from tilewright.passes.slices import along
 from tilewright.targets import ChipTarget
 
 _EXTREMES = ("max", "min", "max_nan", "min_nan")
+_SIGNLESS = (
+    "add",
+    "sub",
+    "mul",
+    "and",
+    "or",
+    "xor",
+    "umulhi",
+)  # int32 instructions can compute these for uint32
+_MOST_SCANNED = 4096  # lanes, up to which a scan may take the room of three more tiles
 
 
 def legalize(function: Function, target: ChipTarget) -> Function:
@@ -59,7 +71,65 @@ class _Legalizer(Rewriter):
         x = self._cast(x, types.fp32) if is_narrow_float(dtype) else x
         if name == "reduce" and kind in _EXTREMES and dtype.is_floating() and self._has(kind, x.dtype):
             x = self._elementwise("select", self._is_number(x), x, identity_of(kind, x.dtype))
+        is_short = x.type.size <= _MOST_SCANNED and long_axes(x.shape)[-1:] == [attrs["axis"]]
+        if name == "scan" and is_short and kind in ("add", "mul") and self._has(kind, x.dtype):
+            return self._cast(self._doubling_scan(x, kind, attrs["axis"]), dtype)
         return self._cast(self.value(name, x, **attrs), dtype)
+
+    def _doubling_scan(self, x: Value, kind: str, axis: int) -> Value:
+        """Each round takes in the lanes from twice as far back."""
+        lanes, neutral = (
+            self.arange(x.shape[axis]),
+            self.const(-0.0 if kind == "add" else 1, x.dtype, x.shape),
+        )
+        for distance in (1 << k for k in range((x.shape[axis] - 1).bit_length())):
+            earlier = self.value(
+                "gather", x, along(self, self.binary("sub", lanes, distance), axis, x.shape), axis=axis
+            )
+            is_first = along(self, self.binary("lt", lanes, distance), axis, x.shape)
+            x = self.value(kind, x, self.value("select", is_first, neutral, earlier))
+        return x
+
+    def _of_integers(self, name: str, a: Value, b: Value) -> Value | None:
+        """What the vector unit lacks for a tile of integers, in terms of what it has."""
+        emit, dtype, number = self._elementwise, a.dtype, constant_of(b)
+        if OPS[name].compares and dtype in (types.i8, types.u8, types.i16):
+            return emit(name, *(self._cast(x, types.fp32 if dtype.bits > 8 else types.fp16) for x in (a, b)))
+        if dtype is types.i32 and name == "xor":
+            return emit("sub", emit("or", a, b), emit("and", a, b))
+        if (
+            dtype is types.i32
+            and name in ("quot", "rem")
+            and number
+            and number > 1
+            and number.bit_count() == 1
+        ):
+            whole = emit(
+                "shr", emit("add", a, emit("and", emit("shr", a, 31), number - 1)), number.bit_length() - 1
+            )
+            return whole if name == "quot" else emit("sub", a, emit("mul", whole, number))
+        is_shift = name in ("shl", "shr") and number in range(1, 32)
+        if dtype is not types.u32 or not (is_shift or name in _SIGNLESS):
+            return None
+        x, y = self._cast(a, types.i32), self._cast(b, types.i32)
+        if name == "umulhi":
+            return self._cast(self._high_product(x, y), dtype)
+        result = emit(name, x, y)
+        return self._cast(emit("and", result, (1 << 32 - number) - 1) if name == "shr" else result, dtype)
+
+    def _high_product(self, x: Value, y: Value) -> Value:
+        """From the products of 16-bit halves."""
+        emit = self._elementwise
+
+        def low(n: Value) -> Value:
+            return emit("and", n, 0xFFFF)
+
+        def high(n: Value) -> Value:
+            return low(emit("shr", n, 16))
+
+        first = emit("add", emit("mul", high(x), low(y)), high(emit("mul", low(x), low(y))))
+        second = emit("add", emit("mul", low(x), high(y)), low(first))
+        return emit("add", emit("add", emit("mul", high(x), high(y)), high(first)), high(second))
 
     def _is_number(self, x: Value) -> Value:
         return self.binary("ge", x, -math.inf)
@@ -71,6 +141,8 @@ class _Legalizer(Rewriter):
         xs = [x if isinstance(x, Value) else self.const(x, dtype, values[0].shape) for x in operands]
         if name == "cast":
             return self._cast(xs[0], **attrs)
+        if len(xs) == 2 and xs[0].type.size > 1 and (rewritten := self._of_integers(name, *xs)):
+            return rewritten
         if name in ("select", "bitcast") or not dtype.is_floating() or dtype is types.fp64:
             return self.value(name, *xs, **attrs)
         if is_narrow_float(dtype) and not (self._has(name, dtype) and xs[0].type.size > 1):
@@ -100,6 +172,12 @@ class _Legalizer(Rewriter):
         source = x.dtype
         if source is to:
             return x
+        if {source, to} == {types.i32, types.u32} and x.type.size > 1:
+            return (
+                self.const(constant_of(x), to, x.shape)
+                if constant_of(x) is not None
+                else self.value("bitcast", x, to=to)
+            )
         if to is types.i1:
             return self._elementwise("ne", x, 0)
         route = self._route(source, to) if x.type.size > 1 else None

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from tilewright.analysis.facts import Facts
 from tilewright.backends.ascend.legalize import legalize
 from tilewright.backends.ascend.lowering import lower
+from tilewright.backends.ascend.lowering.picking import is_in_rows
 from tilewright.ir import Block, Function, types
 from tilewright.notes import Note
 from tilewright.onchip.plan import plan_memory
@@ -24,8 +26,8 @@ def plan(function: Function, target: ChipTarget, multibuffer: bool) -> Planned:
     legal = run_passes(
         function,
         expand_views,
-        expand_slices,
         with_plain_offsets,
+        partial(_with_slices_in_rows, target=target),
         delay_broadcasts,
         *[fuse_dots] * function.attrs.get("enable_fp_fusion", True),
         partial(legalize, target=target),
@@ -34,6 +36,11 @@ def plan(function: Function, target: ChipTarget, multibuffer: bool) -> Planned:
     body, capacity = lower(legal, target), capacities(function, target)
     report = plan_memory(function.name, body, target.name, capacity, target.alignment, multibuffer)
     return Planned(function, body, replace(report, refusal=_refusal(function, body)))
+
+
+def _with_slices_in_rows(function: Function, target: ChipTarget) -> Function:
+    facts = Facts(function)
+    return expand_slices(function, lambda op: is_in_rows(op, facts.ranges, target.alignment))
 
 
 def _refusal(function: Function, body: Block) -> Note | None:

@@ -84,8 +84,9 @@ def touches(step: Step) -> Iterator[Touch]:
 def meet_across_iterations(a: frozenset[str | None], b: frozenset[str | None], loop: Op) -> bool:
     """Whether two iterations can reach the same global memory through these parameters.
 
-    Programs are independent, and whoever asks for a pipelined loop vouches that its arguments are.
+    Programs are independent, unless they take turns for their atomics. Whoever asks for a pipelined loop vouches
+    that its arguments are.
     """
     if loop.attrs.get("programs"):
-        return False
+        return bool(loop.attrs.get("alone"))
     return "depth" not in loop.attrs or None in a | b or not a.isdisjoint(b)

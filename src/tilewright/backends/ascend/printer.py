@@ -12,7 +12,7 @@ from tilewright.backends.c import scalars
 from tilewright.backends.c.loops import loop_header
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
-from tilewright.errors import CompileError, SourceLine
+from tilewright.errors import SourceLine
 from tilewright.ir import Block, Op, Value, constant_of
 from tilewright.onchip.steps import Step, needed_steps, steps_in
 
@@ -30,8 +30,10 @@ def _belongs(op: Op, core: str) -> bool:
         own = core_of(op.target if op.name == "await" else op.source)
         return own == core or (core == "idle" and own == "vector" and op.crosses_cores)
     if isinstance(op, Step):
-        return core_of(op.unit) == core and (op.dst is not None or bool(op.writes) or op.name == "wait")
-    return op.name == "print"
+        return core_of(op.unit) == core and (
+            op.dst is not None or bool(op.writes) or op.name in ("wait", "print")
+        )
+    return False
 
 
 class _Printer:
@@ -71,10 +73,6 @@ class _Printer:
             self.texts[op.result] = self.code.declare(c_type(op.result.dtype), op.result.name, text)
 
     def _expression(self, op: Op) -> str:
-        if op.name == "print":
-            raise CompileError(
-                "device_print is not supported on Ascend; print under the target cpu_sim", op.loc
-            )
         if op.name == "num_programs":
             return f"grid_{'xyz'[op.attrs['axis']]}"
         if op.name == "program_id":
@@ -128,7 +126,7 @@ class _Printer:
     def _loop(self, op: Op, header: str, variables: dict[int, str]) -> None:
         if "depth" in op.attrs:
             self.copy_of[op] = self.code.declare("int", "copy", "0")
-        if not op.attrs.get("programs"):
+        if op.attrs.get("alone") or not op.attrs.get("programs"):
             self.instructions.has_stored |= any(step.writes for step in steps_in(op))
         with self.code.block(header):
             self._region(op.body, variables)

@@ -35,6 +35,7 @@ class Program:
         names = Names()
         self.arguments = [names.fresh(f"arg_{p.name}") for p in self.params]
         self._bounds = [Value(TileType(types.i64)) for _ in range(3)]
+        self.runs_alone = any("alone" in step.attrs for step in steps_in(planned.body))  # on one block
         self.body = self._over_programs(planned.body)
         insert_events(self.body, target.arch)
         check_hazards(self.body, target.arch)
@@ -45,7 +46,7 @@ class Program:
     def _over_programs(self, body: Block) -> Block:
         """Buffers with several copies outside any loop take turns from one program to the next."""
         builder, program = OpBuilder(Block()), Block([Value(TileType(types.i64))], body.ops)
-        loop = builder.append("for", self._bounds, [program], programs=True)
+        loop = builder.append("for", self._bounds, [program], programs=True, alone=self.runs_alone)
         storages = {ref.storage.root for step in steps_in(body) for ref in step.refs}
         for storage in (s for s in storages if s.copies > 1 and s.rotating_loop is None):
             storage.rotating_loop, loop.attrs["depth"] = (
@@ -57,7 +58,7 @@ class Program:
     @property
     def max_blocks(self) -> int:
         """Each block has a workspace, so a kernel that needs one gets only as many as can run at once."""
-        return CORES if len(self.cores) > 1 else self.target.max_grid[0]
+        return 1 if self.runs_alone else CORES if len(self.cores) > 1 else self.target.max_grid[0]
 
     def declarations(self, pointer: str) -> list[str]:
         """Of the kernel's own arguments and the grid, with this qualifier on pointers."""

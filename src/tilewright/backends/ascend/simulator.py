@@ -109,6 +109,7 @@ def _run_child(command: list[str], program: Program) -> None:
         ) from None
     except OSError as error:
         raise LaunchError(f"cannot start the Ascend simulator: {error}") from None
+    print(result.stdout, end="")
     if reported := re.search(r"^tilewright:(\d+):(.*)", result.stderr, re.MULTILINE):
         loc = next((op.loc for op in program.body.walk() if op.loc and op.loc.line == int(reported[1])), None)
         raise KernelFault(f"{program.name} stopped on the Ascend simulator: {reported[2]}", loc)

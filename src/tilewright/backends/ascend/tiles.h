@@ -1,4 +1,13 @@
 // The tile types and transfers that a kernel is written in. An address in global memory is an int64_t.
+#ifndef __CPU_SIM  // the simulator's harness has its own
+#define TW_ADD_TO(global, tile) TSTORE<decltype(tile), decltype(global), AtomicType::AtomicAdd>(global, tile)
+#ifdef _DEBUG
+#define TW_PRINT(...) cce::printf(__VA_ARGS__)
+#else
+#define TW_PRINT(...)
+#endif
+#endif
+
 namespace tw {
 using namespace pto;
 
@@ -16,7 +25,7 @@ AICORE inline GlobalTensor<T, Extents, RowStride> rows_at(int64_t address, int r
 }
 
 // One transfer takes fewer than 4096 rows, which must ascend and not overlap. Others go one by one.
-template <bool Loads, typename T, int Rows, int Pitch>
+template <bool Loads, typename T, int Rows, int Pitch, bool Adds = false>
 AICORE inline void transfer(uint32_t at, int rows, int cols, int64_t address, int64_t stride) {
     if (rows <= 0 || cols <= 0) return;
     if constexpr (Rows < 4096) {
@@ -25,13 +34,14 @@ AICORE inline void transfer(uint32_t at, int rows, int cols, int64_t address, in
             TASSIGN(tile, at);
             auto global = rows_at<T>(address, rows, cols, stride);
             if constexpr (Loads) TLOAD(tile, global);
+            else if constexpr (Adds) TW_ADD_TO(global, tile);
             else TSTORE(global, tile);
             return;
         }
     }
     if constexpr (Rows > 1) {
         for (int row = 0; row < rows; ++row) {
-            transfer<Loads, T, 1, Pitch>(at + row * Pitch * sizeof(T), 1, cols, address + row * stride * sizeof(T), 0);
+            transfer<Loads, T, 1, Pitch, Adds>(at + row * Pitch * sizeof(T), 1, cols, address + row * stride * sizeof(T), 0);
             if constexpr (!Loads) pipe_barrier(PIPE_MTE3);
         }
     }
@@ -45,6 +55,11 @@ AICORE inline void load(uint32_t at, int rows, int cols, int64_t address, int64_
 template <typename T, int Rows, int Pitch>
 AICORE inline void store(uint32_t at, int rows, int cols, int64_t address, int64_t stride) {
     transfer<false, T, Rows, Pitch>(at, rows, cols, address, stride);
+}
+
+template <typename T, int Rows, int Pitch>
+AICORE inline void add_to(uint32_t at, int rows, int cols, int64_t address, int64_t stride) {
+    transfer<false, T, Rows, Pitch, true>(at, rows, cols, address, stride);
 }
 
 // Fills all but the leading rows and columns of a tile with these bits.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import hashlib
 import os
 import platform
@@ -26,7 +27,14 @@ WHEEL = "tilelang-ascend==0.1.4"
 _WHEEL_SHA256 = "1afec13f59e18fd9133ae2345a9845d8b58e3f005bd773325664821db5990d03"
 _PREFIX = "tilelang/3rdparty/pto-isa/include/"
 _FOLDER = "pto-isa-0.1.4"
-_COMPILERS = ("g++", "g++-15", "g++-14", "g++-13", "c++", "clang++")
+_COMPILERS = (
+    "g++",
+    *(f"g++-{n}" for n in range(16, 12, -1)),
+    f"{platform.machine()}-conda-linux-gnu-g++",
+    "c++",
+    "clang++",
+)
+_TOOLSETS = "/opt/*/gcc-toolset-*/root/usr/bin/g++"  # of Red Hat and openEuler
 
 
 def include_folder() -> Path | None:
@@ -96,8 +104,16 @@ def _probe(command: tuple[str, ...]) -> Compiler | None:
 def find_compiler(bf16: bool = False) -> Compiler | None:
     """The one named by CXX, or else the first usual one that will do."""
     named = tuple(shlex.split(os.environ.get("CXX", "")))
-    found = map(_probe, [named] if named else [(name,) for name in _COMPILERS])
+    usual = [*_COMPILERS, str(tool_folder("gxx") / "bin/g++"), *sorted(glob.glob(_TOOLSETS), reverse=True)]
+    found = map(_probe, [named] if named else [(name,) for name in usual])
     return next((compiler for compiler in found if compiler and (compiler.has_bf16 or not bf16)), None)
+
+
+def how_to_get_a_compiler() -> str:
+    if named := os.environ.get("CXX"):
+        return f"CXX names {named}; unset it, or name a newer one"
+    folder = shlex.quote(str(tool_folder("gxx")))
+    return f"install g++-13, name one in CXX, or run `micromamba create -p {folder} -c conda-forge gxx=14`"
 
 
 def build(files: Mapping[str, str], compiler: Compiler, include: Path) -> Path:

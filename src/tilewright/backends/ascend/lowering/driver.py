@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.backends.ascend.lowering import reductions, transfers
+from tilewright.backends.ascend.lowering import atomics, picking, printing, reductions, transfers
 from tilewright.backends.ascend.lowering.context import Index, label
 from tilewright.backends.ascend.lowering.placement import Placement
 from tilewright.backends.ascend.lowering.products import MatrixCore, multiply_on_vector_unit
@@ -106,15 +106,24 @@ class _Lowering(SelectLowering):
             transfers.store(self, op)
 
     def _atomic(self, op: Op) -> None:
-        old = self.allocate(label(op.result), op.result.dtype, op.result.shape)
-        self.lanewise(old, op.result.shape, lambda index: transfers.atomic_lane(self, op, index), op.name)
-        self._define(op.result, old)
+        if old := atomics.lower(self, op):
+            self._define(op.result, old)
+
+    def _extract_slice(self, op: Op) -> None:
+        part = picking.extract_slice(self, op)
+        (self.known if isinstance(part, Ref) else self.scalars)[op.result] = part  # type: ignore[assignment]
+
+    def _insert_slice(self, op: Op) -> None:
+        self.known[op.result] = picking.insert_slice(self, op)
+
+    def gathered(self, op: Op) -> Ref | None:
+        return picking.gather(self, op)
 
     def _wait(self, op: Op) -> None:
         self.step("wait", None, unit="scalar", attrs=op.attrs)
 
     def _print(self, op: Op) -> None:
-        self.append("print", [], **op.attrs)
+        printing.lower(self, op)
 
     def _reduce(self, op: Op) -> None:
         def combine(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
@@ -126,7 +135,8 @@ class _Lowering(SelectLowering):
             self.loc = op.loc
             return [self.scalars[v] for v in region.yields]
 
-        whole = reductions.reduce_on_vector_unit(self, op) if op.name == "reduce" else None
+        in_vectors = reductions.reduce_on_vector_unit if op.traits.reduces else picking.scan_across_rows
+        whole = None if op.regions else in_vectors(self, op)
         for result, ref in zip(
             op.results, [whole] if whole else reductions.fold_lane_by_lane(self, op, combine)
         ):

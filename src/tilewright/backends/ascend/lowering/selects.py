@@ -10,10 +10,14 @@ from dataclasses import dataclass, replace
 from tilewright.analysis.lanes import long_axes, origin
 from tilewright.analysis.masks import Condition, conditions_of
 from tilewright.backends.ascend.lowering.bounds import Bounds, is_prefix
-from tilewright.backends.ascend.lowering.context import Index
+from tilewright.backends.ascend.lowering.context import Index, label
 from tilewright.backends.ascend.lowering.vector import VectorLowering, as_bits, bit_pattern
-from tilewright.ir import Value, constant_of, types
+from tilewright.ir import Op, Value, constant_of, types
 from tilewright.onchip.steps import Number, Ref
+
+Placed = tuple[
+    Value, list[int]
+]  # a value, and the axis of a larger tile along which each of its long axes lies
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
@@ -97,10 +101,48 @@ class SelectLowering(VectorLowering):
                 return _against_scalar(name, self.spread(*a, shape), self.scalars[b[0]])
             if a[0].dtype.is_floating():
                 return self._against_tile(name, self.spread(*a, shape), self.spread(*b, shape))
+        if op and self._compares_integers(op):
+            return self._of_integers(op.name, *(_placed(x, axes) for x in op.operands), shape)
         flags = self.spread(mask, axes, shape).viewed(types.u8)
         numbers = self.allocate("(mask)", types.fp16, shape)
         self.step("cast", numbers, flags)
         return Test("gt", tile=numbers, scalar=self.number(0, types.fp16))
+
+    def _compares_integers(self, op: Op) -> bool:
+        return op.traits.compares and op.operands[0].dtype is types.i32
+
+    def _of_integers(self, name: str, a: Placed, b: Placed, shape: tuple[int, ...]) -> Test:
+        """`a < b` is `min(a, b) != b`. A difference is 0 only for equal numbers, even if it wraps or is rounded."""
+        if not a[1]:
+            name, a, b = _MIRRORED[name], b, a
+        left, right = self.spread(*a, shape), self.spread(*b, shape) if b[1] else None
+        extreme = "min" if name in ("lt", "ge") else "max"
+        for step in ["sub"] if name in ("eq", "ne") else [extreme, "sub"]:
+            left, before = self.like(left, "(compare)"), left
+            scalars = [] if right else [self.scalars[b[0]]]
+            self.step(step, left, before, *filter(None, [right]), scalars=scalars, in_place=True)
+        gap, size = (self.allocate("(compare)", types.fp32, shape) for _ in range(2))
+        self.step("cast", gap, left, in_place=True)
+        self.step("abs", size, gap, in_place=True)
+        return Test(
+            "gt" if name in ("lt", "gt", "ne") else "le", tile=size, scalar=self.number(0, types.fp32)
+        )
+
+    def flags(self, mask: Value) -> Ref | None:
+        """A mask as one byte for each lane, by way of halves."""
+        op = mask.op
+        assert op is not None
+        is_logic = op.name in ("and", "or") or (op.name == "xor" and constant_of(op.operands[1]) is True)
+        is_float = op.traits.compares and op.operands[0].dtype in (types.fp32, types.fp16)
+        if not (is_logic or is_float or self._compares_integers(op)):
+            return None
+        test = self._test(mask, long_axes(mask.shape), mask.shape)
+        ones, zeros = (self.allocate("(mask)", types.fp16, mask.shape) for _ in range(2))
+        for ref, number in ((ones, 1), (zeros, 0)):
+            self.fill(ref, self.number(number, types.fp16))
+        dst = self.allocate(label(mask), types.i1, mask.shape)
+        self.step("cast", dst.viewed(types.u8), self._select_by_bits(test, ones, zeros))
+        return dst
 
     def _against_tile(self, name: str, a: Ref, b: Ref) -> Test:
         """By the sign of the difference, which is NaN for equal infinities as well as for NaN."""
@@ -143,7 +185,7 @@ class SelectLowering(VectorLowering):
         return bits
 
 
-def _placed(value: Value, axes: Sequence[int]) -> tuple[Value, list[int]]:
+def _placed(value: Value, axes: Sequence[int]) -> Placed:
     place = dict(zip(long_axes(value.shape), axes))
     source, within = origin(value)
     return source, [place[axis] for axis in within]

@@ -13,10 +13,11 @@ from tilewright.analysis.views import View
 from tilewright.backends.ascend.lowering.bounds import Bounds, is_prefix, lane_of
 from tilewright.backends.ascend.lowering.context import Index, label
 from tilewright.backends.ascend.lowering.selects import SelectLowering
-from tilewright.backends.ascend.lowering.vector import bit_pattern
-from tilewright.ir import Op, Value, constant_of, types
+from tilewright.backends.ascend.lowering.vector import as_bits, as_column, bit_pattern
+from tilewright.ir import ElementType, Op, Value, constant_of, types
 from tilewright.onchip.steps import Number, Ref
 
+_MOST_STRIDED = 1024  # lanes, each of which takes 32 bytes
 _RARE = "in a tile that a lower bound cuts, a "
 
 
@@ -46,44 +47,85 @@ def move_block(
     return valid
 
 
-def _move(c: SelectLowering, op: Op, ref: Ref, address: Value, row_stride: Number, unit: str) -> None:
+def _move(
+    c: SelectLowering, op: Op, ref: Ref, address: Value, row_stride: Number, unit: str, **attrs: Any
+) -> None:
     scalars, through = [address, c.number(row_stride, types.i64)], c.facts.footprint.through(op)
-    attrs = {"tag": op.attrs["tag"]} if "tag" in op.attrs else {}
-    if op.traits.reads:
+    attrs |= {"tag": op.attrs["tag"]} if "tag" in op.attrs else {}
+    attrs |= {"adds": True} if op.traits.atomic and "alone" not in attrs else {}
+    if not op.traits.writes:
         c.step("load", ref, scalars=scalars, unit=unit, reads=through, attrs=attrs)
     else:
         c.step("store", None, ref, scalars=scalars, unit=unit, writes=through, attrs=attrs)
 
 
+def _unit(op: Op) -> str:
+    return "store" if op.traits.writes else "load"
+
+
 def _move_rows(c: SelectLowering, op: Op, ref: Ref, view: View, bounds: Bounds, bits: int | None) -> None:
     """With `bits`, what is masked off is filled with them."""
     if is_block(view, bounds):
-        valid = move_block(c, op, ref, view, bounds, op.name)
+        valid = move_block(c, op, ref, view, bounds, _unit(op))
         if bits is not None:
             c.pad(ref, valid, bits)
         return
 
     def one_row(index: Index) -> None:
         row, valid = c.row(ref, c.linear(view.shape, index, bounds.axes[:-1])), (1, bounds.in_row(index))
-        _move(c, op, replace(row, valid=valid), c.lane(op.pointer, index), ref.cols, op.name)
+        _move(c, op, replace(row, valid=valid), c.lane(op.pointer, index), ref.cols, _unit(op))
         if bits is not None:
             c.pad(row, valid, bits)
 
     c.each(view.shape, bounds.axes[:-1], one_row)
 
 
-def load_lane(c: SelectLowering, op: Op, index: Index) -> Value:
-    def fetch() -> list[Value]:
-        address, through = c.lane(op.pointer, index), c.facts.footprint.through(op)
-        return [
-            c.returning(
-                c.step("fetch", None, scalars=[address], unit="scalar", reads=through), op.result.dtype
-            )
-        ]
+def fetch(c: SelectLowering, op: Op, index: Index) -> Value:
+    address, through = c.lane(op.pointer, index), c.facts.footprint.through(op)
+    return c.returning(
+        c.step("fetch", None, scalars=[address], unit="scalar", reads=through), op.result.dtype
+    )
 
+
+def load_lane(c: SelectLowering, op: Op, index: Index) -> Value:
     if (mask := op.mask) is None:
-        return fetch()[0]
-    return c.branch(c.lane(mask, index), fetch, lambda: [c.lane(op.operands[2], index)])[0]
+        return fetch(c, op, index)
+    return c.branch(
+        c.lane(mask, index), lambda: [fetch(c, op, index)], lambda: [c.lane(op.operands[2], index)]
+    )[0]
+
+
+def store_lane(c: SelectLowering, op: Op, index: Index, value: Value, **attrs: Any) -> None:
+    """Through a buffer: a scalar write would go to this core's cache, whose lines other cores share."""
+    lane = c.scratch("store", value.dtype, 1, 1)
+    c.put(lane, 0, value)
+    _move(c, op, lane, c.lane(op.pointer, index), 1, "store", **attrs)
+
+
+def _strided(c: SelectLowering, op: Op, view: View, dtype: ElementType) -> Callable[[Ref], None] | None:
+    """A short line whose lanes lie a stride apart can move as rows of one lane, each in a block of its own."""
+    long = long_axes(view.shape)
+    if len(long) != 1 or view.shape[long[0]] > _MOST_STRIDED or dtype.itemsize not in (2, 4):
+        return None
+    stride = view.offset.stride(long[0])
+    if (
+        stride is None
+        or stride.constant == 0
+        or not all(is_prefix(each, long[0]) for each in view.conditions)
+    ):
+        return None
+
+    def move(spaced: Ref) -> None:
+        corner = (0,) * len(view.shape)
+        kept = Bounds(c, view.conditions, view.shape, long).in_row(corner)
+        rows = replace(spaced, cols=1, valid=(kept, 1))
+        _move(c, op, rows, c.lane(op.pointer, corner), c.evaluate(stride, corner), _unit(op))
+
+    return move
+
+
+def _spaced(c: SelectLowering, like: Value) -> Ref:
+    return c.scratch("stride", like.dtype, like.type.size, c.target.alignment // like.dtype.itemsize)
 
 
 def _without_lower_bounds(view: View) -> tuple[View, list[Condition]]:
@@ -116,6 +158,10 @@ def load(c: SelectLowering, op: Op) -> Ref:
     bounds = contiguous_bounds(c, view)
     if bounds is None or (needs_select and not (c.has("select", result.dtype) and bounds.axes == long)):
         dst = c.allocate(label(result), result.dtype, result.shape)
+        if bounds is None and (move := _strided(c, op, masked, result.dtype)):
+            move(spaced := _spaced(c, result))
+            c.every_nth(dst, spaced.flat, spaced.pitch)
+            return c.keep_prefix(masked.conditions, dst, other) if other else dst
         return c.lanewise(dst, result.shape, lambda index: load_lane(c, op, index), "gather")
     stored = view.shape if bounds.axes == long else _swapped(view.shape, long)
     dst = c.allocate(label(result), result.dtype, stored)
@@ -141,6 +187,10 @@ def store(c: SelectLowering, op: Op) -> None:
     value, masked = op.operands[1], c.facts.view(op)
     (view, lower), long = _without_lower_bounds(masked), long_axes(value.shape)
     if (bounds := contiguous_bounds(c, view)) is None:
+        if move := _strided(c, op, masked, value.dtype):
+            spaced = _spaced(c, value)
+            c.step("repeat_column", as_bits(spaced), as_column(as_bits(c.tile(value)), spaced.rows))
+            return move(spaced)
         return _scatter(c, op, lambda index: c.lane(value, index))
     source, axes = origin(value)
     stored = value.shape if bounds.axes == long else _swapped(value.shape, long)
@@ -164,14 +214,8 @@ def store(c: SelectLowering, op: Op) -> None:
 
 
 def _scatter(c: SelectLowering, op: Op, value_at: Callable[[Index], Value], when: str = "") -> None:
-    def one_lane(index: Index) -> None:
-        # Through a buffer: a scalar write would go to this core's cache, whose lines other cores share.
-        lane = c.scratch("store", op.operands[1].dtype, 1, 1)
-        c.put(lane, 0, value_at(index))
-        _move(c, op, lane, c.lane(op.pointer, index), 1, "store")
-
     def if_kept(index: Index) -> None:
-        c.when(c.lane(op.mask, index) if op.mask else None, lambda: one_lane(index))
+        c.when(c.lane(op.mask, index) if op.mask else None, lambda: store_lane(c, op, index, value_at(index)))
 
     c.each(op.pointer.shape, long_axes(op.pointer.shape), if_kept, note=f"{when}scalar loop (scatter)")
 
@@ -179,10 +223,3 @@ def _scatter(c: SelectLowering, op: Op, value_at: Callable[[Index], Value], when
 def _swapped(shape: tuple[Any, ...], pair: list[int]) -> tuple[Any, ...]:
     other = dict(zip(pair, pair[::-1]))
     return tuple(shape[other.get(axis, axis)] for axis in range(len(shape)))
-
-
-def atomic_lane(c: SelectLowering, op: Op, index: Index) -> Value:
-    through = c.facts.footprint.through(op)
-    lanes = [c.lane(x, index) for x in op.operands]
-    step = c.step(op.name, None, scalars=lanes, unit="scalar", reads=through, writes=through, attrs=op.attrs)
-    return c.returning(step, op.result.dtype)

@@ -70,9 +70,15 @@ class VectorLowering(Context):
         assert op is not None
         if op.name == "bitcast":
             return replace(self.tile(op.operands[0]), dtype=value.dtype)
+        if op.name == "gather":
+            return self.gathered(op)
+        if value.dtype.is_bool() and op.name != "reshape":
+            return self.flags(value)
         dst = self.allocate(label(value), value.dtype, value.shape)
         if op.name == "reshape" and dst.dense and self.tile(op.operands[0]).dense:
             return replace(dst, storage=self.tile(op.operands[0]).storage)
+        if op.name == "cast" and (op.operands[0].dtype, value.dtype) == (types.i64, types.i32):
+            return self.every_nth(dst, as_bits(self.tile(op.operands[0])), 2)
         if not self.can_vectorize(op):
             return None
         if op.name == "arange":
@@ -93,6 +99,24 @@ class VectorLowering(Context):
 
     def select(self, *operands: Value) -> Ref:
         raise NotImplementedError
+
+    def flags(self, mask: Value) -> Ref | None:
+        raise NotImplementedError
+
+    def gathered(self, op: Op) -> Ref | None:
+        raise NotImplementedError
+
+    def pick(self, dst: Ref, src: Ref, lanes: Ref) -> None:
+        """Fills one row with these lanes of another. The chip turns the lanes into byte offsets in the scratch."""
+        scratch = self.scratch("gather", types.i32, 1, lanes.cols if dst.dtype.bits == 16 else 1)
+        self.step("pick", as_bits(dst), as_bits(src), lanes, scratch=[scratch])
+
+    def every_nth(self, dst: Ref, src: Ref, n: int) -> Ref:
+        ramp, lanes = (self.allocate("(lanes)", types.i32, (dst.cols,)) for _ in range(2))
+        self.step("arange", ramp, scalars=[self.number(0)], unit="scalar")
+        self.step("mul", lanes, ramp, scalars=[self.number(n)], in_place=True)
+        self.repeat(dst.rows, lambda i: self.pick(self.row(dst, i), self.row(src, i), lanes))
+        return dst
 
     def _role(self, value: Value) -> str:
         """How an operand repeats: as a "scalar", one "row", one "column", or not at all."""
