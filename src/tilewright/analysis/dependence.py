@@ -285,6 +285,7 @@ class Dependence:
                 if offsets is None or stride is None or abs(stride) >> 40:
                     offsets = None
                     break
-                offsets = np.unique(np.add.outer(offsets, stride * np.arange(low, high + 1)))
+                offsets = np.sort(np.add.outer(offsets, stride * np.arange(low, high + 1)), axis=None)
+                offsets = offsets[np.diff(offsets, prepend=offsets[:1] - 1) != 0]  # np.unique hashes, slowly
             self._offsets[access] = offsets
         return self._offsets[access]
