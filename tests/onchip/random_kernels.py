@@ -31,6 +31,11 @@ def random_kernel(chance, folder, small=False):
         )
         return f"tl.load({chance.choice('xxy')}_ptr + {place}{mask()})"
 
+    def moved(a, b):
+        sizes = [chance.choice([n, n, -(-n // 2), -(-n // 4), 1]) for n in (rows, cols)]
+        here, there = ([chance.choice([0, n - m]) for n, m in zip((rows, cols), sizes)] for _ in range(2))
+        return f"{a}.insert_slice({b}.extract_slice({here}, {sizes}, [1, 1]), {there}, {sizes}, [1, 1])"
+
     def expression():
         a, b = chance.choice(names), chance.choice(names)
         return chance.choice([
@@ -38,13 +43,16 @@ def random_kernel(chance, folder, small=False):
             f"tl.maximum({a}, {b})", f"{a} - tl.max({b}, 1)[:, None]", f"{a} + tl.min({b}, 0)[None, :]",
             f"{a} + {_small(f'tl.sum({b}, 1)')}[:, None]", _small(f"tl.cumsum({a}, {chance.randrange(2)})"),
             f"{a} + {_small(f'tl.sum({b})')}", f"{a} + tl.load(x_ptr + c)", f"{a} + tl.load(y_ptr + 7)",
+            f"{a} - tl.flip({b}, {chance.randrange(2)})", _small(f"tl.cumsum({a}, {chance.randrange(2)}, True)"),
+            f"{a} + {b}.get_element([m - 1, k])", moved(a, b),
         ])  # fmt: skip
 
     def store():
         place = chance.choice(
             [f"out_ptr + {chance.randrange(3) * size} + at"] * 9 + ["y_ptr + at", "y_ptr + at + 1"]
         )
-        return f"tl.store({place}, {chance.choice(names)}{mask()})"
+        write = chance.choice(["store"] * 4 + ["atomic_add", "atomic_max"])
+        return f"tl.{write}({place}, {chance.choice(names)}{mask()})"
 
     lines.append(f"v0 = {load()}")
     names.append("v0")

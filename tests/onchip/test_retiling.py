@@ -155,6 +155,47 @@ def test_a_loop_that_carries_and_stores_the_axis(tmp_path):
     retiled_agrees(kernel, (1,), [normal(3, N), normal(3, N), normal(N), 3], tmp_path)
 
 
+@tw.jit
+def latest(a, b):
+    return tl.where(b != 0, b, a)
+
+
+ACROSS_LANES = {
+    "adds": "tl.atomic_add(out_ptr + i, x, mask=i < n); tl.atomic_add(out_ptr + (x & 7), 1)",
+    "old values": "tl.store(out_ptr + N + i, tl.atomic_max(out_ptr + i, x) * x)",
+    "adds in a loop": "for k in range(3): x = x * 3 + k; tl.atomic_add(out_ptr + (x & 63), x)",
+    "flip": "tl.store(out_ptr + i, tl.flip(x * i, 0) - x + tl.sum(x))",
+    "reverse scan": "tl.store(x_ptr + i, x.cumsum(0, reverse=True) + x, mask=i < n)",
+    "both scans": "tl.store(out_ptr + i, x.cumsum(0)); tl.store(out_ptr + N + i, x.cumsum(0, reverse=True))",
+    "own reverse scan": "tl.store(out_ptr + i, tl.associative_scan(x * (x > 97), 0, latest, reverse=True))",
+    "scan of a flip": "tl.store(out_ptr + i, tl.flip(x, 0).cumsum(0))",
+    "flip of a scan": "tl.store(out_ptr + i, tl.flip(x.cumsum(0), 0))",
+    "gather": "tl.store(out_ptr + i, tl.gather(x + i, x * 997, 0))",
+    "elements": "tl.store(out_ptr, x.get_element([n]) + x.cumsum(0).get_element([n]))",
+    "halves": "a, b = x.extract_slice([0], [N // 2], [1]), x.extract_slice([N // 2], [N // 2], [1]); "
+    "tl.store(out_ptr + i, x.insert_slice(a - b, [0], [N // 2], [1]).insert_slice(a + b, [N // 2], [N // 2], [1]))",
+    "odd slices": "part = x.extract_slice([n % 9], [N // 4], [3]); "
+    "tl.store(out_ptr + i, x.insert_slice(part, [n % 7], [N // 4], [2]))",
+    "rows": "at = tl.arange(0, N // 64)[:, None] * 64 + tl.arange(0, 64)[None, :]; y = tl.load(x_ptr + at); "
+    "z = y.insert_slice(y.extract_slice([3, 8], [5, 16], [1, 1]), [n % 300, 32], [5, 16], [1, 1]); "
+    "tl.store(out_ptr + at, tl.flip(z, 0) + y.cumsum(0, reverse=True) + tl.flip(y, 1))",
+}
+
+
+@pytest.mark.parametrize("size", [1 << 16, 50048])
+@pytest.mark.parametrize("name", ACROSS_LANES)
+def test_work_across_lanes(tmp_path, name, size):
+    lines = [f"N: tl.constexpr = {size}", "i = tl.arange(0, N)", "x = tl.load(x_ptr + i)", ACROSS_LANES[name]]
+    kernel = kernel_of("x_ptr, out_ptr, n", lines, tmp_path)
+    kernel.fn.__globals__["latest"] = latest
+    arguments = [*(rng.integers(-100, 100, n, np.int32) for n in (size, 2 * size)), size - 1001]
+    function = kernel.lower(signature_of(kernel, arguments))
+    fitted = fit(function, TARGETS["ascend_npu"], for_vendor=True)
+    assert fitted.loops and fitted.planned.report.fits
+    for ours, theirs in zip(run_ir(fitted.planned.function, arguments), run_ir(function, arguments)):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 def test_halves_of_one_row_in_place(tmp_path):
     lines = [
         f"i = tl.arange(0, {N})",
@@ -183,7 +224,12 @@ def test_halves_of_one_row_in_place(tmp_path):
             "other offsets",
         ),
         (["tl.store(out_ptr + i, tl.sort(tl.load(x_ptr + i)))"], "whole axis"),
-        (["tl.store(out_ptr + i, tl.cumsum(tl.load(x_ptr + i), 0, reverse=True))"], "reverse scan"),
+        (["tl.store(x_ptr + i, tl.flip(tl.load(x_ptr + i), 0))"], "run again"),
+        (["tl.store(out_ptr, tl.sum(tl.atomic_add(x_ptr + i, 1.0)))"], "old values"),
+        (
+            ["x = tl.load(x_ptr + i)", "tl.store(out_ptr + i, x.cumsum(0) + x.cumsum(0, reverse=True))"],
+            "reverse",
+        ),
         (
             [
                 "x = tl.load(x_ptr + i)",

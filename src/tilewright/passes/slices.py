@@ -43,7 +43,7 @@ def insert_slice(b: OpBuilder, x: Value, part: Value, *starts: Value, steps: Seq
             chosen = b.value("and", b.binary("ge", lane, 0), b.binary("lt", lane, count * step))
             if step > 1:
                 chosen = b.value("and", chosen, b.binary("eq", b.binary("rem", lane, step), 0))
-            part = _taken(b, part, axis, b.binary("quot", lane, step))
+            part = _taken(b, part, axis, b.binary("quot", lane, step) if step > 1 else lane)
         inside = b.value("and", inside, along(b, chosen, axis, x.shape))
     return b.value("select", inside, b.broadcast(part, x.shape), x)
 

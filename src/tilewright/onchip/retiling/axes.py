@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 from tilewright.analysis.lanes import axis_mapping, long_axes
 from tilewright.ir import Function, Op, Value
+from tilewright.ir.ops import sliced_axes
 
 Place = tuple[Value | Op, int]  # an axis of a tile, or of the lanes of a sink
 
 _FROM_SCALARS = ("arange", "view", "view_mask")
+PICKS = ("gather", "extract_slice")
 
 
 def operand_axes(op: Op, axis: int) -> list[int | None]:
@@ -22,11 +24,18 @@ def operand_axes(op: Op, axis: int) -> list[int | None]:
     if op.name == "dot":
         rank = len(op.result.shape)
         return [None if axis == rank - 1 else axis, None if axis == rank - 2 else axis, axis]
-    if op.name == "gather":
-        return [None if axis == op.attrs["axis"] else axis, axis]
+    if op.name == "gather" and axis == op.attrs["axis"]:
+        return [axis, None] if "backward" in op.attrs else [None, axis]
+    if op.name in ("extract_slice", "insert_slice"):
+        tiles = [axis] * (op.name == "insert_slice") + [None if axis in sliced_axes(op) else axis]
+        return tiles + [None] * (len(op.operands) - len(tiles))
     if op.name in ("histogram", *_FROM_SCALARS) or (op.name == "join" and axis == len(op.result.shape) - 1):
         return [None] * len(op.operands)
     return [axis] * len(op.operands)
+
+
+def taken_count(pick: Op, axis: int) -> int:
+    return pick.result.shape[axis] if pick.result.shape else 1
 
 
 def consumed_axes(op: Op) -> Iterator[list[int | None]]:
@@ -38,7 +47,11 @@ def consumed_axes(op: Op) -> Iterator[list[int | None]]:
         yield [rank - 1, rank - 2, None]
     elif op.name == "histogram":
         yield [0]
-    elif op.name in ("store", "atomic", "assert") and op.operands[0].shape:
+    elif op.name in PICKS:
+        for axis in [op.attrs["axis"]] if op.name == "gather" else sliced_axes(op):
+            if taken_count(op, axis) < op.operands[0].shape[axis]:
+                yield [axis, *[None] * (len(op.operands) - 1)]
+    elif (op.traits.writes or op.name == "assert") and op.operands[0].shape:
         for axis in long_axes(op.operands[0].shape):
             yield [axis] * len(op.operands)
 
@@ -70,7 +83,8 @@ class AxisClasses:
                 self._tie([*((r, axis) for r in op.results), *self._places(op, operand_axes(op, axis))])
             for number, axes in enumerate(consumed_axes(op)):
                 ends.append((op, axes, (op, number)))
-                self._tie([(op, number), *self._places(op, axes)])
+                old_values = [(op.result, axes[0] or 0)] if op.traits.atomic else []
+                self._tie([(op, number), *old_values, *self._places(op, axes)])
         self._tie_shared_indices(ends)
         self._classes: dict[Place, AxisClass] = {}
         self.tiles: list[list[AxisClass]] = []  # the classes of each tile's long axes
@@ -116,9 +130,10 @@ class AxisClasses:
             found = self._class(place, op.operands[0].shape[axes[0]])
             found.sinks.setdefault(op, axes)
             found.roles.update(
-                {"dot": ["tk", "reduced"]}.get(op.name, ["reduced"] if op.traits.reduces else [])
+                {"dot": ["tk", "reduced"]}.get(op.name, ["reduced"] * (op.traits.reduces or op.name in PICKS))
             )
-            lanes.setdefault(op, []).append(found)
+            if op.name not in PICKS or op.operands[0] not in self.data:
+                lanes.setdefault(op, []).append(found)
         self.tiles += lanes.values()
         for op in function.walk():
             for value in (r for r in op.results if r in self.data and r.type.size > 1):

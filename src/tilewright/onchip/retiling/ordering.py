@@ -55,9 +55,16 @@ class MemoryOrder:
                 raise Refusal(f"{named(a)} {what} {named(b)}, which may touch the same elements", b.loc)
             self._assume(Assumption(self.facts.function, a, b))
 
+    def _commute(self, a: Op, b: Op) -> bool:
+        """Atomics of one kind do, if nothing looks at what they found."""
+        if a.name != "atomic" or b.name != "atomic" or a.attrs["kind"] == "xchg":
+            return False
+        is_alike = a.attrs["kind"] == b.attrs["kind"] and a.result.dtype is b.result.dtype
+        return is_alike and not any(self.facts.uses.count(op.result) for op in (a, b))
+
     def may_collide(self, a: CutAccess, b: CutAccess, loops: Collection[Op] = ()) -> bool:
         """Whether a piece of one may reach what another piece of the other does, whatever the launch."""
-        if self.dependence.apart(a.op, b.op, loops):
+        if self._commute(a.op, b.op) or self.dependence.apart(a.op, b.op, loops):
             return False
         if a.axis is None or a.axis != b.axis:
             return True
@@ -65,7 +72,7 @@ class MemoryOrder:
 
     def require_interleavable(self, a: CutAccess, b: CutAccess, loops: tuple[Op, ...]) -> None:
         """Pieces of both are about to alternate, and each piece is to run these loops from start to end."""
-        if not (a.op.traits.writes or b.op.traits.writes):
+        if not (a.op.traits.writes or b.op.traits.writes) or self._commute(a.op, b.op):
             return
         if self.may_collide(a, b, loops):
             who = f"iterations of {named(a.op)}" if a == b else f"{named(a.op)} and {named(b.op)}"

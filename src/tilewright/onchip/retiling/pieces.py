@@ -12,11 +12,14 @@ from tilewright.ir import (
     Rewriter,
     TileType,
     Value,
+    constant_of,
     types,
 )
 from tilewright.ir.arithmetic import identity_of, is_narrow_float
+from tilewright.ir.ops import sliced_axes
 from tilewright.onchip.retiling.axes import operand_axes
 from tilewright.onchip.retiling.ordering import Refusal
+from tilewright.passes import slices
 
 Cut = tuple[Value, int]  # a tile, and the axis along which a piece of it is wanted
 
@@ -50,8 +53,12 @@ class Cone:
         op = value.op
         whole_axis = op.name == "sort" and axis == len(value.shape) - 1
         paired = op.name == "join" and axis == len(value.shape) - 1
-        if whole_axis or regroups(op) or paired or op.traits.atomic or op.name == "histogram":
+        if whole_axis or regroups(op) or paired or op.name == "histogram":
             raise Refusal(f"{op.name} makes the whole axis at once", op.loc)
+        if op.traits.atomic:
+            if self.sinks.get(op, [None])[0] != axis:
+                raise Refusal("this atomic must run once, and a later loop needs its old values", op.loc)
+            return
         if axis not in self.cuts.setdefault(op, []):
             self.cuts[op].append(axis)
             self._pending += _cuts(op.operands, operand_axes(op, axis))
@@ -59,6 +66,11 @@ class Cone:
     @property
     def scans(self) -> list[Op]:
         return [op for op, axes in self.cuts.items() if op.traits.scans and op.attrs["axis"] in axes]
+
+    @property
+    def directions(self) -> set[bool]:
+        """Of its scans; True is backward."""
+        return {"backward" in op.attrs for op in self.scans}
 
     def accesses(self) -> Iterator[tuple[Op, int | None]]:
         """The memory operations that run once for each piece, each with the axis along which it is cut."""
@@ -79,12 +91,24 @@ def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-class Piece:
-    """One iteration of the loop over an axis: the lanes from `start` to `start + size`."""
+def flipped(b: Rewriter, x: Value, axis: int, **attrs: Any) -> Value:
+    last = x.shape[axis] - 1
+    lanes = b.value("sub", b.const(last, types.i32, (last + 1,)), b.arange(last + 1))
+    return b.value("gather", x, slices.along(b, lanes, axis, x.shape), axis=axis, **attrs)
 
-    def __init__(self, b: Rewriter, cone: Cone, start: Value, size: int, extent: int) -> None:
-        self.b, self.cone = b, cone
+
+class Piece:
+    """The lanes from `start` to `start + size`, or those that `lanes` lists.
+
+    With an `extent`, it is one iteration of the loop over an axis of that length.
+    """
+
+    def __init__(
+        self, b: Rewriter, cone: Cone, start: Value, size: int, extent: int | None, lanes: Value | None = None
+    ) -> None:
+        self.b, self.cone, self.lanes = b, cone, lanes
         self.start, self.size, self.extent = start, size, extent
+        self.backward = True in cone.directions
         self.pieces: dict[Cut, Value] = {}
         self.carries: dict[Op, list[Value]] = {}  # of each scan: what the lanes before `start` came to
 
@@ -100,13 +124,15 @@ class Piece:
                 for old, new in zip(op.results, self._cut(op, axis)):
                     self.pieces[old, axis], new.name = new, new.name or old.name
             if op in self.cone.sinks and op.has_effects:
-                self._masked(op, self.cone.sinks[op])
+                for old, new in zip(op.results, self._masked(op, self.cone.sinks[op])):
+                    self.pieces[old, self.cone.sinks[op][0] or 0] = new
 
     def inside(self, shape: Sequence[int], axis: int) -> Value | None:
         """Which lanes lie within the axis, if the last piece sticks out."""
-        if self.extent % self.size == 0:
+        if self.extent is None or self.extent % self.size == 0:
             return None
-        return self.b.binary("lt", self.b.binary("add", self.b.iota(shape, axis), self.start), self.extent)
+        lanes = self.b.binary("add", self.b.iota(shape, axis), self.start)
+        return self.b.binary("ge", lanes, 0) if self.backward else self.b.binary("lt", lanes, self.extent)
 
     def padded(self, x: Value, axis: int, number: Any) -> Value:
         inside = self.inside(x.shape, axis)
@@ -119,6 +145,8 @@ class Piece:
         if op.name == "assert":
             return b.copy(op, [self.padded(operands[0], axis, True)])
         if inside := self.inside(operands[0].shape, axis):
+            if op.name == "atomic_cas":
+                raise Refusal(f"atomic_cas has no mask, and needs {self.extent} to divide evenly", op.loc)
             if op.mask and (where := op.traits.mask_at):
                 operands[where] = b.value("and", operands[where], inside)
             else:
@@ -131,7 +159,7 @@ class Piece:
         b, axes, shape = self.b, operand_axes(op, axis), resized(op.results[0].shape, axis, self.size)
         if op.name == "arange":
             first = b.binary("add", self.start, op.attrs["start"])
-            return [b.value("add", b.broadcast(first, shape), b.arange(self.size))]
+            return [b.value("add", b.broadcast(first, shape), self.lanes or b.arange(self.size))]
         if op.name == "load":
             return self._masked(op, axes)
         operands = self.operands(op, axes)
@@ -144,12 +172,49 @@ class Piece:
             return [b.value(op.name, *operands, **(op.attrs | {"block": shape}))]
         if op.name == "hint":
             return operands
+        if op.name == "gather" and axes[1] is None:
+            return [flipped(b, operands[0], axis, backward=True)]
+        if op.name == "extract_slice":
+            return [self._extracted(op, operands, axis, shape)]
+        if op.name == "insert_slice" and axis in sliced_axes(op):
+            return [self._inserted(op, operands, axis)]
         results = b.copy(op, operands)
         return (
             self._continue_scan(op, operands, results)
             if op in self.carries and op.attrs["axis"] == axis
             else results
         )
+
+    def _extracted(self, op: Op, operands: list[Value], axis: int, shape: tuple[int, ...]) -> Value:
+        b, (x, *starts), steps = self.b, operands, op.attrs["steps"]
+        if axis in sliced_axes(op):
+            starts[axis] = b.value("add", starts[axis], b.binary("mul", self.start, steps[axis]))
+            if (self.extent or 0) % self.size:  # the vendor's slices must lie within their tile
+                return slices.extract_slice(b, x, *starts, sizes=shape, steps=steps)
+        return b.value(op.name, x, *starts, sizes=shape, steps=steps)
+
+    def _inserted(self, op: Op, operands: list[Value], axis: int) -> Value:
+        """What the part has of this piece, if anything, takes the place of the old lanes."""
+        b, (x, part, *starts), steps = self.b, operands, op.attrs["steps"]
+        count, first, zero = part.shape[axis], constant_of(starts[axis]), b.const(0, types.i32)
+        at = b.value("sub", self.start, starts[axis])
+        lanes = b.binary("add", b.arange(self.size), at)
+        chosen = b.value("and", b.binary("ge", lanes, 0), b.binary("lt", lanes, count * steps[axis]))
+        is_aligned = first is not None and not any(n % self.size for n in (first, count, self.extent or 1))
+        if is_aligned and steps[axis] == 1:
+            corner = [zero] * len(starts)
+            corner[axis] = b.binary("min", b.binary("max", at, 0), count - self.size)
+            sizes = resized(part.shape, axis, self.size)
+            part = b.value("extract_slice", part, *corner, sizes=sizes, steps=(1,) * len(sizes))
+        else:
+            chosen = b.value("and", chosen, b.binary("eq", b.binary("rem", lanes, steps[axis]), 0))
+            index = b.binary("min", b.binary("max", b.binary("quot", lanes, steps[axis]), 0), count - 1)
+            index = slices.along(b, index, axis, part.shape)
+            part = b.value("gather", part, index, axis=axis) if count > 1 else b.broadcast(part, index.shape)
+        starts[axis], steps = zero, resized(steps, axis, 1)
+        is_whole = part.shape == x.shape and set(steps) == {1}
+        filled = part if is_whole else b.value(op.name, x, part, *starts, steps=steps)
+        return b.value("select", slices.along(b, chosen, axis, x.shape), filled, x)
 
     def _continue_scan(self, op: Op, operands: list[Value], scanned: list[Value]) -> list[Value]:
         b, axis, shape = self.b, op.attrs["axis"], scanned[0].shape
@@ -182,7 +247,9 @@ class Piece:
                 raise Refusal(f"the combining function uses {inner.name}", inner.loc)
             operands = [values[x] if x in values else b.broadcast(b.new[x], shape) for x in inner.operands]
             values[inner.result] = b.broadcast(b.value(inner.name, *operands, **inner.attrs), shape)
-        is_first = b.broadcast(b.binary("eq", self.start, 0), shape)
+        is_first = b.broadcast(
+            b.binary("eq", self.start, (self.extent or 0) - self.size if self.backward else 0), shape
+        )
         return [b.value("select", is_first, x, values[y]) for x, y in zip(later, region.yields)]
 
     def _control(self, op: Op) -> None:

@@ -21,6 +21,7 @@ from tilewright.onchip.planning import (
 from tilewright.onchip.retiling.assumptions import Assumption, check_launch
 from tilewright.onchip.retiling.axes import AxisClass, AxisClasses
 from tilewright.onchip.retiling.ordering import Refusal
+from tilewright.onchip.retiling.reversal import mark_reverse_scans
 from tilewright.onchip.retiling.splitting import split_axis
 from tilewright.passes import dumps
 from tilewright.targets import ChipTarget
@@ -77,7 +78,7 @@ def _without_waits(b: Rewriter, op: Op, operands: list[Value]) -> Sequence[Value
 
 def _splittable(function: Function) -> Function:
     """Pieces are copied where they are used, so the kernel's own waits no longer mark anything."""
-    return with_plain_offsets(_without_waits(function))
+    return mark_reverse_scans(with_plain_offsets(_without_waits(function)))
 
 
 def _line(axis: AxisClass) -> SourceLine | None:
@@ -183,22 +184,11 @@ def fit(
             fallback = fallback or _fitted(planned, attempt)
     if fallback:
         return fallback
-    refusal = next(iter(last.refusals.values()), None) or _whole_source(last.function)
+    refusal = next(iter(last.refusals.values()), None)
     reason = refusal.message if refusal else "it overflows even in the smallest pieces"
     raise with_vendor_estimate(first, target, multibuffer).overflow_error(
         f"It cannot be re-tiled: {reason}.", refusal.loc if refusal else None
     )
-
-
-def _whole_source(function: Function) -> Refusal | None:
-    """The reason, if the largest tile that is left is one that a gather picks from."""
-    largest = max((v.type.size for op in function.walk() for v in op.results), default=1)
-    for op in function.walk():
-        if op.name == "gather" and op.operands[0].type.size == largest:
-            return Refusal(
-                "a gather from a tile, as in a flip or a reverse scan, needs the whole axis", op.loc
-            )
-    return None
 
 
 def _fitted(planned: Planned, attempt: _Attempt) -> Fitted:

@@ -14,8 +14,9 @@ from tilewright.analysis.flow import slot_owners
 from tilewright.ir import Block, Function, Op, Rewriter, Value, constant_of, types
 from tilewright.ir.arithmetic import identity_of
 from tilewright.onchip.retiling.assumptions import Assumption
-from tilewright.onchip.retiling.axes import AxisClass
+from tilewright.onchip.retiling.axes import PICKS, AxisClass
 from tilewright.onchip.retiling.ordering import CutAccess, MemoryOrder, Refusal
+from tilewright.onchip.retiling.picks import Pick
 from tilewright.onchip.retiling.pieces import Cone, Piece, neutral_start
 from tilewright.passes import run_passes
 from tilewright.passes.simplify import simplify
@@ -42,6 +43,7 @@ class _Splitter(Rewriter):
         self.slots = slot_owners(function.body)
         self.pending: list[Op] = []  # the stores of the current block that wait for their loop
         self.splitting = True
+        self.scans_backward = any("backward" in op.attrs for op in facts.order.start)
 
     def _cone(self, ops: Sequence[Op]) -> Cone:
         """A loop or branch among `ops` is cut as a whole, with the stores in it."""
@@ -87,12 +89,16 @@ class _Splitter(Rewriter):
         return self.copy(op, operands)
 
     def _can_share_loop(self, op: Op) -> bool:
-        """Stores that may overwrite each other keep their order in loops of their own."""
+        """Stores that may overwrite each other keep their order in loops of their own, and a loop has one direction."""
         ours, theirs = (
-            [CutAccess(o, self.axis.sinks[o][0]) for o in ops if o in self.axis.sinks and o.name == "store"]
+            [CutAccess(o, self.axis.sinks[o][0]) for o in ops if o in self.axis.sinks and o.traits.writes]
             for ops in (op.walk(), self._stores_pending())
         )
-        return not any(self.order.may_collide(a, b) for a in theirs for b in ours)
+        if any(self.order.may_collide(a, b) for a in theirs for b in ours):
+            return False
+        return not (
+            self.scans_backward and self.pending and len(self._cone([*self.pending, op]).directions) > 1
+        )
 
     def _is_cut(self, load: Op) -> bool:
         return bool(self.pending) and load in self._cone([o for o in self.axis.sinks if o.has_effects]).cuts
@@ -129,6 +135,8 @@ class _Splitter(Rewriter):
     def _check(self, cone: Cone, at: Op, included: bool) -> list[Op]:
         """Raises unless the cone can run piece by piece at this op. Returns its outermost ops in order."""
         order, around = self.order, self._ancestors(at)
+        if len(cone.directions) > 1:
+            raise Refusal("one value needs both a scan and a reverse scan along the axis", cone.scans[0].loc)
         for control in cone.carried:
             if control in around:
                 raise Refusal(
@@ -170,6 +178,9 @@ class _Splitter(Rewriter):
         loc, splitting, self.splitting = self.loc, self.splitting, False
 
         def iteration(start: Value, *carried: Value) -> list[Value]:
+            if True in cone.directions:
+                start.name = "done"
+                start = self.value("sub", self.const(self.axis.extent - self.size, types.i32), start)
             start.name, rest = "start", iter(carried[len(initial) :])
             piece = Piece(self, cone, start, self.size, self.axis.extent)
             piece.carries = {op: [next(rest) for _ in values] for op, values in zip(scans, starts)}
@@ -201,8 +212,18 @@ class _Splitter(Rewriter):
         cone = self._cone([op])
         self._flush_before([load for load, _ in cone.accesses() if self._follows_pending(load)], op)
         ops = self._check(cone, op, included=False)
+        if op.name in PICKS:
+            pick = self._pick(op)
+            splitting, self.splitting = self.splitting, False
+            part, self.splitting = pick.alone(cone, ops), splitting
+            if part is None:
+                (part,) = self._loop(cone, ops, op, [self.const(0, op.result.dtype, pick.shape)])
+            return [pick.result(part)]
         initial = operands[2:] if op.name == "dot" else neutral_start(self, op, op.results[0].shape)
         return [self.cast(x, r.dtype) for x, r in zip(self._loop(cone, ops, op, initial), op.results)]
+
+    def _pick(self, op: Op) -> Pick:
+        return Pick(self, self.order.facts, op, self.axis.sinks[op][0] or 0)
 
     def _follows_pending(self, load: Op) -> bool:
         return bool(self.pending) and self.order.position[load] > self.order.position[self.pending[0]]
@@ -212,6 +233,8 @@ class _Splitter(Rewriter):
         operands = piece.operands(op, axes)
         for total, result in zip(totals, op.results):
             total.name = result.name or "total"
+        if op.name in PICKS:
+            return [self._pick(op).collect(piece, totals[0])]
         if op.name == "dot":
             factors = [
                 x if _is_zero_padded(x) else piece.padded(x, axis or 0, 0)
@@ -223,6 +246,10 @@ class _Splitter(Rewriter):
         if op.name == "reduce_with":
             if self.axis.extent % self.size:
                 raise Refusal(f"its own combining function needs {self.axis.extent} to divide evenly", op.loc)
+            if piece.backward:
+                raise Refusal(
+                    "its own combining function would meet a reverse scan's pieces in reverse", op.loc
+                )
             return piece.combined(op, totals, self.copy(op, operands))
         kind, x = op.attrs["kind"], self.cast(operands[0], totals[0].dtype)
         (part,) = self.copy(op, [piece.padded(x, op.attrs["axis"], identity_of(kind, x.dtype))])
