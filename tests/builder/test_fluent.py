@@ -92,7 +92,7 @@ def test_matmul_accumulates_from_zero_over_a_loop_with_a_scalar_bound(device):
         .store("c", "C")
         .pipeline("k", 2)
         .double_buffer("A")
-        .set_tile_policy(tm=16, order="row")
+        .set_tile_policy(tm=16)
         .build()
     )
     a, b, c = (
@@ -178,6 +178,22 @@ def test_hints_reach_the_ir_with_the_line_of_each_call():
     assert (function.attrs["tiles"]["w"]["space"], function.attrs["sram_budget_kb"]) == ("L1", 64)
     with pytest.warns(UserWarning, match="no for_loop has that variable"):
         declared().load("a", "X").store("a", "Y").pipeline("tile_loop").build()
+
+
+def test_hints_without_effect_are_reported():
+    def copying():
+        return declared().for_loop("i", 0, 2, unroll=2).load("a", "X").store("a", "Y").end_for()
+
+    with pytest.warns(UserWarning, match="'load', 'compute', 'store'; 'junk' has no effect"):
+        copying().pipeline("i", overlap=("junk",))
+    assert copying().pipeline("i", overlap="load").build().schedule.pipeline["i"]["overlap"] == ("load",)
+    with pytest.warns(UserWarning, match="set_tile_policy has no effect: the kernel has no matmul"):
+        copying().set_tile_policy(tm=16).build()
+    notes = copying().hint_sram_budget(64).build().compile("cpu").notes
+    assert [note.split(":")[0] for note in notes if "effect" in note] == [
+        "hint_sram_budget has no effect on cpu",
+        "the attribute unroll has no effect on cpu",
+    ]
 
 
 @pytest.mark.parametrize(

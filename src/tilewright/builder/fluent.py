@@ -19,6 +19,8 @@ from tilewright.workloads.dtypes import DType, Location
 Position = int | str  # an integer, or an affine string such as "i*32"
 Second = str | int | float  # a tile of the same shape, a scalar, a loop variable or a number
 
+_OVERLAPS = ("load", "compute", "store")
+
 
 def _require(condition: Any, problem: str) -> None:
     if not condition:
@@ -272,6 +274,9 @@ class NPUFunctionBuilder:
     def set_tile_policy(self, tm: int = 0, tn: int = 0, tk: int = 0, **params: Any) -> Self:
         """The block sizes into which a back end should split a matmul; 0 leaves the choice to it."""
         sizes = {name: _count(size, name, least=0) for name, size in (("tm", tm), ("tn", tn), ("tk", tk))}
+        self._hint_lines["set_tile_policy", ""] = calling_line()
+        if params:
+            warn_at(calling_line(), f"set_tile_policy takes tm, tn and tk; {', '.join(params)} has no effect")
         return self._hint(tile_policy=MappingProxyType({**sizes, **params}))
 
     def double_buffer(self, tile_or_memref: str, depth: int = 2) -> Self:
@@ -280,12 +285,14 @@ class NPUFunctionBuilder:
         depths = {**self._hints.double_buffer, tile_or_memref: _count(depth, "the depth")}
         return self._hint(double_buffer=MappingProxyType(depths))
 
-    def pipeline(
-        self, loop: str, stages: int = 2, overlap: tuple[str, ...] = ("load", "compute", "store")
-    ) -> Self:
+    def pipeline(self, loop: str, stages: int = 2, overlap: tuple[str, ...] = _OVERLAPS) -> Self:
         """Overlaps the iterations of the loop with this variable."""
         self._hint_lines["pipeline", _name(loop)] = calling_line()
-        hint = MappingProxyType({"stages": _count(stages, "stages"), "overlap": tuple(overlap)})
+        words = (overlap,) if isinstance(overlap, str) else tuple(overlap)
+        if unknown := [word for word in words if word not in _OVERLAPS]:
+            valid = ", ".join(map(repr, _OVERLAPS))
+            warn_at(calling_line(), f"overlap takes {valid}; {', '.join(map(repr, unknown))} has no effect")
+        hint = MappingProxyType({"stages": _count(stages, "stages"), "overlap": words})
         return self._hint(pipeline=MappingProxyType({**self._hints.pipeline, loop: hint}))
 
     def hint_sram_budget(self, kb: int) -> Self:
@@ -294,6 +301,7 @@ class NPUFunctionBuilder:
 
     def hint_cube(self, use_cube: bool = True) -> Self:
         """With False, every matmul stays on the vector unit."""
+        self._hint_lines["hint_cube", ""] = calling_line()
         return self._hint(use_cube=bool(use_cube))
 
     def build(self) -> NPUFunction:
@@ -321,11 +329,14 @@ class NPUFunctionBuilder:
     def _check_hints(self, function: NPUFunction) -> None:
         buffers = [tile.name for tile in function.tiles] + [memref.name for memref in function.memrefs]
         loops = [s.attrs["iv"] for s in walk(function.ops) if s.kind == "for_loop"]
+        multiplies = any(s.kind == "matmul" for s in walk(function.ops))
         for (hint, name), loc in self._hint_lines.items():
             if hint == "double_buffer" and name not in buffers:
                 raise BuildError(f"the tile or memref '{name}' is not declared", loc)
             if hint == "pipeline" and name not in loops:
                 warn_at(loc, f"pipeline('{name}') has no effect: no for_loop has that variable")
+            if hint in ("set_tile_policy", "hint_cube") and not multiplies:
+                warn_at(loc, f"{hint} has no effect: the kernel has no matmul")
 
 
 def _check_declared_shapes(function: NPUFunction) -> None:

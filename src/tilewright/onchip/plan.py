@@ -48,6 +48,10 @@ def _copies_onto_itself(op: Op) -> bool:
     return op.in_place and op.dst.storage.root is op.srcs[0].storage.root
 
 
+def stages_of(loop: Op, multibuffer: bool) -> int:
+    return loop.attrs.get("num_stages") or (2 if multibuffer and loop.name == "for" else 1)
+
+
 def rotate(liveness: Liveness, multibuffer: bool) -> None:
     """Gives what a loop loads or stores a copy for each iteration in flight."""
     depths: dict[Op, int] = {}
@@ -56,10 +60,8 @@ def rotate(liveness: Liveness, multibuffer: bool) -> None:
         loop = next((l for l in reversed(life.loops) if not l.op.attrs.get("per_lane")), None)
         if loop is None or storage.kind != "tile":
             continue
-        attrs = loop.op.attrs
-        stages = attrs.get("num_stages") or (2 if multibuffer and loop.op.name == "for" else 1)
-        moved = life.moved_by.intersection(attrs.get("overlap", ("load", "store")))
-        depth = max(storage.copies, stages if moved else 1)
+        moved = life.moved_by.intersection(loop.op.attrs.get("overlap", ("load", "store")))
+        depth = max(storage.copies, stages_of(loop.op, multibuffer) if moved else 1)
         if depth > 1:
             depths[loop.op] = max(depths.get(loop.op, 1), depth)
             rotating.append((storage, life, loop))

@@ -110,6 +110,14 @@ def test_a_pipelined_matmul_for_any_trip_count(simulator, stages):
         multiplies(compiled, 32, 64, steps)
 
 
+def test_pipelining_a_matmul_saves_modelled_cycles_or_says_that_it_does_not():
+    plain = matmul_builder().build().compile("ascend_npu")
+    piped = matmul_builder().pipeline("i", 2).build().compile("ascend_npu")
+    assert piped.executable.cycles < 0.9 * plain.executable.cycles and not piped.notes
+    idle = matmul_builder().pipeline("i", 2, overlap=("store",)).build().compile("ascend_npu")
+    assert [note.split(":")[0] for note in idle.notes] == ["2 stages save no modelled cycle over 1"]
+
+
 def test_a_matmul_on_the_vector_unit_when_asked(simulator):
     compiled = matmul_builder(use_cube=False).double_buffer("a").build().compile("ascend_npu")
     assert "TMATMUL" not in compiled.source and "GetValue" not in compiled.source

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tilewright.analysis.footprint import footprint_of
-from tilewright.analysis.hints import idle_hints
+from tilewright.analysis.hints import CHIP_HINTS, idle_hints
 from tilewright.backends.aie.core import HEADERS, CoreProgram
 from tilewright.backends.aie.design import COLUMNS, WORD, Design
 from tilewright.backends.aie.resources import check_resources, describe_usage
@@ -57,7 +57,10 @@ class AieExecutable(Executable):
 
     def __init__(self, fitted: Fitted, given: Function, target: ChipTarget, multibuffer: bool) -> None:
         self.function, self.memory, self._fitted = fitted.planned.function, fitted.planned.report, fitted
-        self.notes = [*self.memory.notes, *idle_hints(given, target.name, ("num_stages", "depth"))]
+        self.notes = [
+            *self.memory.notes,
+            *idle_hints(given, target.name, ("num_stages", "depth", *CHIP_HINTS)),
+        ]
         self.program = CoreProgram(self.function, target, multibuffer)
         self._sample = _sample_arguments(given)
         try:

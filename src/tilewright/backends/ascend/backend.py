@@ -9,10 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilewright.analysis.footprint import footprint_of
-from tilewright.analysis.hints import idle_hints
+from tilewright.analysis.hints import CHIP_HINTS, idle_hints
 from tilewright.backends.ascend import host, simulator, toolchain
 from tilewright.backends.ascend.dispatch import dispatch_files
 from tilewright.backends.ascend.program import CORES, Program
+from tilewright.backends.ascend.stages import idle_stages
 from tilewright.backends.ascend.timeline import Timeline
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, Options
 from tilewright.backends.dispatch import Dispatch
@@ -23,7 +24,7 @@ from tilewright.onchip.planning import with_vendor_estimate
 from tilewright.onchip.retiling import Fitted, fit
 from tilewright.targets import ChipTarget
 
-_HINTS = ("num_stages", "overlap", "depth", "tag")
+_HINTS = ("num_stages", "overlap", "depth", "tag", "use_cube", *CHIP_HINTS)
 _VERIFIED = (
     "never built by the vendor's compiler or run on a chip; "
     "values are checked on the simulator, and events by a hazard check"
@@ -52,6 +53,7 @@ class AscendExecutable(Executable):
         self.source = self.program.source()
         self._footprint = footprint_of(self.function)
         self.notes = [*self.memory.notes, *idle_hints(self.function, target.name, _HINTS)]
+        self.notes += idle_stages(self.program, self.function, multibuffer)
         self._bf16 = "bfloat16_t" in self.source
 
     @property

@@ -15,15 +15,7 @@ from tilewright.passes.slices import along
 from tilewright.targets import ChipTarget
 
 _EXTREMES = ("max", "min", "max_nan", "min_nan")
-_SIGNLESS = (
-    "add",
-    "sub",
-    "mul",
-    "and",
-    "or",
-    "xor",
-    "umulhi",
-)  # int32 instructions can compute these for uint32
+_SIGNLESS = ("add", "sub", "mul", "and", "or", "xor", "umulhi")  # of uint32, by int32 instructions
 _MOST_SCANNED = 4096  # lanes, up to which a scan may take the room of three more tiles
 
 

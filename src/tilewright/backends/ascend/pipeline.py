@@ -33,7 +33,7 @@ def plan(function: Function, target: ChipTarget, multibuffer: bool) -> Planned:
         partial(legalize, target=target),
         remove_dead_code,
     )
-    body, capacity = lower(legal, target), capacities(function, target)
+    body, capacity = lower(legal, target, multibuffer), capacities(function, target)
     report = plan_memory(function.name, body, target.name, capacity, target.alignment, multibuffer)
     return Planned(function, body, replace(report, refusal=_refusal(function, body)))
 

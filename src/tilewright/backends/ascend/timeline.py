@@ -10,21 +10,24 @@ from tilewright.backends.ascend.pipes import PIPES, Event, core_of
 from tilewright.ir import Block, Op
 from tilewright.onchip.steps import Step
 
+_TRANSFERS = ("load", "store", "stage", "drain")
+_LATENCY = 200  # until a transfer's last bytes arrive. Its pipe starts on the next one meanwhile.
 # Cycles to start an instruction, and the bytes that a pipe then handles in each cycle.
 _COSTS = {
-    **dict.fromkeys(("load", "store", "stage", "drain"), (200, 64)),
+    **dict.fromkeys(_TRANSFERS, (16, 64)),
     "vector": (16, 256),
     "feed": (16, 256),
     "scalar": (4, 4),
 }
 _PRODUCT_START, _PRODUCTS_PER_CYCLE = 16, 4096
-_UNKNOWN_TRIPS = 4
+UNKNOWN_TRIPS = 4
 _MOST_DRAWN = {False: 16, True: 2}  # iterations of a loop, and of one over rows or lanes
 
 MODEL = (
-    "Modelled, not measured. A transfer takes 200 cycles plus one for each 64 bytes; a vector instruction or a "
-    "move into L0 takes 16 plus one for each 256 bytes; a product takes 16 plus one for each 4096 multiplications; "
-    f"a scalar access takes 4. Tiles are full, branches are taken, and a loop of unknown length runs {_UNKNOWN_TRIPS} "
+    "Modelled, not measured. A transfer holds its pipe for 16 cycles plus one for each 64 bytes, and ends 200 later; "
+    "a vector instruction or a move into L0 takes 16 plus one for each 256 bytes; "
+    "a product takes 16 plus one for each 4096 multiplications; "
+    f"a scalar access takes 4. Tiles are full, branches are taken, and a loop of unknown length runs {UNKNOWN_TRIPS} "
     "times. One microsecond on the time axis stands for one cycle."
 )
 
@@ -42,14 +45,16 @@ def _cycles(step: Step) -> int:
 def _trips(loop: Op) -> int:
     if loop.attrs.get("programs"):
         return 1
-    return _UNKNOWN_TRIPS if loop.trip_count is None else loop.trip_count
+    return UNKNOWN_TRIPS if loop.trip_count is None else loop.trip_count
 
 
 class Timeline:
     def __init__(self, name: str, body: Block) -> None:
         self.name = name
         self.slices: list[tuple[str, str, int, int, Op]] = []  # pipe, name, start, end
-        self._free: dict[Any, int] = defaultdict(int)  # when each pipe is idle, and when each flag is set
+        self._free: dict[Any, int] = defaultdict(
+            int
+        )  # when each pipe is idle, has all done, and each flag is set
         self._copy_of: dict[Op | None, int] = {}
         self._run(body)
         self.cycles = max(self._free.values(), default=0)
@@ -60,12 +65,15 @@ class Timeline:
             if isinstance(op, Event):
                 flag = op.channel, op.id + self._copy_of.get(op.rotating_loop, 0)
                 if op.name == "set":
-                    free[flag] = free[op.source]
-                elif op.name == "await":
-                    free[op.target] = max(free[op.target], free[flag])
+                    free[flag] = max(free[op.source], free["done", op.source])
+                else:
+                    free[op.target] = max(
+                        free[op.target], free[flag if op.name == "await" else ("done", op.target)]
+                    )
             elif isinstance(op, Step) and op.name not in ("wait", "pad"):
                 start = max(free[op.unit], free["scalar"] if core_of(op.unit) == "vector" else 0)
                 free[op.unit] = start + _cycles(op)
+                free["done", op.unit] = free[op.unit] + _LATENCY * (op.unit in _TRANSFERS)
                 tile = next((ref.storage.name for ref in op.refs), "")
                 self.slices.append((op.unit, f"{op.name} {tile}".strip(), start, free[op.unit], op))
             elif op.traits.loop:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tilewright.backends.ascend.lowering import atomics, picking, printing, reductions, transfers
 from tilewright.backends.ascend.lowering.context import Index, label
@@ -10,6 +11,7 @@ from tilewright.backends.ascend.lowering.placement import Placement
 from tilewright.backends.ascend.lowering.products import MatrixCore, multiply_on_vector_unit
 from tilewright.backends.ascend.lowering.selects import SelectLowering
 from tilewright.ir import Block, Function, Op, TileType, Value, constant_of, types
+from tilewright.onchip.plan import stages_of
 from tilewright.onchip.steps import Ref, remove_dead_steps
 from tilewright.targets import ChipTarget
 
@@ -19,8 +21,8 @@ _DEEPEST_LAZY = 24  # operations in a chain that is computed lane by lane
 _MOST_HELD = 3  # stored tiles that one lazy tile may keep alive
 
 
-def lower(function: Function, target: ChipTarget) -> Block:
-    lowering = _Lowering(function, target)
+def lower(function: Function, target: ChipTarget, multibuffer: bool) -> Block:
+    lowering = _Lowering(function, target, multibuffer)
     lowering.run(function.body)
     remove_dead_steps(lowering.block)
     return lowering.block
@@ -35,8 +37,9 @@ def _corner(value: Value) -> Index:
 
 
 class _Lowering(SelectLowering):
-    def __init__(self, function: Function, target: ChipTarget) -> None:
+    def __init__(self, function: Function, target: ChipTarget, multibuffer: bool) -> None:
         super().__init__(function, target)
+        self.multibuffer = multibuffer
         self.placement = Placement(self.facts, target)
         self.matrix = MatrixCore(self, self.placement, target.matrix) if target.matrix else None
         self.lazy: dict[Value, tuple[int, frozenset[Value]]] = {}  # its depth, and the stored tiles it reads
@@ -216,10 +219,21 @@ class _Lowering(SelectLowering):
         initial = self._hand_over(others(op.initial), holders)
         hints = {key: op.attrs[key] for key in ("num_stages", "overlap") if key in op.attrs}
         bounds = [self.scalars[bound] for bound in op.bounds]
-        self._take_over(others(op.results), holders, self.loop(bounds, initial, iteration, **hints))
+        with self._overlapping(op):
+            self._take_over(others(op.results), holders, self.loop(bounds, initial, iteration, **hints))
         for slot, ref in resident.items():
             assert self.matrix is not None
             self.matrix.publish(op.results[slot], ref)
+
+    @contextmanager
+    def _overlapping(self, loop: Op) -> Iterator[None]:
+        if self.matrix is None:
+            yield
+            return
+        outer, is_piped = self.matrix.overlaps, stages_of(loop, self.multibuffer) > 1
+        self.matrix.overlaps |= is_piped and "compute" in loop.attrs.get("overlap", ("compute",))
+        yield
+        self.matrix.overlaps = outer
 
     def _while(self, op: Op) -> None:
         """The test moves into the body, so that every loop has one block of steps."""

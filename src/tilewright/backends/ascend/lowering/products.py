@@ -19,6 +19,9 @@ class MatrixCore:
     def __init__(self, c: SelectLowering, placement: Placement, unit: MatrixUnit) -> None:
         self.c, self.placement, self.unit = c, placement, unit
         self.accumulators: dict[Value, Ref] = {}
+        self.overlaps = (
+            False  # whether the current loop is to overlap its products with the moves that feed them
+        )
 
     def _box(self, dtype: ElementType) -> int:
         return max(self.unit.box, self.c.target.alignment // dtype.itemsize)
@@ -120,22 +123,33 @@ class MatrixCore:
             min(c.target.memory[unit.left] // a.rows, c.target.memory[unit.right] // b.cols)
             // a.dtype.itemsize
         )
-        most = min(room, unit.max_extent, c.function.attrs.get("tile_policy", {}).get("tk") or room)
+        # Two slices at a time lie side by side, so that one moves in while the other is multiplied.
+        together = 2 if self.overlaps and min(room, a.cols) >= 2 * box else 1
+        asked = c.function.attrs.get("tile_policy", {}).get("tk") or room
+        most = min(min(room, a.cols) // together, unit.max_extent, asked)
         depth = max((k for k in range(box, most + 1, box) if a.cols % k == 0), default=box)
 
-        def one_slice(number: Number, accumulate: bool) -> None:
+        def fed(number: Number) -> tuple[Ref, Ref]:
             start, zero = c.number(c.compute("mul", number, depth)), c.number(0)
             left = self._allocate(a.storage.name, unit.left, a.dtype, (a.rows, depth), box)
             right = self._allocate(b.storage.name, unit.right, a.dtype, (depth, b.cols), box)
             c.step("extract", left, replace(a, valid=None), scalars=[zero, start], unit="feed")
             c.step("extract", right, replace(b, valid=None), scalars=[start, zero], unit="feed")
-            whole = replace(acc, valid=None)
-            c.step("multiply", whole, left, right, *[whole] * accumulate, unit="multiply")
+            return left, right
 
-        if fresh:
-            one_slice(0, accumulate=False)
-        if count := a.cols // depth - fresh:
-            c.repeat(count, lambda i: one_slice(c.compute("add", i, int(fresh)), accumulate=True))
+        def slices(first: Number, count: int, fresh: bool = False) -> None:
+            whole = replace(acc, valid=None)
+            for k, factors in enumerate([fed(c.compute("add", first, k)) for k in range(count)]):
+                c.step("multiply", whole, *factors, *[whole] * bool(k or not fresh), unit="multiply")
+
+        done = together * fresh
+        slices(0, done, fresh)
+        rounds, rest = divmod(a.cols // depth - done, together)
+        if rounds:
+            c.repeat(
+                rounds, lambda i: slices(c.compute("add", c.compute("mul", i, together), done), together)
+            )
+        slices(done + rounds * together, rest)
 
     def publish(self, value: Value, acc: Ref) -> None:
         """The way to the vector core is dropped later if nothing there needs the value."""

@@ -15,9 +15,8 @@ from tilewright.backends.ascend.lowering.vector import VectorLowering, as_bits, 
 from tilewright.ir import Op, Value, constant_of, types
 from tilewright.onchip.steps import Number, Ref
 
-Placed = tuple[
-    Value, list[int]
-]  # a value, and the axis of a larger tile along which each of its long axes lies
+# A value, and the axis of a larger tile along which each of its long axes lies.
+Placed = tuple[Value, list[int]]
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
@@ -102,7 +101,8 @@ class SelectLowering(VectorLowering):
             if a[0].dtype.is_floating():
                 return self._against_tile(name, self.spread(*a, shape), self.spread(*b, shape))
         if op and self._compares_integers(op):
-            return self._of_integers(op.name, *(_placed(x, axes) for x in op.operands), shape)
+            a, b = (_placed(x, axes) for x in op.operands)
+            return self._of_integers(op.name, a, b, shape)
         flags = self.spread(mask, axes, shape).viewed(types.u8)
         numbers = self.allocate("(mask)", types.fp16, shape)
         self.step("cast", numbers, flags)
