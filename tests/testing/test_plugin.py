@@ -81,6 +81,16 @@ def test_what_tritons_compiler_refuses():
     assert ("warning: " in summary and "softmax" in summary) == (Version(triton.__version__) < Version("3.9"))
 
 
+def test_what_would_go_wrong_in_a_launch():
+    options = ["--tilewright=cpu", "--tilewright-check=cuda", "--tilewright-device=hopper"]
+    output = run_pytest("launch", *options, "--tilewright-strict")
+    expected = {"negative_step", "assertion", "tall_grid", "another_vendors_option", "no_allocator"}
+    assert failed(output) == expected and " 5 passed" in output, output
+    for words in ("its step is -2", "'five' failed", "70,000 programs", "'waves_per_eu'", "set_allocator"):
+        assert words in output
+    assert re.findall(r"^warning: .* '(\w+)' ", output, re.MULTILINE) == ["out", "x"], output
+
+
 def test_every_configuration_and_another_vendor():
     options = ["--tilewright-autotune=all", "--tilewright=cpu", "--tilewright-check=rocm"]
     output = run_pytest("check", *options, "-k", "fill or global")

@@ -17,7 +17,7 @@ from tilewright.frontend.structures import flatten, form_of, same_form
 from tilewright.ir import Block, Value, types
 from tilewright.language.constants import static_int
 from tilewright.language.context import setting
-from tilewright.language.debugging import warn_if
+from tilewright.language.debugging import warn_if_negative
 from tilewright.language.promotion import common_type
 from tilewright.language.tensor import Tensor, lift, to_tensor
 
@@ -150,7 +150,7 @@ class Loops(Branches):
         if given.dtype.is_int_signed():
             self.locate(node)
             problem = "this loop runs no iteration: its step is {}, and only a constant step counts down"
-            warn_if(limits[2] < 0, problem, limits[2])
+            warn_if_negative(limits[2], problem)
         if is_negative:
             limits[1] = limits[0]
         return False

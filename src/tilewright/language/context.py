@@ -23,6 +23,7 @@ class Setting:
 
     target: Target | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    is_watched: bool = False  # whether warnings are wanted of a target that does not debug
     triton: Release | None = None  # whose rules the current function follows, if not our own
     readings: dict[str, Callable[[], Any]] = field(default_factory=dict)  # if one changes, the code is stale
     notes: list[Note] = field(default_factory=list)

@@ -59,7 +59,7 @@ def python_print(*args: Any, **options: Any) -> None:
     builder().append("print", [x.value for x in text.values], [], prefix=text.template, **attrs)
 
 
-def warn_if(condition: Tensor, template: str, *values: Tensor) -> None:
+def warn_if_negative(number: Tensor, template: str) -> None:
     """A KernelWarning at run time, on a target that can give one."""
-    if setting().debugs:
-        builder().append("warn", [x.value for x in (condition, *values)], message=template)
+    if setting().debugs or setting().is_watched:
+        builder().append("warn", [(number < 0).value, number.value], message=template)

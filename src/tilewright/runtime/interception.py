@@ -6,12 +6,15 @@ import contextlib
 import functools
 import json
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tilewright.backends import get_target
+from tilewright.backends.base import LaunchRecord
 from tilewright.errors import BindingError, CompileError, Error, LaunchError
 from tilewright.frontend import KernelSource, device_function_of
 from tilewright.runtime import context
@@ -22,7 +25,7 @@ from tilewright.runtime.triton_compiler import TritonLaunch, triton_target
 from tilewright.runtime.triton_errors import as_tritons
 from tilewright.runtime.triton_wrappers import own_options, tuner_overrides
 
-Observer = Callable[[CompiledKernel, tuple[int, int, int]], None]
+Observer = Callable[[CompiledKernel, LaunchRecord, bool], None]  # the last tells a warm-up
 
 _lock = threading.Lock()
 _patches = contextlib.ExitStack()
@@ -37,9 +40,9 @@ def intercept_triton(record: str | os.PathLike[str] | None = None) -> Iterator[N
         raise LaunchError(f"cannot record launches in {record}: its folder is missing or read-only")
     launches: dict[CompiledKernel, dict[str, Any]] = {}
 
-    def note(compiled: CompiledKernel, grid: tuple[int, int, int]) -> None:
+    def note(compiled: CompiledKernel, launch: LaunchRecord, is_warmup: bool) -> None:
         if compiled not in launches:
-            launches[compiled] = describe_launch(compiled) | {"grid": list(grid)}
+            launches[compiled] = describe_launch(compiled) | {"grid": list(launch.grid)}
 
     try:
         with intercepting(None if record is None else note):
@@ -168,18 +171,47 @@ def _run(jitted: Any, /, *args: Any, grid: Any, warmup: bool = False, **given: A
         kwargs = own_options(jitted, kernel, given)
         if warmup:
             (args, kwargs), grid = placeholders(args, kwargs), (1,) if grid is None else grid
-        if not (run or warmup or _observers) or context.recorder.get():
+        if not (run or warmup or _observers or _launch_hooks()) or context.recorder.get():
             return _with_origin(None if run else kernel[grid](*args, **kwargs), jitted, args, given)
         compiled, record = kernel.prepare(grid, args, {"fit": False} | kwargs if run else kwargs)
         _with_origin(compiled, jitted, args, given)
         if run:
             return None if warmup else run(compiled, record)
         for observe in list(_observers):
-            observe(compiled, record.grid)
-        return compiled if warmup else kernel[record.grid](*args, **kwargs)
+            observe(compiled, record, warmup)
+        if warmup:
+            return compiled
+        with _between_hooks(jitted, compiled, record, kernel.named(args, kwargs)):
+            return kernel[record.grid](*args, **kwargs)
     except (CompileError, LaunchError) as error:
         blended = as_tritons(error, functools.partial(_refusal, jitted, args, given, error))
     raise blended
+
+
+def _launch_hooks() -> list[Any]:
+    """Triton's hooks before and after a launch, or nothing if neither is in use."""
+    knobs = sys.modules["triton"].knobs.runtime
+    hooks = [knobs.launch_enter_hook, knobs.launch_exit_hook]
+    return hooks if any(getattr(hook, "calls", hook) for hook in hooks) else []
+
+
+@contextlib.contextmanager
+def _between_hooks(
+    jitted: Any, compiled: CompiledKernel, record: LaunchRecord, arguments: dict[str, Any]
+) -> Iterator[None]:
+    from triton.compiler import LazyDict
+
+    # On a GPU, Triton calls them itself, for the kernel that we hand it.
+    is_ours = get_target(compiled.target).device == "cpu"
+    before, after = (is_ours and _launch_hooks()) or (None, None)
+    metadata = LazyDict({"name": compiled.name, "function": None, "stream": 0})
+    if (before or after) and getattr(jitted, "launch_metadata", None):
+        metadata.add(jitted.launch_metadata, (record.grid, compiled.metadata, arguments))
+    if before:
+        before(metadata)
+    yield
+    if after:
+        after(metadata)
 
 
 def _with_origin(compiled: Any, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -24,7 +24,7 @@ from tilewright.language.context import Setting
 from tilewright.passes import dumps, run_passes
 from tilewright.passes.simplify import simplify
 from tilewright.passes.widen import widen_offsets
-from tilewright.runtime import context, native
+from tilewright.runtime import context, native, watching
 from tilewright.runtime.arguments import (
     OPTIONS,
     Policy,
@@ -121,7 +121,7 @@ class Launchable:
         for name, buffer in seen.buffers.items():
             if name in compiled.written:
                 check_writable(self.name, name, buffer)
-        return compiled, LaunchRecord(compiled.executable, extents, tuple(seen.arguments))
+        return compiled, LaunchRecord(compiled.watched or compiled.executable, extents, tuple(seen.arguments))
 
 
 class Kernel(Launchable):
@@ -191,14 +191,19 @@ class Kernel(Launchable):
         self, seen: Specialization, target: str | None, options: dict[str, Any], declared: bool = False
     ) -> CompiledKernel:
         target = context.target_for(target, seen.device)
-        key = (seen.key, target, declared, *((name, constant_key(options[name])) for name in sorted(options)))
+        is_watched = watching.applies_to(record := get_target(target))
+        chosen = ((name, constant_key(options[name])) for name in sorted(options))
+        key = (seen.key, target, declared, is_watched, *chosen)
         with self._compiling:
             found = self._variants.get(key)
             if found is None or not all(guard.holds() for guard in found.guards):
                 with dumps.dumping(f"{self.name}-{target}"):
-                    lowered = self._lower(seen, Setting(get_target(target), options))
+                    lowered, watched = self._lower(seen, Setting(record, options, is_watched)), None
+                    if is_watched:
+                        watched = watching.watched(lowered.function, target, options)
+                        lowered = replace(lowered, function=watching.unwatched(lowered.function))
                     executable = compile_function(lowered.function, target, options)
-                found = CompiledKernel(self, seen, target, options, declared, lowered, executable)
+                found = CompiledKernel(self, seen, target, options, declared, lowered, executable, watched)
                 self._variants[key] = found
         return found
 
@@ -250,9 +255,11 @@ class CompiledKernel(Launchable):
         declared: bool,
         lowered: Lowered,
         executable: Executable,
+        watched: Executable | None = None,
     ) -> None:
         self.kernel, self.name, self.target, self.options = kernel, kernel.name, target, options
         self.executable, self.signature, self.constants = executable, seen.signature, seen.constants
+        self.watched = watched  # what a launch runs instead, if its warnings are wanted
         self.function = lowered.function  # before the target's passes
         self.guards: tuple[Guard, ...] = lowered.guards
         self.written = footprint_of(lowered.function).written
@@ -316,7 +323,10 @@ class CompiledKernel(Launchable):
         """Host code sizes persistent grids by these of Triton's attributes. They are nominal, and never 0."""
         if name == "metadata":
             options = {"num_warps": 4, "num_stages": 3, "num_ctas": 1} | self.options
-            return SimpleNamespace(name=self.name, shared=1024, **options)
+            target = triton_target("cuda") if self.origin else self.target
+            return SimpleNamespace(name=self.name, shared=1024, target=target, **options)
+        if name in ("hash", "src", "packed_metadata", "metadata_group") and self.origin:
+            return getattr(self._triton_binary("cuda"), name)
         nominal = {"n_regs": 32, "n_spills": 0, "n_max_threads": 1024, "_init_handles": lambda: None}
         if name not in nominal:
             raise AttributeError(f"a compiled kernel has no '{name}'; its code is in .ir and .source")

@@ -14,10 +14,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tilewright.analysis.footprint import footprint_of
 from tilewright.backends import get_target
 from tilewright.backends.base import LaunchRecord
 from tilewright.buffers import Buffer, is_torch_tensor
 from tilewright.errors import CompileError, KernelFault, LaunchError, warn
+from tilewright.notes import Note
 from tilewright.runtime import context
 from tilewright.runtime.kernel import CompiledKernel
 from tilewright.runtime.pointers import buffers_in, has_known_bounds
@@ -40,6 +42,7 @@ class Policy:
 
     choice: Literal["fastest", "first", "all"] = "fastest"
     drops: Callable[[CompiledKernel], bool] = lambda compiled: False  # as the device under test would
+    note: Callable[[Note], None] | None = None  # is told where Triton's own tuning would change a result
 
 
 policy = Policy()
@@ -109,7 +112,7 @@ class Contest:
 
 def compare_all(configs: Sequence[Any], attempt: Attempt, arguments: Mapping[str, Any]) -> None:
     """Runs each configuration on the same memory, and raises if one leaves another result than the first."""
-    undo = [snapshot(x) for x in buffers_in(arguments.values()) if has_known_bounds(x) and not x.readonly]
+    undo = _snapshots(arguments)
     first: list[tuple[Any, dict[str, Any]]] = []
 
     def run(config: Any, compiled: CompiledKernel, record: LaunchRecord) -> None:
@@ -145,6 +148,37 @@ def compare_all(configs: Sequence[Any], attempt: Attempt, arguments: Mapping[str
         finally:
             for restore in undo:
                 restore()
+
+
+def note_unrestored(config: Any, attempt: Attempt, arguments: Mapping[str, Any]) -> None:
+    """Triton's trials put back only what they are told to. This runs two, and sees whether the second differs."""
+    undo = _snapshots(arguments)
+    first: dict[str, Any] = {}
+
+    def run(compiled: CompiledKernel, record: LaunchRecord) -> None:
+        written = written_by(compiled, record) or {}
+        if not (updated := sorted(written.keys() & footprint_of(compiled.function).read)):
+            return
+        record.run()
+        for name in updated:
+            result, slack = _contents(written[name]), _SLACK.get(written[name].dtype.name, 2)
+            if differing(result, first.setdefault(name, result), result, slack).any() and policy.note:
+                problem = f"Triton's autotuner would update '{name}' once for each trial of {compiled.name}"
+                policy.note(
+                    Note(f"{problem}; name it in restore_value or reset_to_zero", compiled.kernel.source.loc)
+                )
+
+    try:
+        attempt(config, run)
+        if first:
+            attempt(config, run)
+    finally:
+        for restore in undo:
+            restore()
+
+
+def _snapshots(arguments: Mapping[str, Any]) -> list[Callable[[], Any]]:
+    return [snapshot(x) for x in buffers_in(arguments.values()) if has_known_bounds(x) and not x.readonly]
 
 
 def written_by(compiled: CompiledKernel, record: LaunchRecord) -> dict[str, Buffer] | None:

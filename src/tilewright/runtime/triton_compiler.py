@@ -19,6 +19,8 @@ from tilewright.runtime.arguments import OPTIONS
 from tilewright.runtime.pointers import buffers_in, is_pointer
 from tilewright.targets import GpuTarget
 
+_OUR_OPTIONS = ("fit", "specialize")
+
 
 def triton_target(name: str) -> Any:
     """For "cuda" or "rocm": the GPU that Triton has in use, if it is of that kind, and else the target's own."""
@@ -73,6 +75,11 @@ class TritonLaunch:
         self.jitted = jitted
         self.args = [_without_memory(value) for value in args]
         self.kwargs = {name: _without_memory(value) for name, value in kwargs.items()}
+
+    def foreign_options(self, target: Any) -> list[str]:
+        """Those of another vendor's back end. `binary` drops them, but a launch on this GPU would raise."""
+        known = {*self.jitted.arg_names, *vars(_backend(target).parse_options({})), *_OUR_OPTIONS}
+        return sorted(self.kwargs.keys() - known)
 
     def binary(self, target: Any) -> Any:
         """Triton's compiled kernel. Raises what a launch on that GPU would raise while compiling."""

@@ -36,8 +36,10 @@ def own_options(jitted: Any, kernel: Kernel, kwargs: Mapping[str, Any]) -> dict[
     kept = {
         k: v for k, v in kwargs.items() if k in kernel.parameters.parameters or k not in _foreign_options()
     }
-    is_debugged = getattr(jitted, "debug", None) and "debug" not in kernel.parameters.parameters
-    return {"debug": True} | kept if is_debugged else kept
+    is_debugged = (
+        kwargs.get("debug", getattr(jitted, "debug", None)) or sys.modules["triton"].knobs.runtime.debug
+    )
+    return kept | {"debug": True} if is_debugged and "debug" not in kernel.parameters.parameters else kept
 
 
 @functools.cache
@@ -74,9 +76,11 @@ def tuner_overrides(tuner_class: type, is_ours: Callable[[Any], bool]) -> dict[s
         tries = functools.partial(attempt, self, tuple(self.nargs.values()), kwargs)
         trials.compare_all(configs, tries, self.nargs | kwargs)
 
+    def is_launch(kwargs: Mapping[str, Any]) -> bool:
+        return not kwargs.get("warmup", True) and not context.recorder.get() and not trial.get()
+
     def compares(self: Any, kwargs: Mapping[str, Any]) -> bool:
-        runs = not kwargs.get("warmup", True) and not context.recorder.get() and not trial.get()
-        return trials.policy.choice == "all" and runs and len(self.configs) > 1
+        return trials.policy.choice == "all" and is_launch(kwargs) and len(self.configs) > 1
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _launching.get() is self or not is_ours(self):
@@ -107,8 +111,14 @@ def tuner_overrides(tuner_class: type, is_ours: Callable[[Any], bool]) -> dict[s
     def bench(self: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
         if not is_ours(self) or trial.get():
             return theirs["_bench"](self, *args, config=config, **kwargs)
-        contest = _contests.setdefault(self, trials.Contest())
-        return [contest.score(config, functools.partial(attempt, self, args, kwargs))] * 3
+        contest, tries = (
+            _contests.setdefault(self, trials.Contest()),
+            functools.partial(attempt, self, args, kwargs),
+        )
+        was_decided, score = contest.is_decided, contest.score(config, tries)
+        if trials.policy.note and contest.is_decided and not was_decided and is_launch(kwargs):
+            trials.note_unrestored(config, tries, self.nargs | kwargs)
+        return [score] * 3
 
     def do_bench(self: Any) -> Any:
         if is_ours(self):

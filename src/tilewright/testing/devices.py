@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.utils._device
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -20,6 +21,7 @@ GPU = torch.device("cpu")
 
 _Tensor: Any = torch.Tensor
 _MARK = "_tilewright_on_gpu"
+_PINNED = "_tilewright_pinned"
 _JUNK = 0x7B  # as each byte of a number, it makes a large finite one
 
 _READERS = ["size", "stride", "dim", "numel", "data_ptr", "is_contiguous", "element_size", "untyped_storage"]
@@ -74,6 +76,15 @@ def is_on_gpu(values: Any) -> bool:
     return _call.on_gpu if there is None else there
 
 
+def is_out_of_reach(array: Any) -> bool:
+    """Whether the program left it on the host, and did not pin it."""
+    if not isinstance(array, torch.Tensor):
+        return isinstance(array, np.ndarray)
+    with torch._C.DisableTorchFunction():
+        marks = vars(_memory(array))
+    return marks.get(_MARK) is False and _PINNED not in marks
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For our own use of torch, which must reach none of the program's GPU kernels."""
@@ -126,12 +137,22 @@ class OnTheCpu(torch.overrides.TorchFunctionMode):
             return _ON_A_GPU[func]
         if func is torch.device:
             return CUDA if args and type(args[0]) is int else func(*args, **kwargs or {})
-        kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} if kwargs else {}
+        if func is _Tensor.is_pinned:
+            return _PINNED in vars(_memory(args[0]))
+        kwargs = dict(kwargs or {})
         if func is _Tensor.pin_memory:
-            func, args, kwargs = _Tensor.clone, args[:1], {}
+            func, args, kwargs = _Tensor.clone, args[:1], {"pin_memory": True}
         elif func is _Tensor.cuda or func is _Tensor.cpu:
             func, args, kwargs = _Tensor.to, (args[0], GPU if func is _Tensor.cuda else "cpu"), {}
-        return self._placed(func, args, kwargs)
+        elif func is _Tensor.type and len(args) + len(kwargs) == 1:
+            return func(*args).replace("torch.", "torch.cuda." if is_on_gpu(args) else "torch.")
+        elif func is _Tensor.type and len(args) > 1 and (named := _of_typed_tensor(args[1])):
+            func, args, kwargs = _Tensor.to, (args[0], *named), {}
+        pins = kwargs.pop("pin_memory", False)
+        result = self._placed(func, args, kwargs)
+        if pins:
+            vars(_memory(result))[_PINNED] = True
+        return result
 
     def _placed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         outer = _call.on_gpu
@@ -172,6 +193,14 @@ class OnTheCpu(torch.overrides.TorchFunctionMode):
                 result.untyped_storage().fill_(1 if result.dtype is torch.bool else _JUNK)
             place(result, on_gpu)
         return result
+
+
+def _of_typed_tensor(kind: Any) -> tuple[Any, torch.dtype] | None:
+    """The device and the dtype of `torch.cuda.HalfTensor` and its kin, given as classes or by name."""
+    name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else str(kind)
+    if not (match := re.fullmatch(r"torch\.(cuda\.)?(\w+Tensor)", name)):
+        return None
+    return GPU if match[1] else "cpu", getattr(torch, match[2]).dtype
 
 
 def _destination(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[bool | None, Any]:

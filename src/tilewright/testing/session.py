@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import textwrap
+import warnings
 import weakref
 from collections.abc import Callable, Generator
 from typing import Any
@@ -18,12 +19,16 @@ import pytest
 import torch
 
 from tilewright.backends.base import LaunchRecord
+from tilewright.buffers import Buffer
+from tilewright.errors import KernelWarning
+from tilewright.notes import Note
 from tilewright.runtime import trials
 from tilewright.runtime.interception import intercepting
 from tilewright.runtime.kernel import CompiledKernel, Launchable
 from tilewright.testing.cards import CARDS, DEFAULT_CARD
+from tilewright.testing.devices import is_out_of_reach
 from tilewright.testing.stand_ins import pretend_to_have
-from tilewright.testing.verdicts import Verdict, judge_for
+from tilewright.testing.verdicts import Circumstances, Verdict, judge_for
 from tilewright.workloads.program import Program
 
 _MOST_LISTED = 50  # tests without a launch, unless the run is verbose
@@ -36,18 +41,20 @@ class Session:
         self.is_strict = options.tilewright_strict
         self.judge = judge_for(self.checked) if self.checked else None
         self.verdicts: weakref.WeakKeyDictionary[CompiledKernel, Verdict] = weakref.WeakKeyDictionary()
-        self.has_launched, self.unjudged = False, dict[CompiledKernel, None]()  # of the test that is running
-        self.findings: dict[
-            str, tuple[str, str]
-        ] = {}  # for a variant, its problem and a test that launched it
-        self.notes: dict[
-            str, str
-        ] = {}  # where the installed Triton gives other values, and a test that got there
+        self.is_for_a_gpu = self.checked in ("cuda", "rocm")
+        # Of the test that is running:
+        self.has_launched = False
+        self.unjudged: dict[CompiledKernel, Circumstances] = {}
+        self.unreported: list[Note] = []
+        # Of the whole run, each with a test that got there:
+        self.findings: dict[str, dict[str, str]] = {}  # a variant's problems
+        self.notes: dict[str, str] = {}  # where Triton on a GPU would do something else
         self.idle_tests: list[str] = []
         self.passed = 0
         choice: Any = options.tilewright_autotune or "first"
-        cleanup.enter_context(intercepting(self._compiled if self.judge else None))
-        cleanup.enter_context(trials.tuning_by(trials.Policy(choice, self._is_passed_over)))
+        cleanup.enter_context(intercepting(self._observe if self.judge else None))
+        note = self.unreported.append if self.is_for_a_gpu else None
+        cleanup.enter_context(trials.tuning_by(trials.Policy(choice, self._is_passed_over, note)))
         self._watch_launches(cleanup)
         self.header = []
         if options.tilewright or options.tilewright_device or not torch.cuda.is_available():
@@ -81,9 +88,19 @@ class Session:
         for holder, name in ((LaunchRecord, "run"), (Program, "execute")):
             cleanup.enter_context(mock.patch.object(holder, name, noting(getattr(holder, name))))
 
-    def _compiled(self, compiled: CompiledKernel, grid: Any = None) -> None:
+    def _compiled(self, compiled: CompiledKernel) -> None:
         if self.judge:
-            self.unjudged[compiled] = None
+            self.unjudged.setdefault(compiled, Circumstances())
+
+    def _observe(self, compiled: CompiledKernel, record: LaunchRecord, is_warmup: bool) -> None:
+        self._compiled(compiled)
+        if is_warmup or 0 in record.grid or not self.is_for_a_gpu:
+            return
+        self.unjudged[compiled] = self.unjudged[compiled].including(record.grid)
+        for name, argument in zip(compiled.signature, record.arguments):
+            if isinstance(argument, Buffer) and argument.address and is_out_of_reach(argument.owner):
+                problem = f"a GPU could not reach '{name}' of {compiled.name}, which is in the host's memory"
+                self.unreported += {Note(problem, compiled.kernel.source.loc)} - set(self.unreported)
 
     def _verdict(self, compiled: CompiledKernel) -> Verdict:
         assert self.judge
@@ -97,9 +114,14 @@ class Session:
         self._compiled(compiled)
         return False
 
-    def pytest_configure(self, config: pytest.Config) -> None:
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_protocol(self) -> Generator[None, Any, None]:
+        """Inside pytest's own filters, since only one that names KernelWarning should outweigh `strict`."""
         if self.is_strict:
-            config.addinivalue_line("filterwarnings", "error::tilewright.errors.KernelWarning")
+            own = [entry for entry in warnings.filters if entry[2] is KernelWarning and entry[0] != "error"]
+            warnings.simplefilter("error", KernelWarning)
+            warnings.filters[:0] = own  # type: ignore[index]
+        yield
 
     def pytest_report_header(self) -> list[str]:
         return self.header
@@ -110,13 +132,17 @@ class Session:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
         report = (yield).get_result()
-        launched, self.unjudged = list(self.unjudged), {}
-        verdicts = [(_describe(compiled), self._verdict(compiled)) for compiled in launched]
+        launched, self.unjudged = self.unjudged, {}
+        verdicts = [
+            (_describe(compiled), circumstances.amend(self._verdict(compiled), str(self.checked)))
+            for compiled, circumstances in launched.items()
+        ]
         report.tilewright_findings = [(variant, verdict.problem) for variant, verdict in verdicts]
         report.tilewright_launched = self.has_launched
-        if self.checked in ("cuda", "rocm"):
-            for note in (note for compiled in launched for note in compiled.unlike_triton):
-                report.tilewright_notes = [*getattr(report, "tilewright_notes", ()), str(note)]
+        if self.is_for_a_gpu:
+            notes = [*self.unreported, *(note for compiled in launched for note in compiled.unlike_triton)]
+            report.tilewright_notes = list(map(str, notes))
+            self.unreported.clear()
         refusals = [_entry(variant, verdict.problem) for variant, verdict in verdicts if verdict.is_refusal]
         if self.is_strict and refusals and report.passed:
             report.outcome = "failed"
@@ -124,8 +150,9 @@ class Session:
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         for variant, problem in getattr(report, "tilewright_findings", ()):
-            if not self.findings.get(variant, ("",))[0]:
-                self.findings[variant] = problem, report.nodeid
+            problems = self.findings.setdefault(variant, {})
+            if problem:
+                problems.setdefault(problem, report.nodeid)
         for note in getattr(report, "tilewright_notes", ()):
             self.notes.setdefault(note, report.nodeid)
         if report.when == "call" and report.passed:
@@ -144,12 +171,13 @@ class Session:
             )
         if self.checked:
             terminalreporter.section(f"tilewright check: {self.checked}")
-            problems = {variant: found for variant, found in self.findings.items() if found[0]}
-            for variant, (problem, test) in problems.items():
-                terminalreporter.line(_entry(variant, f"{problem} ({test})"), red=True)
+            problems = {variant: found for variant, found in self.findings.items() if found}
+            for variant, found in problems.items():
+                for problem, test in found.items():
+                    terminalreporter.line(_entry(variant, f"{problem} ({test})"), red=True)
             for note, test in self.notes.items():
                 terminalreporter.line(f"warning: {note} ({test})", yellow=True)
-            verb = "compile" if self.checked in ("cuda", "rocm") else "fit"
+            verb = "compile" if self.is_for_a_gpu else "fit"
             terminalreporter.line(
                 f"{len(self.findings) - len(problems)} of {len(self.findings)} kernel variants {verb}"
             )

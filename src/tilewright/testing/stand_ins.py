@@ -11,6 +11,7 @@ import multiprocessing.reduction
 import multiprocessing.spawn
 import os
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -24,7 +25,7 @@ import triton.testing
 from triton.backends.compiler import GPUTarget
 
 from tilewright.backends import get_target
-from tilewright.runtime import trials
+from tilewright.runtime import trials, watching
 from tilewright.runtime.ascend_dialect import offering_ascend_dialect
 from tilewright.runtime.interception import intercept_triton
 from tilewright.testing import cuda_only, devices, generators, graphs, npu, streams
@@ -61,6 +62,7 @@ def pretend_to_have(card: Card, target: str, fills_empty: bool = False) -> Itera
         patch(torch.cuda, **seeding)
         patch(torch.cuda.random, **seeding)
         patch(torch, Generator=generators.Generator)
+        patch(watching, is_on=True)
         patch(torch.library.Library, impl=registering(mode))
         _answer_for_torch(patch, card)
         _answer_for_triton(patch, card)
@@ -110,10 +112,14 @@ def _answer_for_torch(patch: Patch, card: Card) -> None:
         L2_cache_size=40 << 20,
         gcnArchName=card.name,
         is_integrated=0,
+        is_multi_gpu_board=0,
+        uuid=uuid.UUID(int=0),
     )
     usage = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
     common = _answering(
-        **dict.fromkeys(["synchronize", "empty_cache", "reset_peak_memory_stats"]),
+        **dict.fromkeys(
+            ["synchronize", "empty_cache", "reset_peak_memory_stats", "reset_accumulated_memory_stats"]
+        ),
         **dict.fromkeys(usage, 0),
         is_available=True,
         device_count=1,
@@ -122,6 +128,10 @@ def _answer_for_torch(patch: Patch, card: Card) -> None:
     common |= {"current_stream": streams.current_stream, "set_stream": streams.set_stream}
     only_cuda = _answering(
         **dict.fromkeys(["set_device", "init", "ipc_collect", "reset_max_memory_allocated", "_sleep"]),
+        **dict.fromkeys(["set_per_process_memory_fraction", "set_sync_debug_mode"]),
+        get_arch_list=[f"sm_{card.arch}"],
+        memory_summary="",
+        cudart=SimpleNamespace(**_answering(cudaProfilerStart=0, cudaProfilerStop=0)),
         **dict.fromkeys(["is_bf16_supported", "is_tf32_supported", "is_initialized"], True),
         current_device=0,
         default_stream=streams.DEFAULT_STREAM,
@@ -137,7 +147,13 @@ def _answer_for_torch(patch: Patch, card: Card) -> None:
         **only_cuda,
         **dict.fromkeys(("device", "device_of", "_DeviceGuard"), _AnyDevice),
     )
-    patch(torch.cuda, Stream=streams.Stream, Event=streams.Event, stream=streams.using)
+    answers = common | only_cuda
+    patch(torch.cuda.memory, **{name: answers[name] for name in answers.keys() & torch.cuda.memory.__all__})
+    for module in (torch.cuda, torch.cuda.streams):
+        patch(module, Stream=streams.Stream, ExternalStream=streams.Stream, Event=streams.Event)
+    patch(torch.cuda, stream=streams.using)
+    patch(torch.cuda.profiler, **_answering(start=None, stop=None))
+    patch(torch._C, **_answering(_cuda_getCurrentRawStream=0))
     patch(
         torch.cuda,
         CUDAGraph=graphs.Graph,
@@ -145,9 +161,12 @@ def _answer_for_torch(patch: Patch, card: Card) -> None:
         is_current_stream_capturing=graphs.is_capturing,
     )
     patch(torch.Tensor, **_answering(record_stream=None))
-    patch(torch.cuda.nvtx, **_answering(range_push=0, range_pop=0, mark=0))
+    patch(torch.cuda.nvtx, **_answering(range_push=0, range_pop=0, range_start=0, range_end=None, mark=0))
     only_accelerator = _answering(
-        current_accelerator=torch.device("cuda"), current_device_index=0, set_device_index=None
+        current_accelerator=torch.device("cuda"),
+        current_device_index=0,
+        set_device_index=None,
+        get_memory_info=(_MEMORY_BYTES, _MEMORY_BYTES),
     )
     patch(torch.accelerator, **common, **only_accelerator, device_index=_AnyDevice)
     module_of, use_math = torch.get_device_module, torch._C._set_sdp_use_math

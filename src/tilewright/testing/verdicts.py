@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.backends import get_target
+from tilewright.backends.base import Grid
 from tilewright.errors import Error, LaunchError, MemoryOverflowError
 from tilewright.runtime.kernel import CompiledKernel
 from tilewright.runtime.triton_compiler import triton_target
@@ -21,6 +22,7 @@ from tilewright.targets import ChipTarget, GpuTarget
 # The most that one program can have, by Triton's name for the architecture.
 _SHARED_BYTES: dict[Any, int] = {80: 163 << 10, 90: 227 << 10, "gfx950": 160 << 10}
 _MOST_THREADS = 1024
+_TALLEST_GRID = 65535
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Verdict:
     is_passed_over: bool = False  # by an autotuner, which then tries its other configurations
     is_unknown: bool = False  # then `problem` says why
     shared_bytes: int | None = None
+    needs_allocator: bool = False
 
     @property
     def is_refusal(self) -> bool:
@@ -65,7 +68,35 @@ def _on_a_chip(target: ChipTarget, compiled: CompiledKernel) -> Verdict:
 def _on_a_gpu(name: str, compiled: CompiledKernel) -> Verdict:
     if compiled.origin and not hasattr(compiled.origin.jitted, "params"):
         return Verdict("cannot be checked while TRITON_INTERPRET is set", is_unknown=True)
+    if compiled.origin and (foreign := compiled.origin.foreign_options(triton_target(name))):
+        return Verdict(f"refused: Triton has no option '{foreign[0]}' for {name}")
     return ask_triton(name, lambda: compiled._triton_binary(name))
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What may keep a GPU from launching a variant that compiles."""
+
+    tallest_grid: int = 0  # along the second or third axis
+    lacks_allocator: bool = False
+
+    def including(self, grid: Grid) -> Circumstances:
+        from triton.runtime import _allocation
+
+        is_unset = isinstance(_allocation._allocator.get(), _allocation.NullAllocator)
+        return Circumstances(max(self.tallest_grid, *grid[1:]), self.lacks_allocator or is_unset)
+
+    def amend(self, verdict: Verdict, name: str) -> Verdict:
+        if verdict.problem:
+            return verdict
+        if name == "cuda" and self.tallest_grid > _TALLEST_GRID:
+            limit = f"its second and third axes may have at most {_TALLEST_GRID:,}"
+            return Verdict(f"refused: a grid has {self.tallest_grid:,} programs where {limit}")
+        if verdict.needs_allocator and self.lacks_allocator:
+            return Verdict(
+                "refused: it needs memory for its descriptors, and triton.set_allocator was not called"
+            )
+        return verdict
 
 
 def shared_limit(name: str) -> int:
@@ -130,7 +161,9 @@ def _compiled_within(compile: Callable[[], Any], limit: int) -> Verdict:
         return Verdict(problem, True, shared_bytes=metadata.shared)
     if (threads := metadata.num_warps * metadata.target.warp_size) > _MOST_THREADS:
         return Verdict(f"refused: it needs {threads:,} threads, of {_MOST_THREADS:,}", True)
-    return Verdict(shared_bytes=metadata.shared)
+    return Verdict(
+        shared_bytes=metadata.shared, needs_allocator=bool(getattr(metadata, "global_scratch_size", 0))
+    )
 
 
 def _reason(error: BaseException) -> str:

@@ -77,6 +77,8 @@ def test_where_tensors_are():
     assert not any(
         y.is_cuda for y in (torch.ones(1), torch.tensor([x[0]]), torch.ones(3).copy_(x), x.to("meta"))
     )
+    assert x.type() == "torch.cuda.FloatTensor" and x.cpu().type(x.half().type()).is_cuda
+    assert x.cpu().pin_memory().is_pinned() and not x.cpu().is_pinned()
     torch.save(x, file := io.BytesIO())
     assert torch.load(io.BytesIO(file.getvalue())).is_cuda
     assert not torch.load(io.BytesIO(file.getvalue()), map_location="cpu").is_cuda
