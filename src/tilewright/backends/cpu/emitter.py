@@ -240,7 +240,7 @@ class _Emitter:
                 source,
             )
         else:
-            tiles.fill(location, result)
+            tiles.fill(location, result, tiles.needed(result))
         tiles.storage[result] = location
 
     def _join(self, op: Op) -> None:

@@ -15,10 +15,11 @@ from tilewright.backends.cpu.gathers import down_the_columns, each_vector, gathe
 from tilewright.backends.cpu.pieces import Pieces, each_batch, lanes_in_pieces, piece_shift
 from tilewright.backends.cpu.rows import EVERYWHERE, SHORTEST_PIECE, RowAccess, Stretch
 from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, Rows, moved_to, span_of
-from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Tiles
+from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Extent, Tiles
 from tilewright.ir import Op, splat_source, types
 
 _MANY_ROWS = 8
+_LONG_ROWS = 256, 512  # lanes of a lone row, and of each of several, from which a copy costs more than a test
 _FEW_VECTORS = 4  # a row of so few is padded by straight code
 
 
@@ -145,12 +146,27 @@ class Loads:
             table = code.declare(
                 "char **", "rows", f"(char **){tiles.arena.reserve(8 * count, tiles.now, last)}"
             )
-        rows = Rows(table, spare, access.axis, access.step, self._motion(access), shift)
+        has_edge = not shift and self._is_worth_an_edge(access)
+        edge = code.declare("int64_t", "edge", str(access.extent)) if has_edge else ""
+        rows = Rows(table, spare, access.axis, access.step, self._motion(access), shift, edge)
         self._in_place[rows] = last
         return rows
 
+    def _is_worth_an_edge(self, access: RowAccess) -> bool:
+        """Whether its rows are long and all end at one lane, and nothing needs them in one piece."""
+        others = [axis for axis in long_axes(access.shape) if axis != access.axis]
+        demand = self.tiles.demands.of(access.op.result, access.axis)
+        return (
+            access.step == 1
+            and access.extent >= _LONG_ROWS[bool(others)]
+            and bool(demand and demand.is_strict and access.along and not access.unbounding)
+            and not any(condition.varies_along(axis) for condition in access.along for axis in others)
+        )
+
     def _load_rows(self, access: RowAccess) -> Rows:
         code, tiles, count, rows = self.code, self.tiles, access.row_count, self._new_rows(access)
+        needed = tiles.needed(access.op.result)[access.axis] if access.step == 1 else rows.span
+        span = needed if isinstance(needed, int) else code.declare("int64_t", "span", f"{needed} + W - 1 & -W")
         across = max((axis for axis in long_axes(access.shape) if axis != access.axis), default=access.axis)
         for case in access.cases():
             if not case.has_rows:
@@ -159,12 +175,12 @@ class Loads:
                     code.line(f"{rows.table}[{i}] = (char *)({rows.spare.pointer} + {i} * {rows.span});")
                 continue
             with case.nest():
-                blank = code.declare("char *", "blank", "0") if count > 1 and access.mask else ""
+                blank = code.declare("char *", "blank", "0") if count > 1 and access.mask and not rows.edge else ""
                 if not access.unbounding and across != access.axis and access.shape[across] >= tiles.width:
-                    self._list_rows(case, rows, across, blank)
+                    self._list_rows(case, rows, across, blank, span)
                 else:
                     with tiles.each(access.shape, but=access.axis) as row:
-                        self._load_row(case, row, rows, blank)
+                        self._load_row(case, row, rows, blank, span)
         size, kinds = rows.span * access.dtype.itemsize, map(access.view.kind, long_axes(access.shape))
         is_looked_up = "index" in kinds and tiles.facts.runs.cone([access.pointer], across) is None
         if count > _MANY_ROWS and size <= SHORT_ROW_BYTES and is_looked_up and access.step == 1:
@@ -187,7 +203,7 @@ class Loads:
         )
         return " + ".join(map(" * ".join, terms))
 
-    def _list_rows(self, access: RowAccess, rows: Rows, across: int, blank: str) -> None:
+    def _list_rows(self, access: RowAccess, rows: Rows, across: int, blank: str, span: Extent) -> None:
         """Works out a vector of rows' addresses at once, where all of those rows are whole."""
         code, tiles, extent = self.code, self.tiles, access.shape[across]
         outer = [1 if axis in (across, access.axis) else n for axis, n in enumerate(access.shape)]
@@ -200,10 +216,10 @@ class Loads:
                     code.line(f"STORE(&{rows.entry(some)}, {tiles.vector(access.pointer, some)});")
                     code.line("continue;")
             with code.loop("i", f"({i} + W < {extent} ? {i} + W : {extent})", start=i) as one:
-                self._load_row(access, moved_to(at, across, Index(one, code.level)), rows, blank)
+                self._load_row(access, moved_to(at, across, Index(one, code.level)), rows, blank, span)
 
-    def _load_row(self, access: RowAccess, row: Position, rows: Rows, blank: str) -> None:
-        """`blank` is the first row with no active lane, which the others share."""
+    def _load_row(self, access: RowAccess, row: Position, rows: Rows, blank: str, span: Extent) -> None:
+        """`blank` is the first row with no active lane, which the others share. A copy takes `span` lanes."""
         code, entry, copy = self.code, rows.entry(row), rows.spare.address(row)
         code.line(f"{entry} = (char *)({copy} + {rows.back});")
         stretch = access.stretch_of(row)
@@ -218,14 +234,22 @@ class Loads:
             code.line(f"else if (!{stretch.end} && {blank}) {entry} = {blank};")
         if access.mask:
             with code.block("else"):
-                self._pad(access, row, copy, stretch, rows.span)
+                if rows.edge:  # only the end of the row is copied
+                    kept = code.declare("int64_t", "kept", "0")
+                    with code.block(f"if (!{stretch.first} && {stretch.end} >= W)"):
+                        code.line(f"{entry} = (char *){stretch.address}, {rows.edge} = {stretch.end} - W + 1;")
+                        code.line(f"{kept} = {rows.edge} & -W;")
+                    start = f"{stretch.address} + {kept} * {access.dtype.itemsize}"
+                    stretch = replace(stretch, address=start, end=f"{stretch.end} - {kept}")
+                    copy, span = f"{copy} + {kept}", f"{span} - {kept}"
+                self._pad(access, row, copy, stretch, span)
                 if blank:
                     code.line(f"if (!{stretch.end}) {blank} = {entry};")
 
-    def _pad(self, access: RowAccess, row: Position, copy: str, stretch: Stretch, span: int) -> None:
+    def _pad(self, access: RowAccess, row: Position, copy: str, stretch: Stretch, span: Extent) -> None:
         dtype, other = access.dtype, access.op.other
         if access.step < 0:
-            lowest = f"{stretch.address} - {(span - 1) * dtype.itemsize}"
+            lowest = f"{stretch.address} - ({span} - 1) * {dtype.itemsize}"
             stretch = replace(
                 stretch, address=lowest, first=f"{span} - {stretch.end}", end=f"{span} - {stretch.first}"
             )
@@ -237,7 +261,8 @@ class Loads:
             )
         bits = types.integer_type(8 * dtype.itemsize, signed=False)
         filler = scalars.reinterpret(self.tiles.scalar(other, row), dtype, bits) if other else "0"
-        helper = f"pad{'_short' * (span <= _FEW_VECTORS * self.tiles.width)}_{bits.bits}"
+        is_short = isinstance(span, int) and span <= _FEW_VECTORS * self.tiles.width
+        helper = f"pad{'_short' * is_short}_{bits.bits}"
         self.code.line(
             f"{helper}({copy}, (char *)({stretch.address}), {stretch.first}, {stretch.end}, {span}, {filler});"
         )
@@ -257,7 +282,7 @@ class Loads:
                 f"if (UNLIKELY(rows_overlap({rows.table}, {count}, {back}, {size}, {low}, {high})))"
             ):
                 self.code.line(
-                    f"snapshot({rows.table}, {count}, (char *){rows.spare.pointer}, {size}, {back});"
+                    f"snapshot({rows.table}, {count}, (char *){rows.spare.pointer}, {size}, {rows.bytes_in_place}, {back});"
                 )
 
     def protect_from(self, access: RowAccess) -> None:

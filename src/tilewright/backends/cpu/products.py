@@ -144,7 +144,7 @@ class Product:
     def _left_words(self, padding: int) -> Dense | Rows:
         tiles, axis = self.tiles, self.k_axis + 1
         left = tiles.stored_as(self.a)
-        if not isinstance(left, Rows) or left.step_along(axis) != 1:
+        if not isinstance(left, Rows) or not left.lies_along(axis):
             left = tiles.dense(self.a, padding * self.group)
         words = _as_words(left, axis) if self.step else left
         if self.step != "u8_i8":
@@ -159,7 +159,7 @@ class Product:
 
     def _right_words(self) -> Value:
         stored = self.tiles.stored_as(self.b)
-        if not isinstance(stored, Rows) or stored.step_along(self.k_axis) != 1:
+        if not isinstance(stored, Rows) or not stored.lies_along(self.k_axis):
             stored = self.tiles.allocate(self.b.type, "right", inner=self.k_axis)
             self.tiles.fill(stored, self.b)
         return self.tiles.bound(_as_words(stored, self.k_axis))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.backends.c.scalars import literal
+from tilewright.backends.c.scalars import c_type, literal
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.masks import with_and_without_masks
 from tilewright.backends.cpu.storage import Dense, Index, Position, moved_to
-from tilewright.backends.cpu.tiles import Tiles
+from tilewright.backends.cpu.tiles import Extent, Tiles
 from tilewright.ir import Op, ScalarType, TileType, Value
 from tilewright.ir.arithmetic import identity_of
 
@@ -57,6 +57,9 @@ class Reduction:
         self.identity = lanes.splat(literal(identity_of(self.kind, self.dtype), self.dtype), self.dtype)
         self.out = with_axis_kept(tiles, op.result, self.axis, self.along)
         self.is_short = self.x.shape[self.along] <= _SHORT_ROW * tiles.width
+        demand, self.extent = tiles.demands.of_reduction(op), self.x.shape[self.axis]
+        self.needed: Extent = tiles.count(demand, op) if demand else self.extent
+        self.adds_the_rest = demand is not None and self.kind == "add"  # as copies of the last lane that it reads
 
     def emit(self) -> None:
         with self.tiles.nest([self.x], self.along):
@@ -98,9 +101,12 @@ class Reduction:
         tiles, x, axis = self.tiles, self.x, self.axis
         count = _ACCUMULATORS if x.shape[axis] >= 4 * _ACCUMULATORS * tiles.width else 1
         totals = [self._declare("total", self.identity) for _ in range(count)]
+        last = self._declare("last", "{0}") if self.adds_the_rest else ""
         for _ in with_and_without_masks(tiles, x, row, axis):
-            for chunk in tiles.chunks(x.shape[axis]):
+            for chunk in tiles.chunks(self.needed):
                 part = tiles.vector(x, moved_to(row, axis, chunk))
+                if last:
+                    self.code.line(f"{last} = {part};")
                 if chunk.count != "W":
                     part = self._declare("part", only_active(part, chunk, self.dtype, self.identity))
                 updated = self._declare("sum", self._combine(part, totals[0]))
@@ -110,7 +116,19 @@ class Reduction:
                 )
         for other in totals[1:]:
             self.code.line(f"{totals[0]} = {self._combine(other, totals[0])};")
+        if last:
+            rest = self._times(lanes.splat(f"{last}[W - 1]", self.dtype), f"({self.extent} - {self.needed}) / W")
+            self.code.line(f"if ({self.needed} < {self.extent}) {totals[0]} += {rest};")
         return totals[0]
+
+    def _times(self, vector: str, count: str) -> str:
+        return f"({vector} * ({c_type(self.dtype)})({count}))"
+
+    def _part(self, position: Position) -> str:
+        part, i = self.tiles.vector(self.x, position), position[self.axis].code
+        if not self.adds_the_rest:
+            return part
+        return self._declare("part", self._times(part, f"{i} + 1 < {self.needed} ? 1 : {self.extent} - {i}"))
 
     def _across_short_rows(self) -> None:
         tiles, code, extent, width = self.tiles, self.code, self.x.shape[self.along], self.tiles.width
@@ -120,9 +138,9 @@ class Reduction:
                 moved_to(at, self.along, Index(str(j), code.level, count)) for j, count in counts.items()
             ]
             totals = [self._declare("total", self.identity) for _ in places]
-            with code.loop("i", self.x.shape[self.axis]) as i:
+            with code.loop("i", self.needed) as i:
                 for place, total in zip(places, totals):
-                    part = tiles.vector(self.x, moved_to(place, self.axis, Index(i, code.level)))
+                    part = self._part(moved_to(place, self.axis, Index(i, code.level)))
                     code.line(f"{total} = {self._combine(part, total)};")
             for place, total in zip(places, totals):
                 tiles.write(self.out, place, total)
@@ -132,10 +150,11 @@ class Reduction:
         with tiles.each(out.type.shape, but=along) as row:
             for chunk in tiles.chunks(x.shape[along]):
                 tiles.write(out, moved_to(row, along, chunk), self.identity)
-        with tiles.each(x.shape, but=along) as row:
+        needed = [self.needed if axis == self.axis else extent for axis, extent in enumerate(x.shape)]
+        with tiles.each(needed, but=along) as row:
             for chunk in tiles.chunks(x.shape[along]):
                 position = moved_to(row, along, chunk)
                 here = moved_to(position, self.axis, Index("0", self.code.level))
                 tiles.write(
-                    out, position, self._combine(tiles.vector(x, position), tiles.read(out, here).code)
+                    out, position, self._combine(self._part(position), tiles.read(out, here).code)
                 )

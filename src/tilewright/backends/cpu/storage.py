@@ -102,6 +102,9 @@ class Dense:
     def step_along(self, axis: int) -> int | None:
         return self.strides[axis]
 
+    def lies_along(self, axis: int) -> bool:
+        return self.strides[axis] == 1
+
     def address(self, position: Position, lane: str = "") -> str:
         return f"({self.pointer} + {linear(position, self.strides, lane)})"
 
@@ -116,6 +119,7 @@ class Rows:
     step: int = 1  # elements from one lane of a row to the next, in a copy too
     motion: str = ""  # bytes by which the rows move by the next turn of their loop, or the next program
     shift: str = ""  # where a tile of one row has an entry for each 2**shift lanes instead
+    edge: str = ""  # a vector that starts at this lane or past it is in `spare`, wherever the rest of its row is
 
     @property
     def type(self) -> TileType:
@@ -138,6 +142,13 @@ class Rows:
         return str(self.type.size // self.extent), str(self.span * size)
 
     @property
+    def bytes_in_place(self) -> str:
+        """Of each entry."""
+        if not self.edge:
+            return self.entries[1]
+        return f"({self.edge} < {self.extent} ? {self.edge} + W - 1 : {self.extent}) * {self.type.element.itemsize}"
+
+    @property
     def back(self) -> int:
         """How many of a row's elements lie before its first lane."""
         return self.span - 1 if self.step < 0 else 0
@@ -152,12 +163,20 @@ class Rows:
     def entry(self, position: Position, lane: str = "") -> str:
         return f"{self.table}[{linear(moved_to(position, self.axis, ZERO), self.table_strides, lane)}]"
 
-    def address(self, position: Position, lane: str = "") -> str:
+    def lies_along(self, axis: int) -> bool:
+        """Whether each row is one stretch of memory."""
+        return self.step_along(axis) == 1 and not self.edge
+
+    def address(self, position: Position, lane: str = "", row: str = "") -> str:
+        """`row` is a variable that holds the entry."""
         column = linear([position[self.axis]], [self.step], lane)
         if self.shift:
             piece = f"{self.table}[({column}) >> {self.shift}]"
             return f"(({c_type(self.type.element)} *){piece} + (({column}) & ((1 << {self.shift}) - 1)))"
-        return f"(({c_type(self.type.element)} *){self.entry(position, lane)} + {column})"
+        row = row or f"({c_type(self.type.element)} *){self.entry(position, lane)}"
+        if self.edge:
+            row = f"({column} < {self.edge} ? {row} : {self.spare.address(moved_to(position, self.axis, ZERO), lane)})"
+        return f"({row} + {column})"
 
 
 def span_of(extent: int, step: int) -> int:

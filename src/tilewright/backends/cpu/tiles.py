@@ -13,6 +13,7 @@ from tilewright.backends.c.plan import TilePlan
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
 from tilewright.backends.cpu import lanes
+from tilewright.backends.cpu.demand import Demand, Demands
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.shuffles import SHORT_STEPS, Shuffler
 from tilewright.backends.cpu.storage import (
@@ -27,7 +28,6 @@ from tilewright.backends.cpu.storage import (
     lane_axis,
     lane_axis_of,
     last_long_axis,
-    linear,
     moved_to,
 )
 from tilewright.ir import ElementType, Op, TileType, Value, splat_source, types
@@ -36,6 +36,8 @@ from tilewright.notes import Note
 SHORT_ROW_BYTES = 1024  # the hardware does not foresee the jump from one such row to the next
 _LONG_ROW = 512
 _SHORT_BODY = 10  # lines, below which a loop's own overhead shows
+
+Extent = int | str  # or a C variable, up to an extent that is a multiple of W
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Tiles:
     ) -> None:
         self.code, self.plan, self.isa, self.width = code, plan, isa, width
         self.arena, self.facts, self.has_doubles = arena, facts, width < isa.lanes
+        self.demands = Demands(facts)
         self.headers: dict[str, None] = {}  # what the code needs beyond what every kernel does
         self.notes: dict[Note, None] = {}
         self.scalars: dict[Value, str] = {}
@@ -114,7 +117,7 @@ class Tiles:
     def _can_turn(stored: Dense | Rows, axis: int) -> bool:
         shape = stored.type.shape
         return (
-            stored.step_along(stored.axis) == 1
+            stored.lies_along(stored.axis)
             and axis != stored.axis
             and min(shape[axis], shape[stored.axis]) >= 4
         )
@@ -143,24 +146,35 @@ class Tiles:
         yield
         self._floor, self._true = outer
 
+    def count(self, demand: Demand, at: Op) -> str:
+        return self.demands.count(self.code, demand, at, self.scalars)
+
+    def needed(self, value: Value) -> list[Extent]:
+        """A tile's shape, without the lanes that are never read. It is asked where the tile is made."""
+        demands = (self.demands.of(value, axis) for axis in range(len(value.shape)))
+        return [
+            self.count(demand, value.op) if demand and demand.is_strict and value.op else extent
+            for demand, extent in zip(demands, value.shape)
+        ]
+
     @contextlib.contextmanager
-    def each(self, shape: Sequence[int], but: int | None = None) -> Iterator[list[Index]]:
+    def each(self, shape: Sequence[Extent], but: int | None = None) -> Iterator[list[Index]]:
         """Loops over every axis but one, where the position is 0."""
         with contextlib.ExitStack() as loops:
             yield [
                 Index(loops.enter_context(self.code.loop("i", extent)), self.code.level)
-                if extent > 1 and axis != but
+                if extent != 1 and axis != but
                 else ZERO
                 for axis, extent in enumerate(shape)
             ]
 
-    def chunks(self, extent: int, unroll: bool = True, start: int = 0) -> Iterator[Index]:
+    def chunks(self, extent: Extent, unroll: bool = True, start: int = 0) -> Iterator[Index]:
         """Opens a loop over an axis's whole vectors, and then a block for the lanes that are left."""
-        whole = extent - extent % self.width
-        if whole > start:
+        whole = extent if isinstance(extent, str) else extent - extent % self.width
+        if isinstance(whole, str) or whole > start:
             with self.code.loop("j", whole, self.width, _SHORT_BODY * unroll, start) as j:
                 yield Index(j, self.code.level, "W")
-        if whole < extent:
+        if isinstance(whole, int) and isinstance(extent, int) and whole < extent:
             with self.code.block():
                 yield Index(str(whole), self.code.level, str(extent - whole))
 
@@ -196,7 +210,8 @@ class Tiles:
         if not isinstance(rows, Rows) or position[rows.axis].count != "W" or rows.step_along(rows.axis) != 1:
             return
         if rows.extent == value.type.size >= _LONG_ROW and passes[1:2] == [self.now]:
-            ahead = f"{self._row(rows, position)} + {position[rows.axis].code} + {rows.extent}"
+            length = f"{rows.edge} + W" if rows.edge else rows.extent
+            ahead = f"{self._row(rows, position)} + {position[rows.axis].code} + {length}"
             self.code.line(f"__builtin_prefetch({ahead}, 0, 2);", found.level)
         elif rows.motion and passes[:1] == [self.now] and self.fetches_ahead:
             row, size = self._row(rows, position), rows.extent * value.dtype.itemsize
@@ -298,9 +313,7 @@ class Tiles:
         elif isinstance(storage, Dense):
             raw = shuffler.load(storage.address(position), step, "W")
         else:
-            raw = shuffler.load(
-                f"{self._row(storage, position)} + {linear([position[axis]], [step])}", step, count
-            )
+            raw = shuffler.load(storage.address(position, row=self._row(storage, position)), step, count)
         return self._define(lanes.from_memory(raw, dtype), dtype, hint, level, True)
 
     def _row(self, rows: Rows, position: Position) -> str:
@@ -376,8 +389,8 @@ class Tiles:
             else memory
         )
 
-    def fill(self, to: Dense, value: Value) -> None:
-        """Evaluates a whole tile into memory."""
+    def fill(self, to: Dense, value: Value, needed: Sequence[Extent] = ()) -> None:
+        """Evaluates a tile into memory: all of it, or what is `needed`."""
         if self.storage.get(value) == to:
             return
         shape, axis = value.shape, self.lane_axis(value.shape, to.axis)
@@ -390,9 +403,10 @@ class Tiles:
             return self.transpose(to, stored)
         if axis != to.axis and (to.strides[to.axis], to.strides[axis]) != (1, shape[to.axis]):
             axis = to.axis
-        outer = [1 if k in (axis, to.axis) else extent for k, extent in enumerate(shape)]
+        needed = needed or shape
+        outer = [1 if k in (axis, to.axis) else extent for k, extent in enumerate(needed)]
         with self.nest([value], axis), self.each(outer) as row:
-            for chunk in self.chunks(shape[axis]):
+            for chunk in self.chunks(needed[axis]):
                 position = moved_to(row, axis, chunk)
                 if axis == to.axis:
                     is_lone_row = to.type.size == shape[axis] and to.pointer.isidentifier()

@@ -6,6 +6,13 @@ INLINE int64_t lanes_below(int64_t low, int64_t high, int inclusive, int64_t ext
     return high < low ? 0 : room < (uint64_t)extent ? (int64_t)room + inclusive : extent;
 }
 
+// The same from each side's first and last lane, but at least `fewest`; and all lanes if a side wraps around.
+INLINE int64_t lanes_needed(int64_t fewest, int64_t low, int64_t last_low, int64_t high, int64_t last_high, int inclusive, int64_t extent) {
+    int is_even = low <= last_low && last_high <= high && (last_low - low) + (high - last_high) == extent - 1;
+    int64_t count = is_even ? lanes_below(low, high, inclusive, extent) : extent;
+    return count > fewest ? count : fewest;
+}
+
 // Shortens pieces, of 16 lanes at least, until a period holds them whole or holds many.
 INLINE int piece_shift(int64_t period, int shift) {
     while (shift > 4 && (!period || (period % (1 << shift) && period < 6 << shift))) shift--;
@@ -172,11 +179,11 @@ INLINE int are_neighbours(const int64_t *at, int size) {
 TRANSFERS(8, FROM_A_WINDOW(8)) TRANSFERS(16, FROM_A_WINDOW(16)) TRANSFERS(32, FROM_A_WINDOW(32) SOME_OF_32) TRANSFERS(64, )
 
 // Copies the rows that are still read in place into `spare`, before a store changes them.
-// A row takes `size` bytes, which begin `back` bytes before its first lane.
-OUTLINED void snapshot(char **rows, int64_t count, char *spare, int64_t size, int64_t back) {
+// A row takes `size` bytes, which begin `back` bytes before its first lane. The first `used` are read in place.
+OUTLINED void snapshot(char **rows, int64_t count, char *spare, int64_t size, int64_t used, int64_t back) {
     for (int64_t row = 0; row < count; row++)
         if ((uintptr_t)rows[row] - (uintptr_t)spare >= (uintptr_t)(count * size))
-            rows[row] = (char *)__builtin_memcpy(spare + row * size, rows[row] - back, size) + back;
+            rows[row] = (char *)__builtin_memcpy(spare + row * size, rows[row] - back, used) + back;
 }
 
 // Whether any of the rows, which take `size` bytes each, reaches into a range of addresses.
