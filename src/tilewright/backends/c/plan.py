@@ -40,14 +40,15 @@ def _own_cost(op: Op) -> int:
 
 
 class TilePlan:
-    def __init__(self, facts: Facts, always_lazy: Collection[Op] = ()) -> None:
+    def __init__(self, facts: Facts, always_lazy: Collection[Op] = (), kept: Collection[Op] = ()) -> None:
+        """`always_lazy` may hold loads, if nothing is written between them and the ops in `kept` that they feed."""
         self.start, self.end, self._loops = facts.order.start, facts.order.end, facts.order.loops
         self.lazy: set[Op] = set()
         self.sinks: dict[Value, set[Sink]] = {}
-        self._always_lazy = always_lazy
+        self._always_lazy, self._kept = always_lazy, kept
         self._cost: dict[Value, int] = {}
         self._stretched: set[Value] = set()
-        self._weigh(filter(can_be_lazy, self.start))
+        self._weigh(op for op in self.start if op not in kept and (can_be_lazy(op) or op in always_lazy))
         self._decide(facts.function.body)
 
     def _weigh(self, ops: Iterable[Op]) -> None:
@@ -98,7 +99,12 @@ class TilePlan:
         """The op that may write a yielded tile straight to where it is going."""
         value = block.yields[slot]
         op = value.op
-        if op is None or op in self.lazy or not (op.name == "dot" or op.traits.elementwise):
+        if (
+            op is None
+            or op in self.lazy
+            or op in self._kept
+            or not (op.name == "dot" or op.traits.elementwise)
+        ):
             return None
         return op if block.yields.count(value) == 1 and op in block.ops else None
 

@@ -32,8 +32,8 @@ class Writer:
         return len(self.scopes) - 1
 
     def fresh(self, hint: str) -> str:
-        """A new identifier. Its number keeps it clear of keywords and of the headers' names."""
-        self._count += 1
+        """A new identifier. Its number keeps it clear of keywords, and of header names that end in a width."""
+        self._count += 1 + (self._count + 1 in (8, 16, 32, 64))
         return f"{re.sub(r'[^A-Za-z0-9_]', '', hint).lstrip('_0123456789').lower() or 'v'}_{self._count}"
 
     def line(self, text: str, level: int | None = None) -> None:

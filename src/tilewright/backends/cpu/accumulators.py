@@ -32,7 +32,9 @@ def reduce_early(function: Function, reorders_floats: bool) -> Function:
         for loop in loops
         for slot, result in enumerate(loop.results)
         if (accumulator := _accumulator(loop, slot, uses))
-        and (reorders_floats or not result.dtype.is_floating() or accumulator.reduction.attrs["kind"] != "add")
+        and (
+            reorders_floats or not result.dtype.is_floating() or accumulator.reduction.attrs["kind"] != "add"
+        )
     }
     return _Reducer(found).run(function) if found else function
 
@@ -66,7 +68,11 @@ class _Reducer(Rewriter):
         else:
             total = self.value("reduce", tile, **like.attrs)
         # One sum takes what many lanes shared, so it needs more bits.
-        return self.cast(total, types.fp64) if is_sum and total.dtype is types.fp32 and not total.shape else total
+        return (
+            self.cast(total, types.fp64)
+            if is_sum and total.dtype is types.fp32 and not total.shape
+            else total
+        )
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op in self.done:

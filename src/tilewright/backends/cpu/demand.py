@@ -10,16 +10,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.facts import Facts
-from tilewright.analysis.flow import closure
-from tilewright.analysis.lanes import axis_mapping, long_axes, source_position
+from tilewright.analysis.lanes import axis_mapping, long_axes
 from tilewright.analysis.masks import Comparison, conditions_of
 from tilewright.analysis.runs import Line
-from tilewright.backends.c import scalars
 from tilewright.backends.c.writer import Writer
+from tilewright.backends.cpu.foresight import Foresight
 from tilewright.ir import Op, Value
 
 _LONG_ROW, _SHORTEST = 128, 16  # lanes
-_MOST_STEPS = 60  # of a bound that is worked out ahead of its place
 _MOST_BOUNDS = 4
 
 Bounds = frozenset[Line]  # comparisons that each hold for the first lanes of an axis, and for no others
@@ -41,10 +39,9 @@ class Demand:
 
 class Demands:
     def __init__(self, facts: Facts) -> None:
-        self.facts = facts
+        self.facts, self.foresight = facts, Foresight(facts.order)
         self._alike_past: dict[Line, Bounds] = {}  # all lanes past these bounds are equal
         self._false_past: dict[Line, Line] = {}
-        self._knowable: dict[tuple[Value, Op], bool] = {}
         self._needed: dict[Line, Demand | None] = {}  # None for every lane
         for op in facts.order.start:
             for axis in long_axes(op.result.shape) if len(op.results) == 1 else ():
@@ -63,7 +60,11 @@ class Demands:
         """The lanes along its axis that a reduction reads."""
         x, axis = op.operands[0], op.attrs["axis"]
         bounds = self._alike_past.get((x, axis))
-        if not bounds or not _is_long_row(x, axis) or op.attrs["kind"] not in ("add", "max", "min", "and", "or"):
+        if (
+            not bounds
+            or not _is_long_row(x, axis)
+            or op.attrs["kind"] not in ("add", "max", "min", "and", "or")
+        ):
             return None
         return Demand(bounds, with_tail=True)
 
@@ -96,34 +97,14 @@ class Demands:
             not any(self.facts.runs.varies(value, other) for other in others)
             and any(condition.ends(axis) for condition in conditions_of(value, self.facts.forms))
             and value.op is not None
-            and self._can_be_known(value, value.op)
+            and self.foresight.knows(value, value.op)
         )
-
-    def _can_be_known(self, bound: Value, at: Op) -> bool:
-        """Whether it can be worked out from the scalars that there are just before an op."""
-
-        def parts(value: Value) -> list[Value]:
-            is_step = value.op and (value.op.traits.elementwise or value.op.traits.layout)
-            return value.op.operands if value.op and is_step and not self._is_at_hand(value, at) else []
-
-        if (bound, at) not in self._knowable:
-            steps = closure([bound], parts)
-            self._knowable[bound, at] = len(steps) <= _MOST_STEPS and all(
-                self._is_at_hand(x, at) or (x.op and _is_index_step(x.op)) for x in steps
-            )
-        return self._knowable[bound, at]
-
-    def _is_at_hand(self, value: Value, at: Op) -> bool:
-        order = self.facts.order
-        around = (order.block_of[op] for op in (at, *order.ancestors(at)))
-        is_earlier = value.op is None or order.end[value.op] < order.start[at]
-        return not value.shape and is_earlier and order.block_of[value] in around
 
     def _ask(self, line: Line, demand: Demand | None) -> None:
         value = line[0]
         made_at = value.op or self.facts.order.parent(value)
         assert made_at is not None
-        if demand and not all(self._can_be_known(bound, made_at) for bound, _ in demand.bounds):
+        if demand and not all(self.foresight.knows(bound, made_at) for bound, _ in demand.bounds):
             demand = None
         if demand and not (_is_long_row(*line) and value.op and not value.op.traits.control):
             demand = replace(demand, is_strict=False)
@@ -152,7 +133,11 @@ class Demands:
             kept = {(0, shared), (2, shared), (1, shared + 1), (2, shared + 1)} if op.name == "dot" else ()
             for k, x in enumerate([*op.operands, *(x for region in op.regions for x in region.yields)]):
                 for axis in long_axes(x.shape):
-                    yield from self._passed((op.result, axis), (x, axis)) if (k, axis) in kept else [((x, axis), None)]
+                    yield from (
+                        self._passed((op.result, axis), (x, axis))
+                        if (k, axis) in kept
+                        else [((x, axis), None)]
+                    )
 
     def _through_slots(self, op: Op) -> Iterator[tuple[Line, Demand | None]]:
         for sources, names in op.slots:
@@ -168,33 +153,17 @@ class Demands:
 
     def count(self, code: Writer, demand: Demand, at: Op, known: Mapping[Value, str]) -> str:
         """Declares how many lanes a demand is for."""
-
-        def lane(value: Value, position: list[str]) -> str:
-            op = value.op
-            if op is None or self._is_at_hand(value, at):
-                return known[value]
-            if op.traits.layout:
-                return lane(op.operands[0], source_position(op, position, "0"))
-            if (key := (value, *position)) not in found:
-                if op.name == "const":
-                    given = scalars.literal(op.attrs["value"], value.dtype)
-                elif op.name == "arange":
-                    given = f"{op.attrs['start']} + {position[0]}"
-                elif op.traits.asks_grid:
-                    given = f"{'program' if op.name == 'program_id' else 'grid'}[{op.attrs['axis']}]"
-                else:
-                    given = scalars.expression(op, [lane(x, position) for x in op.operands])
-                found[key] = code.declare(scalars.c_type(value.dtype), value.name, given)
-            return found[key]
-
-        found: dict[tuple[object, ...], str] = {}
         count = code.declare("int64_t", "needed", "0")
         with code.block():
             for bound, axis in sorted(demand.bounds, key=lambda x: self.facts.order.start[x[0].op]):  # type: ignore[index]
                 sides, extent = Comparison.of(bound), bound.shape[axis]
                 assert sides is not None
                 ends = [[str(j * (k == axis)) for k in range(len(bound.shape))] for j in (0, extent - 1)]
-                given = ", ".join(lane(side, end) for side in (sides.low, sides.high) for end in ends)
+                given = ", ".join(
+                    self.foresight.lane(code, side, end, at, known)
+                    for side in (sides.low, sides.high)
+                    for end in ends
+                )
                 code.line(f"{count} = lanes_needed({count}, {given}, {int(sides.inclusive)}, {extent});")
             if demand.with_tail:
                 code.line(f"{count} = {count} < {extent} ? ({count} + W) & -W : {extent};")
@@ -204,10 +173,3 @@ class Demands:
 def _is_long_row(value: Value, axis: int) -> bool:
     extent = value.shape[axis]
     return extent >= _LONG_ROW and not extent % _SHORTEST and axis == long_axes(value.shape)[-1]
-
-
-def _is_index_step(op: Op) -> bool:
-    if op.traits.elementwise:
-        return not any(x.dtype.is_floating() for x in op.operands)
-    is_rearranged = op.traits.layout and axis_mapping(op) is not None
-    return is_rearranged or op.name in ("const", "arange", "program_id", "num_programs")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewright.analysis.facts import Facts
 from tilewright.backends.c import scalars
 from tilewright.backends.c.loops import loop_header
-from tilewright.backends.c.plan import TilePlan, estimate_nanoseconds
+from tilewright.backends.c.plan import estimate_nanoseconds
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu import ordering
 from tilewright.backends.cpu.atomics import atomic
@@ -19,7 +19,6 @@ from tilewright.backends.cpu.loads import Loads
 from tilewright.backends.cpu.outlining import OutliningWriter
 from tilewright.backends.cpu.products import multiply
 from tilewright.backends.cpu.reductions import Reduction
-from tilewright.backends.cpu.rows import ops_of_runs
 from tilewright.backends.cpu.scans import Scan, has_vector_form
 from tilewright.backends.cpu.serial import Serial
 from tilewright.backends.cpu.storage import ZERO, Arena, Dense, dense_strides, last_long_axis
@@ -81,18 +80,23 @@ def _is_tile_atomic(op: Op) -> bool:
 
 
 def _width(facts: Facts, isa: Isa) -> int:
-    """Vectors of doubles must fit a register, as GCC keeps wider ones in memory."""
+    """Vectors of doubles must fit a register, as GCC keeps wider ones in memory. So must int64s, if all data is."""
     combining = {
         step for op in facts.order.start if not op.traits.control for r in op.regions for step in r.ops
     }
     vectors = (value for op in facts.order.start for value in op.results if value.shape or op in combining)
-    return isa.lanes // 2 if any(value.dtype is types.fp64 for value in vectors) else isa.lanes
+    moved = [op.pointer for op in facts.footprint.accesses if op.pointer.shape]
+    most = max((pointer.type.size for pointer in moved), default=0)
+    bits = {pointer.dtype.element_ty.itemsize * 8 for pointer in moved if pointer.type.size == most}
+    has_dot = any(op.name == "dot" for op in facts.order.start)
+    is_wide = (bits == {64} and not has_dot) or any(value.dtype is types.fp64 for value in vectors)
+    return isa.lanes // 2 if is_wide else isa.lanes
 
 
 class _Emitter:
     def __init__(self, code: OutliningWriter, facts: Facts, isa: Isa, width: int, arena: Arena) -> None:
-        self.function, self.code, self.plan = facts.function, code, TilePlan(facts, ops_of_runs(facts, width))
-        self.tiles = tiles = Tiles(code, facts, self.plan, isa, width, arena)
+        self.tiles = tiles = Tiles(code, facts, isa, width, arena)
+        self.function, self.code, self.plan = facts.function, code, tiles.plan
         self.loads, self.serial = Loads(tiles), Serial(tiles, self._call)
         tiles.include("scalars.h")
         tiles.include(
@@ -193,6 +197,8 @@ class _Emitter:
                 )
             case "cpu.group_size":
                 self._name(op.result, self.group_size)
+            case _ if op in self.tiles.walks.shared:
+                self.loads.walk(op)
             case "load":
                 self.loads.load(op)
             case "store":

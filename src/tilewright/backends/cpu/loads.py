@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tilewright.analysis.dependence import Dependence
@@ -12,11 +12,21 @@ from tilewright.backends.c import scalars
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.gathers import down_the_columns, each_vector, gather_vectors
-from tilewright.backends.cpu.pieces import Pieces, each_batch, lanes_in_pieces, piece_shift
-from tilewright.backends.cpu.rows import EVERYWHERE, SHORTEST_PIECE, RowAccess, Stretch
-from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, Rows, moved_to, span_of
-from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Extent, Tiles
-from tilewright.ir import Op, splat_source, types
+from tilewright.backends.cpu.rows import EVERYWHERE, RowAccess, Stretch
+from tilewright.backends.cpu.runs import by_runs_or_not, each_run
+from tilewright.backends.cpu.slopes import Cone
+from tilewright.backends.cpu.storage import (
+    ZERO,
+    Dense,
+    Index,
+    Position,
+    Rows,
+    lane_axis_of,
+    moved_to,
+    span_of,
+)
+from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Extent, Tiles, scalar_load
+from tilewright.ir import Op, Value, splat_source, types
 
 _MANY_ROWS = 8
 _LONG_ROWS = 256, 512  # lanes of a lone row, and of each of several, from which a copy costs more than a test
@@ -27,15 +37,14 @@ class Loads:
     def __init__(self, tiles: Tiles) -> None:
         self.tiles, self.code = tiles, tiles.code
         self._in_place: dict[Rows, int] = {}  # with each one's last use
+        tiles.gather = self._gather
 
     def load(self, op: Op) -> None:
         tiles, result, dtype = self.tiles, op.result, op.result.dtype
         if op.attrs.get("volatile"):
             self.code.line('__asm__ volatile("" ::: "memory");')
         if not result.shape:
-            pointer, *masked = (tiles.scalars[v] for v in op.operands)
-            read = f"*({c_type(dtype)} *){pointer}{' != 0' * dtype.is_bool()}"
-            read = f"{masked[0]} ? {read} : {masked[1]}" if masked else read
+            read = scalar_load(op, [tiles.scalars[v] for v in op.operands])
             tiles.scalars[result] = self.code.declare(c_type(dtype), result.name, read)
             return
         access = RowAccess(tiles, op)
@@ -54,15 +63,89 @@ class Loads:
                 )
         elif is_plain and access.has_rows:
             tiles.storage[result] = self._load_rows(access)
-        elif is_plain and lanes_in_pieces(access) == result.type.size:
-            tiles.storage[result] = rows = self._new_rows(access, piece_shift(access))
-            with (
-                access.nest(),
-                each_batch(access, origin := [ZERO] * len(access.shape), rows.shift, rows.table) as pieces,
-            ):
-                self._copy_pieces(pieces, origin, rows.spare, rows.table)
         else:
-            self._collect(access, tiles.place(result, access.axis))
+            copy = tiles.allocate(result.type, result.name, tiles.plan.last_use(result), access.axis)
+            self._collect(access, copy)
+            tiles.storage[result] = copy
+
+    def walk(self, op: Op) -> None:
+        """Computes a tile run by run, together with the loads that only it needs."""
+        tiles, result = self.tiles, op.result
+        accesses = [
+            RowAccess(tiles, load) for load in tiles.walks.shared[op] if load in tiles.plan.lazy or load is op
+        ]
+        axis = tiles.walks.of[tiles.walks.shared[op][0]].axis
+        out = tiles.allocate(result.type, result.name, tiles.plan.last_use(result), axis)
+        with tiles.nest([result], axis), tiles.each(result.shape, but=axis) as row:
+            self._walk_row([access for access in accesses if access.cone], result, row, axis, out)
+        tiles.storage[result] = out
+
+    def _walk_row(
+        self, loads: Sequence[RowAccess], value: Value, row: Position, axis: int, out: Dense
+    ) -> None:
+        tiles, extent = self.tiles, value.shape[axis]
+        for has_runs in by_runs_or_not(tiles, [access.cone for access in loads if access.cone]):
+            if not has_runs:
+                tiles.fill_row(out, value, row, axis)
+                continue
+            ahead = self._destination(value, row, axis)
+            with each_run(tiles, extent) as run:
+                for access in loads:
+                    access.step_in(run, row)
+                for twin in self._twins(value, loads):
+                    if cone := Cone.of(tiles.facts, [twin], axis):
+                        run.step(cone, twin, axis, moved_to(row, axis, run.start))
+                for chunk in run.vectors():
+                    position = moved_to(row, axis, chunk)
+                    vector = tiles.vector(value, position)
+                    if ahead:
+                        self.code.line(f"__builtin_prefetch({ahead} + {chunk.code}, 1);")
+                    if chunk.count != "W":  # the next run overwrites what is too much
+                        with self.code.block(f"if ({chunk.code} + W <= {extent})"):
+                            tiles.write(out, moved_to(row, axis, replace(chunk, count="W")), vector)
+                    with self.code.block("else") if chunk.count != "W" else contextlib.nullcontext():
+                        tiles.write(out, position, vector)
+
+    def _twins(self, value: Value, loads: Sequence[RowAccess]) -> list[Value]:
+        """The quotients and remainders that a tile takes as numbers, of divisions that its addresses make too."""
+        plan, cones = self.tiles.plan, (access.cone for access in loads if access.cone)
+        divisions = [op.operands for cone in cones for op in cone.ops if op.name in ("quot", "rem")]
+        read = plan.leaves(
+            [(x, True) for x in value.op.operands] if value.op and value.op.traits.elementwise else []
+        )
+        return [
+            x
+            for x, aligned in read
+            if aligned and (op := x.made_by("quot", "rem")) and op in plan.lazy and op.operands in divisions
+        ]
+
+    def _destination(self, value: Value, row: Position, axis: int) -> str:
+        """Where a row will probably be stored. Asking for that early lets reading and writing overlap."""
+        tiles, foresight = self.tiles, self.tiles.demands.foresight
+        stores = (
+            sink.owner for sink in sorted(tiles.plan.sinks.get(value, ()), key=lambda sink: sink.position)
+        )
+        for op in (
+            op
+            for op in stores
+            if isinstance(op, Op) and op.name == "store" and op.pointer.shape == value.shape
+        ):
+            is_dense = tiles.facts.view(op).offset.constant_stride(axis) == 1 or op in tiles.walks.of
+            if is_dense and value.op and foresight.knows(op.pointer, value.op):
+                start = foresight.lane(
+                    self.code, op.pointer, [index.code for index in row], value.op, tiles.scalars
+                )
+                return f"({c_type(op.pointer.dtype.element_ty)} *){start}"
+        return ""
+
+    def _gather(self, op: Op, position: Position) -> str:
+        access, some = RowAccess(self.tiles, op, lane_axis_of(position)), self.code.fresh("lanes")
+        access.has_pattern, dtype = False, access.dtype
+        self.code.line(f"{c_type(dtype)} {some}[W];")
+        to = Dense(some, op.result.type, (0,) * len(position))
+        gather_vectors(access, to, each_vector(access, position, [position[access.axis]]))
+        vector = lanes.from_memory(lanes.load(some, dtype, "W"), dtype)
+        return self.code.declare(lanes.vector_type(dtype), op.result.name, vector)
 
     def _collect(self, access: RowAccess, spare: Dense) -> None:
         with access.nest():
@@ -80,75 +163,24 @@ class Loads:
                     self.tiles.fill_row(spare, other, row, access.axis)
             with access.each_lane(row, stretch) as (position, element):
                 return self.code.line(f"*{spare.address(position)} = {element};")
-        if access.has_pieces:
-            with each_batch(access, row, piece_shift(access)) as pieces:
-                self._copy_pieces(pieces, row, spare)
-        gather_vectors(
-            access,
-            spare,
-            each_vector(access, row, self.tiles.chunks(access.extent, False, lanes_in_pieces(access))),
-        )
+        if access.cone:
+            return self._walk_row([access], access.op.result, row, access.axis, spare)
+        gather_vectors(access, spare, each_vector(access, row, self.tiles.chunks(access.extent, False)))
 
-    def _copy_pieces(self, pieces: Pieces, row: Position, spare: Dense, table: str = "") -> None:
-        """With a `table` of the pieces, those whose lanes are adjacent stay where they are."""
-        access, code = pieces.access, self.code
-        dtype, other, element = access.dtype, access.op.other, f"({c_type(access.dtype)} *)"
-
-        def place(index: Index) -> str:
-            return spare.address(moved_to(row, access.axis, index))
-
-        @contextlib.contextmanager
-        def copying(which: str) -> Iterator[tuple[str, Index]]:
-            with pieces.each(which) as (k, first):
-                if table:
-                    code.line(f"{table}[({pieces.first} >> {pieces.shift}) + {k}] = (char *){place(first)};")
-                yield k, first
-
-        if not table:
-            with copying(pieces.adjacent) as (k, first):
-                start = code.declare(element[1:-1], "start", f"{element}{pieces.starts}[{k}] - {first.code}")
-                for chunk in pieces.vectors(first):
-                    code.line(f"STORE({place(chunk)}, {lanes.load(f'{start} + {chunk.code}', dtype, 'W')});")
-
-        def share(k: str, likeness: str) -> None:
-            """Lets a piece use the copy of the one before it, if they are alike."""
-            entry = f"{table}[({pieces.first} >> {pieces.shift}) + {k}]"
-            if table:
-                code.line(f"if ({likeness} == {known}) {{ {entry} = {known_copy}; continue; }}")
-                code.line(f"{known} = {likeness}, {known_copy} = {entry};")
-
-        known, known_copy = code.declare("int64_t", "known", "0"), code.declare("char *", "known", "0")
-        with copying(pieces.uniform) as (k, first):
-            share(k, f"{pieces.starts}[{k}]")
-            one = code.declare(c_type(dtype), "one", f"*{element}{pieces.starts}[{k}]")
-            for chunk in pieces.vectors(first):
-                code.line(f"STORE({place(chunk)}, SPLAT({lanes.memory_type(dtype)}, {one}));")
-        with copying(pieces.strided) as (k, first):
-            ends = f"{pieces.starts}[{k}], {pieces.ends}[{k}]"
-            code.line(f"gather_strided_{8 * dtype.itemsize}({place(first)}, {ends}, {pieces.size});")
-        with copying(pieces.uneven) as (_, first):
-            gather_vectors(access, spare, each_vector(access, row, pieces.vectors(first)))
-        if other:
-            with copying(pieces.inactive) as (k, first):
-                share(k, "-1")
-                for chunk in pieces.vectors(first):
-                    at = moved_to(row, access.axis, chunk)
-                    self.tiles.write(spare, at, self.tiles.vector(other, at))
-
-    def _new_rows(self, access: RowAccess, shift: str = "") -> Rows:
+    def _new_rows(self, access: RowAccess) -> Rows:
         code, tiles, result = self.code, self.tiles, access.op.result
         last, gaps = tiles.plan.last_use(result), span_of(access.extent, access.step) - access.extent
         spare = tiles.allocate(result.type, result.name, last, access.axis, gaps)
-        count = access.extent // SHORTEST_PIECE + tiles.width if shift else access.row_count
+        count = access.row_count
         if count == 1:  # a variable, which can live in a register
             table = f"(&{code.declare('char *', 'row')})"
         else:
             table = code.declare(
                 "char **", "rows", f"(char **){tiles.arena.reserve(8 * count, tiles.now, last)}"
             )
-        has_edge = not shift and self._is_worth_an_edge(access)
+        has_edge = self._is_worth_an_edge(access)
         edge = code.declare("int64_t", "edge", str(access.extent)) if has_edge else ""
-        rows = Rows(table, spare, access.axis, access.step, self._motion(access), shift, edge)
+        rows = Rows(table, spare, access.axis, access.step, self._motion(access), edge)
         self._in_place[rows] = last
         return rows
 
@@ -166,7 +198,9 @@ class Loads:
     def _load_rows(self, access: RowAccess) -> Rows:
         code, tiles, count, rows = self.code, self.tiles, access.row_count, self._new_rows(access)
         needed = tiles.needed(access.op.result)[access.axis] if access.step == 1 else rows.span
-        span = needed if isinstance(needed, int) else code.declare("int64_t", "span", f"{needed} + W - 1 & -W")
+        span = (
+            needed if isinstance(needed, int) else code.declare("int64_t", "span", f"{needed} + W - 1 & -W")
+        )
         across = max((axis for axis in long_axes(access.shape) if axis != access.axis), default=access.axis)
         for case in access.cases():
             if not case.has_rows:
@@ -175,7 +209,11 @@ class Loads:
                     code.line(f"{rows.table}[{i}] = (char *)({rows.spare.pointer} + {i} * {rows.span});")
                 continue
             with case.nest():
-                blank = code.declare("char *", "blank", "0") if count > 1 and access.mask and not rows.edge else ""
+                blank = (
+                    code.declare("char *", "blank", "0")
+                    if count > 1 and access.mask and not rows.edge
+                    else ""
+                )
                 if not access.unbounding and across != access.axis and access.shape[across] >= tiles.width:
                     self._list_rows(case, rows, across, blank, span)
                 else:
@@ -237,7 +275,9 @@ class Loads:
                 if rows.edge:  # only the end of the row is copied
                     kept = code.declare("int64_t", "kept", "0")
                     with code.block(f"if (!{stretch.first} && {stretch.end} >= W)"):
-                        code.line(f"{entry} = (char *){stretch.address}, {rows.edge} = {stretch.end} - W + 1;")
+                        code.line(
+                            f"{entry} = (char *){stretch.address}, {rows.edge} = {stretch.end} - W + 1;"
+                        )
                         code.line(f"{kept} = {rows.edge} & -W;")
                     start = f"{stretch.address} + {kept} * {access.dtype.itemsize}"
                     stretch = replace(stretch, address=start, end=f"{stretch.end} - {kept}")

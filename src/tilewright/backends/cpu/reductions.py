@@ -59,7 +59,9 @@ class Reduction:
         self.is_short = self.x.shape[self.along] <= _SHORT_ROW * tiles.width
         demand, self.extent = tiles.demands.of_reduction(op), self.x.shape[self.axis]
         self.needed: Extent = tiles.count(demand, op) if demand else self.extent
-        self.adds_the_rest = demand is not None and self.kind == "add"  # as copies of the last lane that it reads
+        self.adds_the_rest = (
+            demand is not None and self.kind == "add"
+        )  # as copies of the last lane that it reads
 
     def emit(self) -> None:
         with self.tiles.nest([self.x], self.along):
@@ -117,7 +119,9 @@ class Reduction:
         for other in totals[1:]:
             self.code.line(f"{totals[0]} = {self._combine(other, totals[0])};")
         if last:
-            rest = self._times(lanes.splat(f"{last}[W - 1]", self.dtype), f"({self.extent} - {self.needed}) / W")
+            rest = self._times(
+                lanes.splat(f"{last}[W - 1]", self.dtype), f"({self.extent} - {self.needed}) / W"
+            )
             self.code.line(f"if ({self.needed} < {self.extent}) {totals[0]} += {rest};")
         return totals[0]
 
@@ -155,6 +159,4 @@ class Reduction:
             for chunk in tiles.chunks(x.shape[along]):
                 position = moved_to(row, along, chunk)
                 here = moved_to(position, self.axis, Index("0", self.code.level))
-                tiles.write(
-                    out, position, self._combine(self._part(position), tiles.read(out, here).code)
-                )
+                tiles.write(out, position, self._combine(self._part(position), tiles.read(out, here).code))

@@ -7,52 +7,28 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.analysis.facts import Facts
 from tilewright.analysis.flow import closure
 from tilewright.analysis.lanes import long_axes
 from tilewright.analysis.masks import Condition
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu.masks import holds_up_to, is_monotonic, scalar_at
-from tilewright.backends.cpu.runs import Cone, Ends
+from tilewright.backends.cpu.runs import Run, Step
 from tilewright.backends.cpu.shuffles import SHORT_STEPS
+from tilewright.backends.cpu.slopes import ROWS_WORTH_A_CHECK, Cone
 from tilewright.backends.cpu.storage import (
     ZERO,
     Index,
     Position,
     adjacent_axis,
-    lane_axis,
     moved_to,
 )
 from tilewright.backends.cpu.tiles import Tiles
 from tilewright.ir import Op
 
 EVERYWHERE = "0", "(INT64_MAX / 2)"  # a range of addresses
-SHORTEST_PIECE = 16  # lanes, as in transfers.h
+_LONG_ROW = 128  # lanes
 # For so little arithmetic, scalar code is faster than taking vectors of addresses apart.
 _FEW_STEPS, _QUICK_STEPS = 4, {"addptr", "add", "sub", "mul", "cast", "arange", "shl"}
-_ROWS_WORTH_A_CHECK = 4  # with fewer, testing an index vector for contiguity costs as much as it saves
-
-
-def _is_worth_cutting(cone: Cone, extent: int) -> bool:
-    """Into pieces; it is not where most of them would hold the end of a run."""
-    known = (abs(period) for period in cone.periods() if isinstance(period, int))
-    return extent >= 4 * SHORTEST_PIECE and all(
-        n > 2.5 * SHORTEST_PIECE or not n % SHORTEST_PIECE for n in known
-    )
-
-
-def ops_of_runs(facts: Facts, width: int) -> set[Op]:
-    """Those that are evaluated at the ends of rows or pieces, and so are not worth keeping as tiles."""
-    found: set[Op] = set()
-    for op in (op for op in facts.footprint.accesses if op.pointer.shape and not op.traits.atomic):
-        shape = op.pointer.shape
-        axis = lane_axis(shape, width, adjacent_axis(facts.view(op)))
-        cone = Cone.of(facts, [op.pointer, op.mask], axis)
-        if cone and (
-            _is_worth_cutting(cone, shape[axis]) or op.pointer.type.size >= _ROWS_WORTH_A_CHECK * shape[axis]
-        ):
-            found.update(step for step, _ in cone.ops())
-    return found
 
 
 @dataclass(frozen=True)
@@ -68,11 +44,11 @@ class Stretch:
 class RowAccess:
     """One access to a tile, seen as rows along `axis`."""
 
-    def __init__(self, tiles: Tiles, op: Op) -> None:
+    def __init__(self, tiles: Tiles, op: Op, axis: int | None = None) -> None:
         self.tiles, self.code, self.op = tiles, tiles.code, op
         self.pointer, self.mask, self.view = op.pointer, op.mask, tiles.facts.view(op)
         self.shape, self.dtype = self.pointer.shape, self.pointer.dtype.element_ty
-        self.axis = axis = tiles.lane_axis(self.shape, adjacent_axis(self.view))
+        self.axis = axis = tiles.lane_axis(self.shape, adjacent_axis(self.view)) if axis is None else axis
         self.extent, self.stride = self.shape[axis], self.view.offset.constant_stride(axis)
         self.row_count = self.pointer.type.size // self.extent
         self.step = self.stride if self.stride and self.stride in SHORT_STEPS else 1  # within a stretch
@@ -82,31 +58,41 @@ class RowAccess:
         self.is_certain = self.stride == self.step and not self.unbounding  # that every row is one stretch
         kind = self.view.kind(axis)
         could_be_unit = (kind == "affine" and self.stride is None) or (
-            kind == "index" and self.row_count >= _ROWS_WORTH_A_CHECK
+            kind == "index" and self.row_count >= ROWS_WORTH_A_CHECK
         )
         is_bounded = all(is_monotonic(c, axis) for c in self.along)
         self.has_rows = self.is_certain or ((self.stride == 1 or could_be_unit) and is_bounded)
         self.step = self.step if self.is_certain else 1
-        cone = None if self.is_certain else Cone.of(tiles.facts, [op.pointer, op.mask], axis)
-        self.cone = cone if cone and all(step in tiles.plan.lazy for step, _ in cone.ops()) else None
-        is_cut = self.cone and not op.traits.atomic and (kind != "affine" or self.stride in (0, *SHORT_STEPS))
+        walk = tiles.walks.of.get(op)
+        self.cone = (
+            walk.cone if walk and walk.axis == axis and self._is_lazy(walk.cone) else None
+        )  # of its runs
         # Whether every row has the first one's pattern of addresses, so that it pays to go down the columns.
         self.has_pattern = (
-            kind != "general" and self.row_count >= _ROWS_WORTH_A_CHECK and self.stride != self.step
-        )
-        self.has_pieces = bool(
-            is_cut and not self.has_pattern and self.cone and _is_worth_cutting(self.cone, self.extent)
+            kind != "general"
+            and self.row_count >= ROWS_WORTH_A_CHECK
+            and self.stride != self.step
+            and not (self.cone and self.extent >= _LONG_ROW)
         )
         if not self.has_rows and self.extent > 1 and self.stride not in (0, 1):
-            if self.stride is not None:
+            if self.stride is not None and not self.cone:
                 tiles.note(op, f"this {op.name} has a stride of {self.stride}")
-            elif not self.has_pieces:
+            elif not self.cone:
                 tiles.note(op, f"this {op.name} has a gathered address, in vectors whose lanes lie far apart")
+
+    def _is_lazy(self, cone: Cone) -> bool:
+        return self.tiles.plan.lazy.issuperset(cone.ops)
 
     @property
     def is_looked_up(self) -> bool:
         """Whether each address is a few steps from a stored index, and the active lanes are one stretch."""
-        if self.has_pattern or self.unbounding or self.stride is not None or self.extent < self.tiles.width:
+        if (
+            self.has_pattern
+            or self.cone
+            or self.unbounding
+            or self.stride is not None
+            or self.extent < self.tiles.width
+        ):
             return False
         runs, lazy = self.tiles.facts.runs, self.tiles.plan.lazy
         lines = closure(
@@ -123,6 +109,14 @@ class RowAccess:
             position = moved_to(row, self.axis, Index(j, self.code.level))
             yield position, f"(*({c_type(self.dtype)} *){self.tiles.scalar(self.pointer, position)})"
 
+    def step_in(self, run: Run, row: Position) -> Step:
+        """The bytes from lane to lane. The run ends where they would change."""
+        assert self.cone is not None
+        first = moved_to(row, self.axis, run.start)
+        for part in self.tiles.walks.of[self.op].roots:
+            run.step(self.cone, part, self.axis, first)
+        return run.step(self.cone, self.pointer, self.axis, first)
+
     def cases(self) -> Iterator[RowAccess]:
         """Itself; or, in the two arms of a test, one whose rows are contiguous and one that has no stretches."""
         if not self.has_rows or self.stride == self.step:
@@ -130,7 +124,7 @@ class RowAccess:
             return
         contiguous, scattered = copy.copy(self), copy.copy(self)
         contiguous.stride, contiguous.is_certain = 1, not self.unbounding
-        contiguous.has_pattern = contiguous.has_pieces = scattered.has_rows = False
+        contiguous.has_pattern, contiguous.cone, scattered.has_rows = False, None, False
         adjacent = self.code.declare("int", "adjacent")
         with self.tiles.nest():
             self.code.line(f"{adjacent} = {self._test_contiguity()};")
@@ -147,12 +141,10 @@ class RowAccess:
 
     def _test_contiguity(self) -> str:
         origin = [ZERO] * len(self.shape)
-        if self.cone:
-            last = moved_to(origin, self.axis, Index(str(self.extent - 1)))
-            is_linear = Ends(self.tiles, self.cone, False).is_linear([self.pointer], self.axis, origin, last)
-            start, end = (self.tiles.scalar(self.pointer, at) for at in (origin, last))
-            distance = (self.extent - 1) * self.dtype.itemsize
-            return f"{is_linear} && {end} - {start} == {distance}"
+        if (cone := Cone.of(self.tiles.facts, [self.pointer], self.axis)) and self._is_lazy(cone):
+            run = Run(self.tiles, ZERO, self.code.declare("int64_t", "length", str(self.extent)))
+            step = run.step(cone, self.pointer, self.axis, origin)
+            return f"{run.length} == {self.extent} && {step} == {self.dtype.itemsize}"
         flag = self.code.declare("int", "adjacent", "1")
         with self.code.loop("j", 2 if self.view.kind(self.axis) == "affine" else self.extent) as j:
             there = self.tiles.scalar(self.pointer, moved_to(origin, self.axis, Index(j, self.code.level)))

@@ -24,10 +24,6 @@ class Index:
     code: str
     level: int = 0
     count: str | None = None  # how many lanes run along the axis from there: "W" or fewer; None for one
-    stride: str = (
-        ""  # between those lanes, if not 1; only tiles that are computed from `arange` can take another
-    )
-    is_aligned: bool = True  # whether a vector that starts here starts at a multiple of W
 
     def plus(self, offset: int) -> Index:
         return replace(self, code=f"({self.code} + {offset})") if offset else self
@@ -118,8 +114,9 @@ class Rows:
     axis: int
     step: int = 1  # elements from one lane of a row to the next, in a copy too
     motion: str = ""  # bytes by which the rows move by the next turn of their loop, or the next program
-    shift: str = ""  # where a tile of one row has an entry for each 2**shift lanes instead
-    edge: str = ""  # a vector that starts at this lane or past it is in `spare`, wherever the rest of its row is
+    edge: str = (
+        ""  # a vector that starts at this lane or past it is in `spare`, wherever the rest of its row is
+    )
 
     @property
     def type(self) -> TileType:
@@ -137,8 +134,6 @@ class Rows:
     def entries(self) -> tuple[str, str]:
         """How many there are, and the bytes that each covers."""
         size = self.type.element.itemsize
-        if self.shift:
-            return f"({self.extent} >> {self.shift})", f"({size} << {self.shift})"
         return str(self.type.size // self.extent), str(self.span * size)
 
     @property
@@ -158,7 +153,7 @@ class Rows:
         return [stride // self.span for stride in self.spare.strides]
 
     def step_along(self, axis: int) -> int | None:
-        return self.step if axis == self.axis and not self.shift else None
+        return self.step if axis == self.axis else None
 
     def entry(self, position: Position, lane: str = "") -> str:
         return f"{self.table}[{linear(moved_to(position, self.axis, ZERO), self.table_strides, lane)}]"
@@ -170,9 +165,6 @@ class Rows:
     def address(self, position: Position, lane: str = "", row: str = "") -> str:
         """`row` is a variable that holds the entry."""
         column = linear([position[self.axis]], [self.step], lane)
-        if self.shift:
-            piece = f"{self.table}[({column}) >> {self.shift}]"
-            return f"(({c_type(self.type.element)} *){piece} + (({column}) & ((1 << {self.shift}) - 1)))"
         row = row or f"({c_type(self.type.element)} *){self.entry(position, lane)}"
         if self.edge:
             row = f"({column} < {self.edge} ? {row} : {self.spare.address(moved_to(position, self.axis, ZERO), lane)})"

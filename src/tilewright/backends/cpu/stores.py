@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from tilewright.analysis.lanes import long_axes
 from tilewright.backends.c.scalars import c_type
+from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.gathers import down_the_columns, each_vector, scatter_vectors
 from tilewright.backends.cpu.loads import Loads
-from tilewright.backends.cpu.pieces import each_batch, lanes_in_pieces, piece_shift
 from tilewright.backends.cpu.rows import RowAccess, Stretch
+from tilewright.backends.cpu.runs import by_runs_or_not, each_run
 from tilewright.backends.cpu.storage import ZERO, Index, Position, adjacent_axis, moved_to
 from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES
 from tilewright.ir import Op, Value
@@ -59,25 +60,40 @@ def _interleaved_axis(access: RowAccess) -> int | None:
 
 def _distribute(access: RowAccess, row: Position, value: Value) -> None:
     """Stores a row that is not one stretch."""
-    tiles, element = access.tiles, f"{c_type(value.dtype)} *"
+    tiles = access.tiles
     if access.is_looked_up:
         value = tiles.by_lanes(value, row, access.axis)
         with access.each_lane(row, access.stretch_of(row)) as (position, cell):
             return access.code.line(f"{cell} = {tiles.scalar(value, position)};")
-    if access.has_pieces:
-        with each_batch(access, row, piece_shift(access)) as pieces:
-            with pieces.each(pieces.adjacent) as (k, first):
-                start = access.code.declare(
-                    element, "start", f"({element}){pieces.starts}[{k}] - {first.code}"
-                )
-                for chunk in pieces.vectors(first):
-                    (vector,) = tiles.side_by_side(value, moved_to(row, access.axis, chunk), None)
-                    access.code.line(f"STORE({start} + {chunk.code}, {vector});")
-            with pieces.each(f"{pieces.uniform} | {pieces.strided} | {pieces.uneven}") as (_, first):
-                scatter_vectors(access, value, each_vector(access, row, pieces.vectors(first)))
-    scatter_vectors(
-        access, value, each_vector(access, row, tiles.chunks(access.extent, False, lanes_in_pieces(access)))
-    )
+    for has_runs in by_runs_or_not(tiles, [access.cone]) if access.cone else [False]:
+        if has_runs:
+            _store_runs(access, row, value)
+        else:
+            scatter_vectors(access, value, each_vector(access, row, tiles.chunks(access.extent, False)))
+
+
+def _store_runs(access: RowAccess, row: Position, value: Value) -> None:
+    tiles, code, dtype = access.tiles, access.code, value.dtype
+    with each_run(tiles, access.extent) as run:
+        step, first = access.step_in(run, row), moved_to(row, access.axis, run.start)
+        for chunk in run.vectors():
+            position, to = moved_to(row, access.axis, chunk), run.along(access.pointer, first, chunk, step)
+            (vector,) = tiles.side_by_side(value, position, None)
+            mask, active = (
+                access.mask and tiles.variable(access.mask, position),
+                f"first_lanes({chunk.count})",
+            )
+            whole = lanes.store(f"(char *){to}", dtype, chunk.count, vector)
+            if mask and mask.is_vector:
+                active = code.declare("vi32", "active", f"{active} & {mask.code}")
+                whole = lanes.store_where(f"(char *){to}", dtype, active, vector)
+            with code.block(f"if ({mask.code})" if mask and not mask.is_vector else ""):
+                code.line(f"if ({step} == {dtype.itemsize}) {whole}")
+                with code.block("else"):
+                    code.line(f"SPILLED(data, {vector});")
+                    code.line(
+                        f"FOR_ACTIVE(l, {active}, *({c_type(dtype)} *)({to} + l * (int64_t){step}) = data[l]);"
+                    )
 
 
 def _rows_ahead(access: RowAccess, short: int | None) -> str:
@@ -111,15 +127,14 @@ def _store_stretch(
         )
         tiles.shuffler(value.dtype).store(to, access.step, count, vectors)
 
-    is_aligned = not access.has_lower_bound
     whole = code.declare(
         "int64_t", "whole", f"{first} + ({end} - {first} & -W)" if access.has_lower_bound else f"{end} & -W"
     )
     if access.extent >= width:
         with code.loop("j", whole, width, unroll_below=8, start=first) as j:
-            put(Index(j, code.level, "W", is_aligned=is_aligned), "W")
+            put(Index(j, code.level, "W"), "W")
     if access.along or access.extent % width:
         with code.block(f"if ({whole} < {end})"):
             left = f"({end} - {whole})" if access.along else str(access.extent % width)
             may_overrun = access.extent % width or access.has_lower_bound
-            put(Index(whole, code.level, left if may_overrun else "W", is_aligned=is_aligned), left)
+            put(Index(whole, code.level, left if may_overrun else "W"), left)

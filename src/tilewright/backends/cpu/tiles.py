@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.facts import Facts
@@ -16,6 +16,7 @@ from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.demand import Demand, Demands
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.shuffles import SHORT_STEPS, Shuffler
+from tilewright.backends.cpu.slopes import Walks
 from tilewright.backends.cpu.storage import (
     ZERO,
     Arena,
@@ -49,11 +50,19 @@ class Variable:
     is_vector: bool = False
 
 
+def scalar_load(op: Op, operands: Sequence[str]) -> str:
+    (pointer, *masked), dtype = operands, op.result.dtype
+    read = f"*({c_type(dtype)} *){pointer}{' != 0' * dtype.is_bool()}"
+    return f"{masked[0]} ? {read} : {masked[1]}" if masked else read
+
+
 class Tiles:
-    def __init__(
-        self, code: Writer, facts: Facts, plan: TilePlan, isa: Isa, width: int, arena: Arena
-    ) -> None:
-        self.code, self.plan, self.isa, self.width = code, plan, isa, width
+    gather: Callable[[Op, Position], str]  # loads a vector from anywhere
+
+    def __init__(self, code: Writer, facts: Facts, isa: Isa, width: int, arena: Arena) -> None:
+        self.code, self.isa, self.width, self.walks = code, isa, width, Walks(facts, width)
+        self.plan = TilePlan(facts, self.walks.lazy, self.walks.shared)
+        self.shortcut: Callable[[Value, Position], Variable | None] | None = None  # that a run offers
         self.arena, self.facts, self.has_doubles = arena, facts, width < isa.lanes
         self.demands = Demands(facts)
         self.headers: dict[str, None] = {}  # what the code needs beyond what every kernel does
@@ -192,7 +201,9 @@ class Tiles:
         for scope in self.code.scopes[self._floor :]:
             if key in scope.known:
                 return scope.known[key]
-        if value in self.storage:
+        if self.shortcut and (short := self.shortcut(value, position)):
+            found = short
+        elif value in self.storage:
             stored = self._turned.get((value, lane_axis_of(position))) or self.storage[value]
             found = self.read(stored, position, value.name)
             self._fetch_ahead(value, position, found)
@@ -245,12 +256,14 @@ class Tiles:
             (index,) = position
             first = f"(int32_t)({index.code} + {op.attrs['start']})"
             return self._define(
-                first + (" + LANE_NUMBERS" + f" * {index.stride}" * bool(index.stride)) * bool(index.count),
+                first + " + LANE_NUMBERS" * bool(index.count),
                 types.i32,
                 "lane",
                 index.level,
                 bool(index.count),
             )
+        if op.name == "load":
+            return self._load(op, position)
         if op.traits.layout or op.name == "split":
             return self.variable(op.operands[0], self._source_position(value, position))
         if op.name == "select" and op.operands[0] in self._true:
@@ -262,6 +275,14 @@ class Tiles:
                     f"vector_through_bf16({wide.code})", value.dtype, value.name, wide.level, True
                 )
         return self.apply(op, [self.variable(operand, position) for operand in op.operands])
+
+    def _load(self, op: Op, position: Position) -> Variable:
+        """One that is made where its lanes are needed."""
+        if lane_axis_of(position) is not None:
+            return Variable(self.gather(op, position), self.code.level, True)
+        parts = [self.variable(x, position) for x in op.operands]
+        read = scalar_load(op, [part.code for part in parts])
+        return self._define(read, op.result.dtype, op.result.name, max(part.level for part in parts), False)
 
     def scalar_expression(self, op: Op, operands: Sequence[str]) -> str:
         dtype = op.result.dtype
@@ -306,9 +327,7 @@ class Tiles:
             storage.step_along(axis),
             self.shuffler(dtype, max(level, self._floor)),
         )
-        if isinstance(storage, Rows) and storage.shift and position[axis].is_aligned:
-            raw = lanes.load(storage.address(position), dtype, "W")
-        elif step is None or step not in (1, *SHORT_STEPS):
+        if step is None or step not in (1, *SHORT_STEPS):
             raw = f"LANEWISE({lanes.memory_type(dtype)}, {count}, *{storage.address(position, 'l')})"
         elif isinstance(storage, Dense):
             raw = shuffler.load(storage.address(position), step, "W")
@@ -323,7 +342,7 @@ class Tiles:
         known, key = self.code.scopes[level].known, (rows, *start)
         if key not in known:
             known[key] = self.code.declare(
-                f"{c_type(rows.type.element)} *", "row", rows.address(start), level
+                f"{c_type(rows.type.element)} *", "row", f"(void *){rows.entry(start)}", level
             )
         return known[key]
 

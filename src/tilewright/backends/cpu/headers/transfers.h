@@ -13,12 +13,6 @@ INLINE int64_t lanes_needed(int64_t fewest, int64_t low, int64_t last_low, int64
     return count > fewest ? count : fewest;
 }
 
-// Shortens pieces, of 16 lanes at least, until a period holds them whole or holds many.
-INLINE int piece_shift(int64_t period, int shift) {
-    while (shift > 4 && (!period || (period % (1 << shift) && period < 6 << shift))) shift--;
-    return shift;
-}
-
 #define AS_IT_IS(x) (x)
 #define narrow_32 AS_IT_IS
 #define MOVES_BY_LANE(bits, quick_load) \
@@ -97,7 +91,6 @@ INLINE int32_t least_lane(vi32 x) {
 #define SPILLED(name, x) __typeof__((x)[0]) name[W]; STORE(name, x); __asm__("" : "+m"(name))
 #define PUT(bits, x) (void)(count == W ? (void)STORE(to, x) : (void)store_where_##bits(to, first_lanes(count), x))
 #define IS_ONE_RUN(index, mask) (!ANY(mask & (index - index[0] != LANE_NUMBERS)))
-#define EVERY_OTHER(lane, unused) (2 * (lane) + (2 * (lane) >= W))
 #define FOR_ACTIVE(l, mask, ...) \
     if (ALL(mask)) { UNROLLED for (int l = 0; l < W; l++) { __VA_ARGS__; } } else EACH_ACTIVE(l, mask) { __VA_ARGS__; }
 
@@ -141,18 +134,6 @@ INLINE int are_neighbours(const int64_t *at, int size) {
         if (ALL(mask) && are_neighbours(at, bits / 8)) return (void)STORE((void *)at[0], x); \
         SPILLED(data, x); \
         FOR_ACTIVE(l, mask, *(lane##bits *)at[l] = data[l]); \
-    } \
-    /* Copies `count` lanes, a multiple of W, which lie evenly from `first` to `last`. */ \
-    INLINE void gather_strided_##bits(void *copy, int64_t first, int64_t last, int count) { \
-        lane##bits *to = copy, *from = (lane##bits *)first; \
-        int64_t unit = (count - 1) * bits / 8, way = last - first, step = way == 2 * unit ? 2 : way == -unit ? -1 : way / unit; \
-        for (int j = 0; j < count; j += W, to += W, from += W * step) \
-            if (step == 2) \
-                STORE(to, SHUFFLE(vi##bits, LOAD(vu##bits, from), LOAD(vu##bits, from + W - 1), EACH_LANE(EVERY_OTHER, 0))); \
-            else if (step == -1) \
-                STORE(to, EXCHANGE(vi##bits, LOAD(vu##bits, from - (W - 1)), W - 1)); \
-            else \
-                UNROLLED for (int l = 0; l < W; l++) ((volatile lane##bits *)to)[l] = from[l * step]; \
     } \
     /* Copies the lanes from `first` to `end` of a row, and gives the others `other`. */ \
     INLINE void pad_vector_##bits(lane##bits *to, const lane##bits *from, int32_t first, int32_t end, int count, vu##bits other) { \

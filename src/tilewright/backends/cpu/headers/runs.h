@@ -1,0 +1,59 @@
+// Each `run_` function shortens a run until something holds all along it. x gains `step` from lane to lane.
+
+// x may move by `room`.
+INLINE int64_t run_within(int64_t length, uint64_t room, int64_t step) {
+    uint64_t size = step < 0 ? -(uint64_t)step : step, more = size > 1 ? room / size : room;
+    return step && more < (uint64_t)length - 1 ? more + 1 : length;
+}
+
+INLINE int64_t run_without_wrap(int64_t length, int64_t x, int64_t step, int64_t highest) {
+    return run_within(length, step > 0 ? (uint64_t)highest - x : (uint64_t)x + highest + 1, step);
+}
+
+INLINE int64_t run_of_shift(int64_t length, int64_t x, int64_t step, int64_t divisor) {
+    return run_within(length, (step > 0 ? ~x : x) & (divisor - 1), step);
+}
+
+// `rest` is x % divisor, which has x's sign.
+INLINE int64_t run_of_quotient(int64_t length, int64_t x, int64_t step, int64_t divisor, int64_t rest) {
+    int64_t room = step > 0 ? (x < 0 ? 0 : divisor - 1) - rest : (x > 0 ? 0 : divisor - 1) + rest;
+    return divisor > 0 ? run_within(length, room, step) : 1;
+}
+
+// `x < y` stays true, or false.
+INLINE int64_t run_of_order(int64_t length, int64_t x, int64_t step, int64_t y, int64_t other_step) {
+    int64_t gain;
+    if (__builtin_sub_overflow(step, other_step, &gain)) return 1;
+    if (x < y) return gain > 0 ? run_within(length, (uint64_t)y - x - 1, gain) : length;
+    return gain < 0 ? run_within(length, (uint64_t)x - y, gain) : length;
+}
+
+// `count` lanes that lie `step` bytes apart.
+#define EVERY_OTHER(lane, unused) (2 * (lane) + (2 * (lane) >= W))
+#define STRIDED(type, bits, from, step, count) ({ \
+    const lane##bits *from_ = (const lane##bits *)(from); \
+    vu##bits x_ = {0}; \
+    if ((count) == W && (step) == bits / 4) \
+        x_ = SHUFFLE(vi##bits, LOAD(vu##bits, from_), LOAD(vu##bits, from_ + W - 1), EACH_LANE(EVERY_OTHER, 0)); \
+    else if ((count) == W && (step) == -bits / 8) \
+        x_ = EXCHANGE(vi##bits, LOAD(vu##bits, from_ - (W - 1)), W - 1); \
+    else \
+        strided_##bits(&x_, from_, step, count); \
+    (type)x_; })
+#define STRIDED_WHERE(type, bits, from, step, mask, other) ({ \
+    const char *start_ = (const char *)(from); \
+    lane##bits some_[W]; \
+    vi32 some_active_ = (mask); \
+    STORE(some_, other); \
+    if ((uint64_t)(step) + 4096 < 8192) \
+        gather_##bits(some_, start_, LANE_NUMBERS * (int32_t)((step) / (bits / 8)), some_active_, (vu##bits)(other), W, (step) == bits / 4); \
+    else \
+        EACH_ACTIVE(l, some_active_) some_[l] = *(const lane##bits *)(start_ + l * (int64_t)(step)); \
+    LOAD(type, some_); })
+#define STRIDED_BY_LANE(bits) \
+    INLINE void strided_##bits(void *to, const void *from, int64_t step, int count) { \
+        lane##bits lanes[W]; \
+        UNROLLED for (int l = 0; l < W; l++) lanes[l] = l < count ? *(const lane##bits *)((const char *)from + l * step) : 0; \
+        STORE(to, LOAD(vu##bits, lanes)); \
+    }
+STRIDED_BY_LANE(8) STRIDED_BY_LANE(16) STRIDED_BY_LANE(32) STRIDED_BY_LANE(64)
