@@ -321,8 +321,9 @@ class Loads:
             with self.code.block(
                 f"if (UNLIKELY(rows_overlap({rows.table}, {count}, {back}, {size}, {low}, {high})))"
             ):
+                spare = f"(char *){rows.spare.pointer}"
                 self.code.line(
-                    f"snapshot({rows.table}, {count}, (char *){rows.spare.pointer}, {size}, {rows.bytes_in_place}, {back});"
+                    f"snapshot({rows.table}, {count}, {spare}, {size}, {rows.bytes_in_place}, {back});"
                 )
 
     def protect_from(self, access: RowAccess) -> None:
