@@ -225,6 +225,11 @@ def _opaque(op: Op, x: Expr) -> Expr:
     )
 
 
+@spells("gpu.unforeseen")
+def _unforeseen(op: Op) -> Expr:
+    return call(op, "tl.inline_asm_elementwise", '"mov.u32 $0, %smid;"', '"=r"', [], "tl.int32", False, 1)
+
+
 @spells("libdevice")
 def _libdevice(op: Op, *xs: Expr) -> Expr:
     return call(op, f"libdevice.{op.attrs['function']}", *(x.whole.text for x in xs))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from functools import partial
 
+from tilewright.backends.gpu.assembler import refresh_left_operands
 from tilewright.backends.gpu.block_pointers import block_pointer_ops
 from tilewright.backends.gpu.descriptors import keep_descriptors, raise_boxes
 from tilewright.backends.gpu.guards import guard_edge_cases
@@ -38,6 +39,7 @@ def for_gpu(function: Function, target: GpuTarget, warps: int, tma: Tma = Tma.NO
         *[without_tf32] * (not target.has_tf32),
         fit_dots,
         simplify,
+        *[refresh_left_operands] * target.has_ptx,
         partial(insert_barriers, threads=warps * target.warp_size),
         guard_edge_cases,
         *[widen_short_integers] * target.mispacks_short_integers,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import linecache
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.backends.base import Options
+from tilewright.backends.gpu.assembler import sound_assembler
 from tilewright.backends.gpu.pipeline import Tma, for_gpu
 from tilewright.backends.gpu.printer import TritonModule, triton_module
 from tilewright.backends.gpu.tensor_maps import TensorMap, maps_of, requirements_of
@@ -79,7 +81,9 @@ class Program:
         )
         try:
             source = self._source_type()(self.kernel, signature, attrs=hints)
-            return triton.compile(source, chip, dict(self.options))
+            has_wgmma = arch == "sm_90" and any(op.name in ("dot", "mma") for op in self.function.walk())
+            with sound_assembler() if has_wgmma else contextlib.nullcontext({}) as more:
+                return triton.compile(source, chip, self.options | more)
         except Exception as error:  # Triton raises many kinds, some of them bare
             causes = _chain(error)
             reason = getattr(causes[-1], "error_message", None) or str(causes[-1]) or repr(causes[-1])

@@ -304,9 +304,12 @@ def generate(seed):
     return Case(source, grid, writer.arguments, writer.descriptors, options)
 
 
-def agree(found, expected):
+def agree(found, expected, whose="the default path"):
     for x, y in zip(found, expected, strict=True):
-        assert_close(x.to(torch.bfloat16), y.to(torch.bfloat16))
+        try:
+            assert_close(x.to(torch.bfloat16), y.to(torch.bfloat16))
+        except AssertionError as error:
+            raise AssertionError(f"on {whose}, {error}") from None
 
 
 def rehearse(seed):
@@ -327,8 +330,10 @@ def run_on_gpu(seed):
         compiled, found = case.run("cuda", "cuda")
     except tw.MemoryOverflowError:
         return "too large for shared memory"
+    simulated = case.run("cpu_sim")[1]
+    agree(expected, simulated, "the plain path")
+    agree(found, simulated)
     agree(found, expected)
-    agree(found, case.run("cpu_sim")[1])
     return "specialised" if "warp_specialize" in compiled.source else compiled.notes[0].split(": <loop")[0]
 
 

@@ -1,5 +1,7 @@
 """What is compiled for sm_90, what the notes say of it, and that it is right on the GPU."""
 
+import re
+
 import pytest
 import torch
 
@@ -102,6 +104,31 @@ def test_a_builder_s_hints_set_the_ring(hint, stages):
     compiled = compile_function(built_matmul(hint).lower(), "cuda", {})
     assert compiled.notes == []
     assert {tile.copies for tile in compiled.program.schedule.plan.tiles.values()} == {stages}
+
+
+def plain(seed):
+    case = loops.generate(seed)
+    given = list(case.bound("cpu")[0].values())
+    return compile_launch(
+        "cuda", case.kernel(), given, {"specialize": False, "num_stages": 1, "num_warps": 8}
+    )
+
+
+def test_products_avoid_the_faults_of_ptxas():
+    scaled_queries, loaded_queries = plain(2278).binary, plain(2214).binary
+    assert "%smid" in scaled_queries.asm["ptx"] and "%smid" not in loaded_queries.asm["ptx"]
+    written = set()
+    for instruction, result, operands in re.findall(r"(\S+) UR(\d+), (.*);", loaded_queries.asm["sass"]):
+        assert instruction != "UIADD3" or set(map(int, re.findall(r"UR(\d+)", operands))) <= written
+        written |= {int(result), int(result) + instruction.endswith(".64")}
+    assert written
+
+
+@on_hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [2214, 2278, 2304, 2332, 2434, 2440, 2241])
+def test_loops_that_ptxas_or_triton_got_wrong(seed):
+    assert loops.run_on_gpu(seed) == "specialised"
 
 
 def test_nvidia_s_options_reach_triton():

@@ -253,7 +253,8 @@ def _read(op: Op, slot: Expr) -> Expr:
 
 
 def _product_layout(columns: int, dtype: ScalarType) -> str:
-    return f"tl.NVMMADistributedLayout([3, 0], [4, 1], [16, {min(columns, 256)}, {256 // dtype.bits}])"
+    widest = 256 if dtype.is_floating() else 128  # Triton refuses a wider instruction for integers
+    return f"tl.NVMMADistributedLayout([3, 0], [4, 1], [16, {min(columns, widest)}, {256 // dtype.bits}])"
 
 
 @spells("mma.left")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilewright.analysis.facts import Facts
+from tilewright.backends.gpu.assembler import refresh_left_operands
 from tilewright.backends.gpu.guards import guard_edge_cases
 from tilewright.backends.gpu.hopper.consumer import as_consumer, drain_at_end
 from tilewright.backends.gpu.hopper.cursors import carry_cursors
@@ -66,6 +67,7 @@ def prepare(function: Function, fuse: bool) -> Facts:
         *[fuse_dots, remove_dead_code] * fuse,
         skip_full_masks,
         simplify,
+        partial(refresh_left_operands, also_outer=False),  # those wait in shared memory
         partial(insert_barriers, threads=None),
         guard_edge_cases,
         widen_short_integers,
