@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import linecache
@@ -82,7 +81,9 @@ class Program:
         try:
             source = self._source_type()(self.kernel, signature, attrs=hints)
             has_wgmma = arch == "sm_90" and any(op.name in ("dot", "mma") for op in self.function.walk())
-            with sound_assembler() if has_wgmma else contextlib.nullcontext({}) as more:
+            if not has_wgmma:
+                return triton.compile(source, chip, dict(self.options))
+            with sound_assembler() as more:
                 return triton.compile(source, chip, self.options | more)
         except Exception as error:  # Triton raises many kinds, some of them bare
             causes = _chain(error)
