@@ -55,7 +55,7 @@ _RETILED = _never("small tiles", "many programs", "overlapping views", "multibuf
     "atomic", "sort or count", "reverse scan", "tl.reshape", "tl.flip", "tl.gather", "interleave and split"
 )
 _RETILED |= {"loop": 2, "load of what is also stored": 2, "store to what is also loaded": 2, "branch": 0.5}
-_RETILED |= {_OVERLAPPING: 4}
+_RETILED |= {_OVERLAPPING: 4} | _never("float64", "copysign or fmod")
 _ASCEND = _never("atomic", "float64", "copysign or fmod", "function of any float", *FLOAT8)
 _ASCEND |= _seldom("bfloat16", "many programs") | {_LARGE: 15, _OVERLAPPING: 2}
 _AIE = _never(

@@ -91,7 +91,9 @@ def _on_gpu(kernel, program):
 
 def _retiled(kernel, program):
     """The printed module runs on the interpreter, if the launch is one that its header allows."""
-    fitted = fit(kernel.lower(program.signature), chip_target("ascend_npu"), False, for_vendor=True)
+    fitted = fit(
+        kernel.lower(program.signature, None, "ascend_npu"), chip_target("ascend_npu"), False, for_vendor=True
+    )
     if not fitted.loops:
         return Result("not split")
     arguments = _arguments(program, [array.contents() for array in program.arrays])
@@ -104,7 +106,7 @@ def _retiled(kernel, program):
 def _is_refusal(error, target):
     if target in ("cpu", "cpu_sim"):
         return False
-    is_chip = target.startswith(("ascend", "amd_aie"))
+    is_chip = target.startswith(("ascend", "amd_aie")) or "Ascend has no" in str(error)
     names_a_line = isinstance(error, tw.CompileError) and error.line is not None
     is_stated = isinstance(error, tw.LaunchError) and _REFUSED_LAUNCH.search(error.message)
     return isinstance(error, tw.MemoryOverflowError) or (is_chip and names_a_line) or is_stated
