@@ -42,6 +42,7 @@ SUITES = {
     "fla": Suite(["tests/ops/**/test_*.py", "tests/modules/test_*.py"], "."),
     "flaggems": Suite(["tests/test_*.py"], "src", {"GEMS_VENDOR": "nvidia"}),  # or it asks nvidia-smi
     "liger": Suite(["test/transformers/test_*.py"], "src"),
+    "other": Suite(["test*/**/test_*.py", "test*/**/*_test.py"], "."),
     "triton-ascend": Suite(["third_party/ascend/unittest/pytest_ut/test_*.py"], device="npu"),
     "sgl-kernel-npu": Suite(["tests/python/sgl_kernel_npu/test_*.py"], "python/sgl_kernel_npu", device="npu"),
 }

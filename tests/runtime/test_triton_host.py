@@ -281,3 +281,11 @@ def test_configurations_that_do_not_compile_or_are_listed_twice(ours, choice):
         assert launch(8, 4, 4).constants["BLOCK"] == 4
         with pytest.raises(tw.CompileError, match="static_assert" if ours is tw.jit else "arange"):
             launch(8, 0)
+
+
+def test_tritons_environment_sets_options(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    kernel, x = add_one(), torch.zeros(4)
+    with tw.intercept_triton():
+        assert kernel[(1,)](x, None, 4).options == {"enable_fp_fusion": False}
+        assert kernel[(1,)](x, None, 4, enable_fp_fusion=True).options == {"enable_fp_fusion": True}

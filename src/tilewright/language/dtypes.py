@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.errors import CompileError
-from tilewright.ir import ElementType, PointerType, ScalarType, TileType
+from tilewright.ir import ElementType, PointerType, ScalarType, TileType, types
 
 
 class BlockType(NamedTuple):
@@ -83,11 +83,17 @@ def _kind(dtype: ElementType) -> Kind:
     return Kind.BOOLEAN if dtype.is_bool() else Kind.INTEGRAL if dtype.is_int() else Kind.FLOATING
 
 
+def _names_a_dtype(name: str) -> bool:
+    return any(name == name_of(x) for x in vars(types).values() if isinstance(x, ScalarType))
+
+
 # For each attribute of a dtype, how it follows from the dtype.
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "name": name_of,
     "kind": lambda dtype: lambda: _kind(dtype),
     "int_signedness": lambda dtype: Signedness.SIGNED if dtype.is_int_signed() else Signedness.UNSIGNED,
+    "is_void": lambda dtype: lambda: False,
+    "is_dtype": lambda dtype: _names_a_dtype,
     "KIND": lambda dtype: Kind,
     "SIGNEDNESS": lambda dtype: Signedness,
 }

@@ -36,10 +36,13 @@ def own_options(jitted: Any, kernel: Kernel, kwargs: Mapping[str, Any]) -> dict[
     kept = {
         k: v for k, v in kwargs.items() if k in kernel.parameters.parameters or k not in _foreign_options()
     }
-    is_debugged = (
-        kwargs.get("debug", getattr(jitted, "debug", None)) or sys.modules["triton"].knobs.runtime.debug
-    )
-    return kept | {"debug": True} if is_debugged and "debug" not in kernel.parameters.parameters else kept
+    knobs, implied = sys.modules["triton"].knobs, {}
+    if kwargs.get("debug", getattr(jitted, "debug", None)) or knobs.runtime.debug:
+        implied["debug"] = True
+    is_unfused = kwargs.get("enable_fp_fusion") is None and not knobs.language.default_fp_fusion
+    if is_unfused or getattr(knobs.language, "force_disable_fp_fusion", False):
+        implied["enable_fp_fusion"] = False
+    return kept | {name: value for name, value in implied.items() if name not in kernel.parameters.parameters}
 
 
 @functools.cache
