@@ -1,14 +1,18 @@
 """Writes a random kernel that is well typed, free of races, and has one right result."""
 
+import math
 import re
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 
 from tests.fuzz import arithmetic, masks, memory
+from tests.fuzz.accesses import pointer_tile
 from tests.fuzz.draft import Draft, Loop, Scope, Variable
 from tests.fuzz.indices import INT32, INT64, LOOP_DEPTH, Index, along
 from tests.fuzz.operands import filling, fitting
+from tests.fuzz.places import shift
 
 _EXTENTS = [1, 2, 4, 8, 8, 16, 16, 32, 32, 64], [3, 5, 7, 10, 12, 17, 24, 33, 48]
 _LONG = [128, 256, 1024], [100, 130, 300]
@@ -71,8 +75,32 @@ def _overlapping_loop(d):
     """Few kernels would be this by chance, and it is where a reordered or repeated access shows."""
     d.leanings |= dict.fromkeys(_ORDINARY, 5) | dict.fromkeys(_OVERLAPPING, 12)
     d.leanings["output of every lane"] = d.leanings["zero trips"] = 0.1
+    if d.sometimes("loop around one place", 0.5):
+        return _loop_around_one_place(d)
     memory.load(d)
     _loop(d)
+
+
+def _loop_around_one_place(d):
+    """It does so little that the re-tiler has no other reason to refuse it."""
+    d.leanings["extreme loop bounds"] = d.leanings["static_range"] = 0.1
+    shape, work = d.shapes[0], memory.work(d)
+    through = pointer_tile(d, work, shape, distinct=True)
+    is_own = d.sometimes("tile from where the loop writes", 0.5)
+    x = memory.read(d, through) if is_own else memory.load_input(d, shape, work.dtype)
+
+    def sliding():
+        distance = d.loops[0].position * d.number(shift(d, math.prod(shape)) * d.unit, "step")
+        moved = replace(
+            through, pointer=f"{through.pointer} + {distance}", offsets=through.offsets + distance.values
+        )
+        memory.write(d, moved, x)
+
+    if d.sometimes("carried tile that slides", 0.5):
+        x.bound = None
+        _loop(d, [x], sliding)
+    else:
+        _loop(d, [], lambda: memory.add_to(d, through, x))
 
 
 def _extent(d, choices):
@@ -157,13 +185,15 @@ def _carried(d):
     return carried
 
 
-def _block(d, header, carried, loop=None, given=()):
+def _block(d, header, carried, loop=None, given=(), body=None):
     with d.inside(Scope(d.scope, loop)) as scope:
         for x in given:
             d.define(x.name, x.dtype, x.shape)
         assigns_first = d.rng.random() < 0.3
         _assign(d, carried if assigns_first else [])
-        if carried and d.sometimes("body without memory accesses", 0.15):
+        if body:
+            body()
+        elif carried and d.sometimes("body without memory accesses", 0.15):
             d.rng.choice([arithmetic.binary, arithmetic.select])(d)
         else:
             for _ in range(d.rng.choice([1, 1, 2, 2, 3])):
@@ -226,8 +256,8 @@ def _range(d):
     )
 
 
-def _loop(d):
-    carried, name, depth = _carried(d), d.fresh("k"), len(d.loops) + 1
+def _loop(d, carried=None, body=None):
+    carried, name, depth = _carried(d) if carried is None else carried, d.fresh("k"), len(d.loops) + 1
     start, stop, step, position = _range(d)
     trips = np.vectorize(lambda *ends: len(range(*map(int, ends))))(start.values, stop.values, step.values)
     # A program whose loop is shorter repeats its last iteration here, which reaches nothing new.
@@ -250,7 +280,7 @@ def _loop(d):
     if d.sometimes("loop index as a value", 0.3):
         dtype = "int32" if is_small else "int64"
         given.append(Variable(f"tl.cast({name}, tl.{dtype})", dtype, ()))
-    _block(d, header, carried, loop, given)
+    _block(d, header, carried, loop, given, body)
     d.scope.known += loop.results
 
 

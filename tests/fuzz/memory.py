@@ -111,7 +111,11 @@ def store(d):
 def update(d):
     shape, dtype = d.pick().shape, work(d).dtype
     through = access(d, work(d), shape, distinct=True)
-    term, old = fitting(d, shape, dtype), read(d, through)
+    add_to(d, through, fitting(d, shape, dtype))
+
+
+def add_to(d, through, term):
+    shape, dtype, old = through.shape, through.storage.dtype, read(d, through)
     if dtype in FLOATS and d.options["enable_fp_fusion"]:
         term, old = whole(d, term, dtype, 100), whole(d, old, dtype, 100)
     symbol = "^" if dtype == "int1" else d.rng.choice("+-")
