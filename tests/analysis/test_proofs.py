@@ -3,6 +3,7 @@
 import collections
 import itertools
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -90,3 +91,14 @@ def test_no_proof_is_false(seeds, tmp_path_factory):
                 assert not (claimed and counterexamples), f"{name}, with seed {seed}"
                 proved[name] += claimed
     assert all(proved[name] > len(seeds) // 30 for name in claims), proved
+
+
+@pytest.mark.parametrize("mask", ["i <= -2**31", "i >= 2**31 - 1"])
+def test_a_mask_that_keeps_no_lane_costs_nothing(mask, tmp_path):
+    lines = ["i = tl.arange(0, 64)", f"tl.store(x + i, 1, {mask})", "tl.store(x + n + i, 2)"]
+    facts = Facts(kernel_of("x, n, s", lines, tmp_path).lower(SIGNATURE))
+    tracemalloc.start()
+    Dependence(facts).apart(*facts.footprint.accesses)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 24

@@ -223,7 +223,8 @@ class Dependence:
         elif lanes and (axis := lanes.axes[0]) is not None:
             lows = (self.facts.interval(bound).low for c in conditions if (bound := c.lower(axis)))
             highs = (self.facts.interval(bound).high for c in conditions if (bound := c.upper(axis)))
-            factors.append(Interval(max([0, *lows]), min([shape[axis], *highs]) - 1))
+            first = min(max([0, *lows]), shape[axis] - 1)  # if the mask keeps no lane, any one will do
+            factors.append(Interval(first, max(first, min([shape[axis], *highs]) - 1)))
         return functools.reduce(Interval.times, factors, Interval(1, 1))
 
     # Three ways to tell two sweeps apart.
