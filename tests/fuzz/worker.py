@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import re
+import resource
 import signal
 import sys
 import warnings
@@ -19,6 +20,7 @@ from tilewright.memory import chip_target
 from tilewright.onchip.retiling import fit
 
 _COMPILE_SECONDS, _RUN_SECONDS = 120, 15  # of this process's own CPU time, so a busy machine does not matter
+_MOST_BYTES = 8 << 30  # so that one kernel cannot take the whole machine
 _GUARD_BYTES, _FILLER = 1 << 24, 0xA5
 # Limits that the targets state, and that only a launch can find.
 _REFUSED_LAUNCH = re.compile("was re-tiled to fit|rows .*65,?535")
@@ -138,6 +140,8 @@ def serve(connection):
             job = connection.recv()
         except EOFError:
             return
+        if not job[2].is_sanitized and job[2].target not in ("cuda", "triton"):  # those reserve terabytes
+            resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
         signal.setitimer(signal.ITIMER_PROF, _COMPILE_SECONDS)  # its signal ends the process
         connection.send(vars(run(*job)))
 
