@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tilewright.analysis.affine import AffineForms
@@ -10,7 +11,7 @@ from tilewright.analysis.lanes import long_axes, origin
 from tilewright.analysis.views import View, view_of
 from tilewright.ir import Block, Function, Op, Value, constant_of, splat_source, types
 from tilewright.ir.arithmetic import is_narrow_float
-from tilewright.onchip.steps import Ref, Step, Storage, keep_only, matrix_shape, needed_steps
+from tilewright.onchip.steps import Ref, Step, Storage, keep_only, matrix_shape, needed_steps, steps_in
 from tilewright.onchip.tracing import Tracer
 from tilewright.targets import ChipTarget
 
@@ -30,20 +31,38 @@ _TEMPORARIES = {
 _TAKE_NO_SCALAR = ("and", "or", "xor", "pow", "fma")
 
 
-def vendor_steps(function: Function, target: ChipTarget) -> Block:
-    tracer = _VendorTracer(function, target)
+def vendor_steps(function: Function, target: ChipTarget, code_motion: bool) -> Block:
+    tracer = _VendorTracer(function, target, code_motion)
     tracer.trace(function.body)
     body = Block(ops=[*tracer.constants, *tracer.block.ops])
     alive = needed_steps(body, lambda op: isinstance(op, Step) and op.dst is None, through_storage=True)
     keep_only(body, alive.__contains__)
+    _space_out(body, tracer.spaced, target.alignment)
+    for storage in {ref.storage for step in steps_in(body) for ref in step.refs} if tracer.is_shared else ():
+        storage.nbytes //= 2
     return body
+
+
+def _space_out(body: Block, spaced: set[Storage], block_bytes: int) -> None:
+    """A layout with a block for each lane spreads to all that is computed from a tile, or with it."""
+    linked: dict[Storage, list[Ref]] = defaultdict(list)
+    for step in steps_in(body) if spaced else ():
+        if step.dst and step.name in ("compute", "copy"):
+            for ref in step.srcs:
+                if ref.cols == step.dst.cols > 1 and ref.rows <= step.dst.rows:
+                    linked[ref.storage] += [ref, step.dst]
+                    linked[step.dst.storage] += [ref, step.dst]
+    for storage in closure(spaced, lambda storage: (ref.storage for ref in linked[storage])):
+        for ref in (ref for ref in linked[storage] if ref.storage is storage):
+            storage.nbytes = max(storage.nbytes, block_bytes * ref.rows * ref.cols)
 
 
 class _VendorTracer(Tracer):
     """Every tile op becomes steps. Those that only feed addresses and bounds are then dead."""
 
-    def __init__(self, function: Function, target: ChipTarget) -> None:
+    def __init__(self, function: Function, target: ChipTarget, code_motion: bool) -> None:
         super().__init__(target.vector_space, target.alignment)
+        self.code_motion = code_motion  # without it, a constant becomes a tile where it is used
         self.forms = AffineForms()
         self.constants: list[Op] = []  # filled at the start of the kernel
         self.filled: dict[tuple[object, ...], Ref] = {}
@@ -51,7 +70,12 @@ class _VendorTracer(Tracer):
         self.depth_of: dict[Value, int] = {}
         self.widened: dict[tuple[int, Ref], Ref] = {}
         self.births: dict[Storage, int] = {}
-        self.in_cube = _accumulators(function)
+        self.in_cube = _kept_in_cube(function)
+        self.multiplied = {x for op in function.walk() if op.name == "dot" for x in op.operands[:2]}
+        self.is_shared = bool(
+            self.multiplied
+        )  # by the two vector cores of a cube core, each taking half the rows
+        self.spaced: set[Storage] = set()  # where each lane has a block of its own
 
     def carries(self, value: Value) -> bool:
         return value.type.size > 1 and not value.dtype.is_ptr() and value not in self.in_cube
@@ -62,7 +86,7 @@ class _VendorTracer(Tracer):
         return ref
 
     def enter(self, op: Op, region: Block) -> None:
-        self.blocks.append((self.block, op.name == "for"))
+        self.blocks.append((self.block, op.traits.loop))
         self.depth_of.update(dict.fromkeys(region.params, len(self.blocks)))
         self.depth_of.update(dict.fromkeys(op.results, len(self.blocks) - 1))
         super().enter(op, region)
@@ -93,7 +117,7 @@ class _VendorTracer(Tracer):
             self._access(op)
         elif op.name in ("broadcast", "reshape", "hint", "bitcast", "addptr", "view", "view_mask"):
             pass  # no instruction, unless a user needs the whole tile
-        elif op.name == "add" and op.result in self.in_cube:
+        elif op.name in ("add", "cast") and op.result in self.in_cube:
             pass
         elif op.traits.elementwise:
             self.refs[op.result] = self._elementwise(op)
@@ -119,6 +143,8 @@ class _VendorTracer(Tracer):
     def _filled(self, scalar: Value, like: Value) -> Ref:
         """A scalar as a whole tile."""
         number = constant_of(scalar)
+        if number is not None and not self.code_motion:
+            return self._apply(like, like.dtype.bits, name=f"({number!r} as a tile)")
         depth = self._hoisted_depth([scalar]) if number is None else 0
         key = (scalar if number is None else number, like.type)
         for level in range(len(self.blocks) + 1):
@@ -246,6 +272,8 @@ class _VendorTracer(Tracer):
             dtype.is_int() and dtype.bits <= 32 and op.name not in ("eq", "ne")
         ):  # as equality with the maximum
             refs, scratch = self._operands(op)
+            if splat_source(op.operands[op.name in ("gt", "le")]):
+                return self._apply(result, 1, self._apply(result, 32, *refs, scratch=scratch))
             kept = self.ref(op.operands[op.name in ("gt", "le")])
             return self._apply(
                 result, 1, self._apply(result, 32, *refs, kept, in_place=False, scratch=scratch), kept
@@ -256,10 +284,12 @@ class _VendorTracer(Tracer):
         return self._wide_mask(result, *refs) if dtype.bits == 64 else self._apply(result, 1, *refs)
 
     def _other(self, op: Op) -> None:
+        if op.name == "extract_slice" and op.result.type.size == 1:  # computed again from what was loaded
+            self.step("extract", None, *map(self.ref, _leaves(op.operands[0])))
+            return
         if op.name == "dot":  # the cube core's operands pass through global memory
             for x in op.operands[:2]:
-                load = origin(x)[0].made_by("load")
-                if load is None or view_of(load, self.forms).offset.index_tiles:
+                if origin(x)[0] not in self.in_cube and not self._cube_loads(x):
                     self.step("store", None, self.ref(x))
             if op.result in self.in_cube:
                 return
@@ -282,10 +312,20 @@ class _VendorTracer(Tracer):
             if result.type.size == 1:
                 self.step("extract", None, self.refs[result])
 
+    def _cube_loads(self, x: Value) -> bool:
+        if (load := origin(x)[0].made_by("load")) is None:
+            return False
+        view = view_of(load, self.forms)
+        in_rows = view.offset.constant_stride(len(view.shape) - 1) == 1 or load.pointer.made_by("view")
+        if in_rows and not view.offset.index_tiles and not _needs_select(view):
+            return True
+        self.is_shared = False
+        return False
+
     def _reduction_scratch(self, op: Op) -> int:
         x, is_sum = op.operands[0], op.attrs.get("kind") == "add"
         (rows, cols), whole = matrix_shape(x.shape), self.size_of(x.shape, 32)
-        if x.dtype.bits == 64:
+        if x.dtype.bits == 64 or x.shape[op.attrs["axis"]] == 1:
             return 0
         if rows == 1:
             return 288 if x.dtype.is_int() else 256 if not is_sum else whole // 2 if cols > 64 else 0
@@ -309,6 +349,13 @@ class _VendorTracer(Tracer):
                 )
             return
         value = op.operands[1]
+        if value in self.in_cube and not (by_select or indirect or self._strided_bytes(view, value)):
+            return
+        if indirect and op.traits.atomic:  # a scalar loop
+            held = (x for tile in op.operands[1:] if not splat_source(tile) for x in _leaves(tile))
+            self.step("scatter", None, *map(self.ref, held), *tiles)
+            self.refs[op.result] = self._apply(op.result, op.result.dtype.bits)
+            return
         stored = self.ref(value)
         if by_select and mask:
             old = self._like(value, value.dtype.bits, "(old values)")
@@ -324,6 +371,7 @@ class _VendorTracer(Tracer):
             )
         if not indirect and (spread := self._strided_bytes(view, value)):
             stored.storage.nbytes = max(stored.storage.nbytes, spread * value.type.size)
+            self.spaced.add(stored.storage)
         self.step("scatter" if indirect else "store", None, stored, *tiles)
         for result in op.results:
             self.refs[result] = self._apply(result, result.dtype.bits)
@@ -340,10 +388,28 @@ class _VendorTracer(Tracer):
 
     def _load(self, result: Value, view: View, tiles: list[Ref], indirect: bool) -> Ref:
         spread = 0 if indirect else self._strided_bytes(view, result)
-        dst = self._like(result, 8 * (spread or result.dtype.itemsize))
+        is_transposed = spread and any(
+            view.offset.constant_stride(axis) == 1 for axis in long_axes(view.shape)
+        )
+        dst = self._like(result, 8 * (spread if spread and not is_transposed else result.dtype.itemsize))
         by_rows = view.offset.constant_stride(long_axes(view.shape)[-1]) == 1
         self.step("gather" if indirect and not by_rows else "load", dst, *tiles)
+        if is_transposed and result in self.multiplied:
+            return dst
+        if spread and not is_transposed and view.offset.constant_stride(long_axes(view.shape)[-1]) is None:
+            self.spaced.add(dst.storage)
+            return dst
         return self._apply(result, result.dtype.bits, dst, in_place=False) if spread else dst
+
+
+def _leaves(value: Value) -> list[Value]:
+    """The tiles that it is computed from lane by lane."""
+
+    def parts(v: Value) -> list[Value]:
+        is_repeated = v.op and v.op.traits.elementwise and v.op.name != "select"
+        return [x for x in v.op.operands if not splat_source(x)] if v.op and is_repeated else []
+
+    return [v for v in closure([value], parts) if not parts(v) and not v.made_by("arange")]
 
 
 def _as_division(product: Op) -> tuple[Value, Value] | None:
@@ -370,19 +436,37 @@ def _searched_tile(reduction: Op) -> Value | None:
     )
 
 
-def _accumulators(function: Function) -> set[Value]:
-    """The sums of products that a loop keeps in the cube core."""
+def _kept_in_cube(function: Function) -> set[Value]:
+    """Products, sums of them and their roundings. The vector core loads one only if it computes with it."""
     found: set[Value] = set()
-    for loop in (op for op in function.walk() if op.name == "for"):
-        for (_, last), names in loop.slots:
-            terms = last.op.operands if last.op and last.op.name in ("add", "dot") else []
-            products = [x for x in (last, *terms) if x.made_by("dot")]
-            if products and names[1] in terms:
-                found.update(names, products, [last])
+    for op in function.walk():
+        for (first, last), names in op.slots if op.name == "for" else ():
+            if (constant_of(first) == 0 or first in found) and _adds_products(last, names[1]):
+                found.update(names)
+        if op.name == "dot":
+            is_kept = constant_of(op.operands[2]) == 0 or op.operands[2] in found
+        elif op.name == "add":
+            is_sum = all(x in found or constant_of(x) == 0 for x in op.operands)
+            is_kept = is_sum and any(x.made_by("dot") for x in op.operands)
+        else:
+            is_kept = op.name == "cast" and op.operands[0] in found and is_narrow_float(op.result.dtype)
+        found.update(op.results if is_kept else ())
     return found
+
+
+def _adds_products(total: Value, start: Value) -> bool:
+    if total is start or total.op is None:
+        return total is start
+    if total.op.name == "dot":
+        return _adds_products(total.op.operands[2], start)
+    terms = total.op.operands if total.op.name == "add" else []
+    return any(a.made_by("dot") and _adds_products(b, start) for a, b in zip(terms, terms[::-1]))
 
 
 def _needs_select(view: View) -> bool:
     """Its transfers take upper bounds and a block pointer's, and conditions that hold for all lanes or none."""
     rest = [c for c in view.conditions if not c.value.made_by("view_mask")]
-    return any(c.axes and not any(c.upper(axis) for axis in range(len(view.shape))) for c in rest)
+    rest = [c for c in rest if not any(c.upper(axis) for axis in range(len(view.shape)))]
+    return any(
+        c.axes and not (c.value.made_by("ge") and any(map(c.lower, range(len(view.shape))))) for c in rest
+    )
