@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tilewright.ir import Function, Op, Value, types
+from tilewright.ir import Function, Op, Value, constant_of, types
 
 _ANY_MULTIPLE = 1 << 62  # stands for what divides 0
 
@@ -81,6 +81,9 @@ class Ranges:
         if op.name == "for":
             start, stop = (self[bound] for bound in op.bounds[:2])
             low, high = (stop.low + 1, start.high) if op.counts_down else (start.low, stop.high - 1)
+            step = self[op.bounds[2]]
+            if start.low == start.high and step.low == step.high > 0:
+                high -= (high - low) % step.low
             self._bounds[op.index] = Interval(low, max(low, high))
         elif len(op.results) == 1 and op.result.dtype.is_int():
             found, whole = self._exact(op, [self[x] for x in op.operands]), _of_type(op.result)
@@ -132,6 +135,9 @@ class Ranges:
             found[op.result] = least(op.operands[:1] if op.name == "shl" else op.operands[-2:])
         elif op.name == "mul":
             found[op.result] = min(math.prod(map(self.multiple, op.operands)), _ANY_MULTIPLE)
+        elif op.name == "quot" and (divisor := constant_of(op.operands[1])):
+            whole = self.multiple(op.operands[0])
+            found[op.result] = 1 if whole % divisor else whole // abs(divisor)
         elif op.traits.layout or op.name in ("hint", "cast"):
             found[op.result] = self.multiple(op.operands[0])
         elif op.name == "const" and op.result.dtype.is_int():
