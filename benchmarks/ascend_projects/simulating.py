@@ -16,9 +16,11 @@ from benchmarks.ascend_projects.kernels import TARGET
 from benchmarks.corpus.launches import siblings_after, too_slow, unambiguous_stores
 from tilewright.cli.requests import Request
 from tilewright.ir.types import parse_type
+from tilewright.runtime.ascend_dialect import offering_ascend_dialect
 from tilewright.tolerances import TOLERANCES, differing
 
 _ATTEMPTS, _SECONDS_FOR_A_TRY = 24, 2
+_MARGIN = 64
 _ENOUGH_RESULTS = 8  # distinct values written, at which the search stops
 
 
@@ -33,6 +35,8 @@ def _array(name: str, dtype: Any, elements: int, rng: random.Random, is_first: b
         usual = (
             24 * ramp
             if re.search("indptr|cu_|offset|start", name)
+            else ramp // 2 * (1 - ramp % 2)  # pairs of a sequence and its first chunk
+            if "chunk_indices" in name or "block_indices" in name
             else 21 + 0 * ramp
             if "len" in name
             else ramp
@@ -41,6 +45,11 @@ def _array(name: str, dtype: Any, elements: int, rng: random.Random, is_first: b
             usual if is_first else rng.choice([usual, usual, ramp, ramp + 1, ramp % 2, 3 * ramp, 70 + ramp])
         )
     return np.resize(values.astype(dtype.numpy), elements)
+
+
+def _copy(x: Any) -> Any:
+    """With zeros before it, as some kernels load from there and drop the value."""
+    return np.concatenate([np.zeros(_MARGIN, x.dtype), x])[_MARGIN:]
 
 
 def _launch(request: Request, attempt: int) -> tuple[Request, tuple[int, ...], dict[str, Any]]:
@@ -60,11 +69,12 @@ def _launch(request: Request, attempt: int) -> tuple[Request, tuple[int, ...], d
             arguments[name] = (
                 0.5 if dtype.is_floating() else rng.choice([2, 4] if few else [3, 16, 27, 32, 70])
             )
+    arguments |= {name: 3 for name in names if name not in arguments | constants}  # typed by an annotation
     return replace(request, constants=constants), ((2, 2, 1), (2, 1, 1), (1, 1, 1))[attempt % 3], arguments
 
 
 def _run(request: Request, grid: Any, arguments: dict[str, Any], target: str) -> tuple[Any, dict[str, Any]]:
-    arrays = {name: x.copy() for name, x in arguments.items() if isinstance(x, np.ndarray)}
+    arrays = {name: _copy(x) for name, x in arguments.items() if isinstance(x, np.ndarray)}
     compiled = request.kernel().compile(target, request.signature, request.constexprs)
     compiled[grid](**arguments | arrays)
     return compiled, arrays
@@ -84,7 +94,7 @@ def _best_attempt(request: Request) -> int | None:
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         written = [x[x != launch[2][name]].astype(np.float64) for name, x in arrays.items()]
-        counts[attempt] = sum(len(np.unique(x[np.isfinite(x)])) for x in written)
+        counts[attempt] = sum(len(np.unique(x[~np.isnan(x)])) for x in written)
         if counts[attempt] >= _ENOUGH_RESULTS:
             break
     return max((attempt for attempt in counts if counts[attempt]), key=counts.__getitem__, default=None)
@@ -92,7 +102,7 @@ def _best_attempt(request: Request) -> int | None:
 
 def simulate(request: Request) -> str:
     """ "equal", or what else came of it."""
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), offering_ascend_dialect():
         try:
             request.kernel().compile(TARGET, request.signature, request.constexprs)
             if (attempt := _best_attempt(request)) is None:
