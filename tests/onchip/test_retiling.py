@@ -176,6 +176,8 @@ ACROSS_LANES = {
     "tl.store(out_ptr + i, x.insert_slice(a - b, [0], [N // 2], [1]).insert_slice(a + b, [N // 2], [N // 2], [1]))",
     "odd slices": "part = x.extract_slice([n % 9], [N // 4], [3]); "
     "tl.store(out_ptr + i, x.insert_slice(part, [n % 7], [N // 4], [2]))",
+    "heads": "y = x.reshape(N // 64, 64); y = (y - tl.max(y, 1)[:, None]).reshape(N // 128, 2, 64); "
+    "tl.store(out_ptr + i, (y + tl.sum(y, 1)[:, None, :]).reshape(N) + x)",
     "rows": "at = tl.arange(0, N // 64)[:, None] * 64 + tl.arange(0, 64)[None, :]; y = tl.load(x_ptr + at); "
     "z = y.insert_slice(y.extract_slice([3, 8], [5, 16], [1, 1]), [n % 300, 32], [5, 16], [1, 1]); "
     "tl.store(out_ptr + at, tl.flip(z, 0) + y.cumsum(0, reverse=True) + tl.flip(y, 1))",

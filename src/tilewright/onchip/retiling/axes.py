@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.analysis.lanes import axis_mapping, long_axes
+from tilewright.analysis.lanes import axis_mapping, long_axes, regroups
 from tilewright.ir import Function, Op, Value
 from tilewright.ir.ops import sliced_axes
 
@@ -15,8 +16,17 @@ _FROM_SCALARS = ("arange", "view", "view_mask")
 PICKS = ("gather", "extract_slice")
 
 
+def leading_axis(reshape: Op, axis: int) -> int | None:
+    """The operand's axis that has as many lanes before it. A stretch of one is then a stretch of the other."""
+    shape, before = reshape.operands[0].shape, math.prod(reshape.result.shape[:axis])
+    return next((k for k in long_axes(shape) if math.prod(shape[:k]) == before), None)
+
+
 def operand_axes(op: Op, axis: int) -> list[int | None]:
     """For an axis of an op's result: the axis of each operand that runs with it, or None if it has none."""
+    if regroups(op):
+        found = leading_axis(op, axis)
+        return [found if found is not None and op.operands[0].shape[found] == op.result.shape[axis] else None]
     if op.traits.layout:
         return [next((old for old, new in (axis_mapping(op) or {}).items() if new == axis), None)]
     if op.traits.reduces:

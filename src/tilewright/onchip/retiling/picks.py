@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tilewright.analysis.affine import Affine
 from tilewright.analysis.facts import Facts
-from tilewright.analysis.lanes import origin
+from tilewright.analysis.lanes import origin, regroups
 from tilewright.ir import Op, Rewriter, Value, types
 from tilewright.onchip.retiling.axes import taken_count
 from tilewright.onchip.retiling.pieces import Cone, Piece, flipped, resized
@@ -28,7 +28,12 @@ class Pick:
         if stretch := self._stretch():
             start, step = stretch
             piece = Piece(b, cone, start, self.count, extent=None)
-        elif any(op.name in _NEED_A_START for op in cone.cuts) or (line := self._line()) is None:
+            if self.op.name == "extract_slice" and self.count > 1:
+                piece.multiple = self.facts.ranges.multiple(self.op.operands[1 + self.axis])
+        elif (
+            any(op.name in _NEED_A_START or regroups(op) for op in cone.cuts)
+            or (line := self._line()) is None
+        ):
             return None
         else:
             piece = Piece(b, cone, b.const(0, types.i32), self.count, extent=None, lanes=self._clamped(line))

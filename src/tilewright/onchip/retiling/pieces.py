@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 from tilewright.analysis.lanes import regroups
@@ -17,7 +19,7 @@ from tilewright.ir import (
 )
 from tilewright.ir.arithmetic import identity_of, is_narrow_float
 from tilewright.ir.ops import sliced_axes
-from tilewright.onchip.retiling.axes import operand_axes
+from tilewright.onchip.retiling.axes import leading_axis, operand_axes
 from tilewright.onchip.retiling.ordering import Refusal
 from tilewright.passes import slices
 
@@ -53,7 +55,12 @@ class Cone:
         op = value.op
         whole_axis = op.name == "sort" and axis == len(value.shape) - 1
         paired = op.name == "join" and axis == len(value.shape) - 1
-        if whole_axis or regroups(op) or paired or op.name == "histogram":
+        if (
+            whole_axis
+            or (regroups(op) and leading_axis(op, axis) is None)
+            or paired
+            or op.name == "histogram"
+        ):
             raise Refusal(f"{op.name} makes the whole axis at once", op.loc)
         if op.traits.atomic:
             if self.sinks.get(op, [None])[0] != axis:
@@ -109,6 +116,7 @@ class Piece:
         self.b, self.cone, self.lanes = b, cone, lanes
         self.start, self.size, self.extent = start, size, extent
         self.backward = True in cone.directions
+        self.multiple = 1 if extent is None else math.gcd(size, extent * self.backward)  # of `start`
         self.pieces: dict[Cut, Value] = {}
         self.carries: dict[Op, list[Value]] = {}  # of each scan: what the lanes before `start` came to
 
@@ -163,6 +171,8 @@ class Piece:
         if op.name == "load":
             return self._masked(op, axes)
         operands = self.operands(op, axes)
+        if regroups(op) and axes[0] is None:
+            return [b.reshape(self._regrouped(op, operands[0], axis), shape)]
         if op.name in ("broadcast", "reshape"):
             return [(b.broadcast if op.name == "broadcast" else b.reshape)(operands[0], shape)]
         if op.name in ("view", "view_mask"):
@@ -185,12 +195,26 @@ class Piece:
             else results
         )
 
+    def _regrouped(self, op: Op, x: Value, axis: int) -> Value:
+        """The slice of a reshape's operand that holds this piece."""
+        b, own = self.b, leading_axis(op, axis) or 0
+        ratio = Fraction(x.shape[own], op.result.shape[axis])
+        if math.gcd(self.size, self.multiple) % ratio.denominator:
+            raise Refusal("a piece of this reshape would take a part of a row", op.loc)
+        starts, sizes = [b.const(0, types.i32)] * len(x.shape), resized(x.shape, own, int(self.size * ratio))
+        starts[own] = b.binary("mul", b.binary("quot", self.start, ratio.denominator), ratio.numerator)
+        return self._slice(x, starts, sizes, (1,) * len(sizes))
+
+    def _slice(self, x: Value, starts: list[Value], sizes: tuple[int, ...], steps: Sequence[int]) -> Value:
+        if (self.extent or 0) % self.size:  # the vendor's slices must lie within their tile
+            return slices.extract_slice(self.b, x, *starts, sizes=sizes, steps=steps)
+        return self.b.value("extract_slice", x, *starts, sizes=sizes, steps=steps)
+
     def _extracted(self, op: Op, operands: list[Value], axis: int, shape: tuple[int, ...]) -> Value:
         b, (x, *starts), steps = self.b, operands, op.attrs["steps"]
         if axis in sliced_axes(op):
             starts[axis] = b.value("add", starts[axis], b.binary("mul", self.start, steps[axis]))
-            if (self.extent or 0) % self.size:  # the vendor's slices must lie within their tile
-                return slices.extract_slice(b, x, *starts, sizes=shape, steps=steps)
+            return self._slice(x, starts, shape, steps)
         return b.value(op.name, x, *starts, sizes=shape, steps=steps)
 
     def _inserted(self, op: Op, operands: list[Value], axis: int) -> Value:

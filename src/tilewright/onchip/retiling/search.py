@@ -18,6 +18,7 @@ from tilewright.onchip.planning import (
     with_plain_offsets,
     with_vendor_estimate,
 )
+from tilewright.onchip.report import VendorEstimate
 from tilewright.onchip.retiling.assumptions import Assumption, check_launch
 from tilewright.onchip.retiling.axes import AxisClass, AxisClasses
 from tilewright.onchip.retiling.ordering import Refusal
@@ -26,6 +27,7 @@ from tilewright.onchip.retiling.splitting import split_axis
 from tilewright.passes import dumps
 from tilewright.targets import ChipTarget
 
+_FEWEST_BITS = 4  # the search ends at tiles of 16 lanes
 _SMALLEST_PIECE = 16  # of a contiguous or multiplied axis; smaller ones are padded to this anyway
 
 
@@ -157,31 +159,39 @@ def fit(
             Note(f"the tile policy was not followed: {r.message}", r.loc) for r in base.refusals.values()
         ]
 
-    def suits_vendor(candidate: Function) -> bool:
+    def estimated(candidate: Function) -> VendorEstimate | None:
         is_built = "strides" in function.attrs and not for_vendor  # no Triton source stands behind it
-        estimate = None if is_built else estimate_vendor(candidate, target, multibuffer)
-        return estimate is None or (estimate.fits and (candidate is base.function or not estimate.turned_off))
+        return None if is_built else estimate_vendor(candidate, target, multibuffer)
 
     first = plan_function(base.function, target, multibuffer)
     if refused := first.report.refusal:
         raise CompileError(refused.message, refused.source)
-    if first.report.fits and (not for_vendor or suits_vendor(base.function)):
+    if first.report.fits and not (for_vendor and (vendor := estimated(base.function)) and not vendor.fits):
         return _fitted(first, base)
     if not retile:
         report = with_vendor_estimate(first, target, multibuffer)
         raise report.overflow_error("Use smaller tiles, or pass fit=True to have them split.")
-    plain, fallback, last = _splittable(base.function), None, base
+    plain, fallback, last, tried = _splittable(base.function), None, base, set()
     largest = max((v.type.size for op in plain.walk() for v in op.results), default=1)
-    for bits in reversed(range(4, min(largest - 1, max(target.memory.values())).bit_length())):
+    bits = min(largest - 1, max(target.memory.values())).bit_length() - 1
+    while bits >= _FEWEST_BITS:
         last = attempt = _Attempt(plain, list(base.loops), list(base.assumptions))
         with dumps.dumping(None):
             attempt.split_all(lambda found: _sizes_within(1 << bits, found, attempt, target))  # noqa: B023
         dumps.write_ir(f"retile_to_{1 << bits}_lanes", attempt.function)
-        planned = plan_function(attempt.function, target, multibuffer)
-        if planned.report.fits and suits_vendor(attempt.function):
-            return _fitted(planned, attempt)
-        if planned.report.fits and not for_vendor:
-            fallback = fallback or _fitted(planned, attempt)
+        excess = 0.0
+        if tuple(attempt.loops) not in tried:
+            tried.add(tuple(attempt.loops))
+            vendor = estimated(attempt.function)
+            excess = vendor.bytes / target.memory[target.vector_space] if vendor else 0
+            if excess <= 1 or not for_vendor:
+                planned = plan_function(attempt.function, target, multibuffer)
+                if planned.report.fits and excess <= 1:
+                    return _fitted(planned, attempt)
+                fallback = fallback or (_fitted(planned, attempt) if planned.report.fits else None)
+        # Half the lanes need at least half the room, so sizes that must still overflow are passed over.
+        skips = not attempt.refusals and excess > 2 and (for_vendor or fallback)
+        bits = max(bits - math.ceil(math.log2(excess)), min(bits - 1, _FEWEST_BITS)) if skips else bits - 1
     if fallback:
         return fallback
     refusal = next(iter(last.refusals.values()), None)

@@ -191,9 +191,9 @@ class _Splitter(Rewriter):
             totals = self._accumulate(piece, sink, carried[: len(initial)]) if sink else []
             return [*totals, *itertools.chain(*(piece.carries[op] for op in scans))]
 
-        known = dict(self.new)
+        known, marks = dict(self.new), {"collects": True} if sink and sink.name in PICKS else {}
         bounds = [self.const(n, types.i32) for n in (0, self.axis.extent, self.size)]
-        results = self.loop(bounds, [*initial, *itertools.chain(*starts)], iteration)
+        results = self.loop(bounds, [*initial, *itertools.chain(*starts)], iteration, **marks)
         self.new, self.splitting = known, splitting
         return results[: len(initial)]
 
@@ -216,6 +216,10 @@ class _Splitter(Rewriter):
             pick = self._pick(op)
             splitting, self.splitting = self.splitting, False
             part, self.splitting = pick.alone(cone, ops), splitting
+            if part is None and any("collects" in loop.attrs for loop in self._ancestors(op)):
+                raise Refusal(
+                    f"each piece of this {op.name} would need loops within loops over its axis", op.loc
+                )
             if part is None:
                 (part,) = self._loop(cone, ops, op, [self.const(0, op.result.dtype, pick.shape)])
             return [pick.result(part)]
