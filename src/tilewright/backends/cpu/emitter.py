@@ -22,8 +22,9 @@ from tilewright.backends.cpu.reductions import Reduction
 from tilewright.backends.cpu.scans import Scan, has_vector_form
 from tilewright.backends.cpu.serial import Serial
 from tilewright.backends.cpu.storage import ZERO, Arena, Dense, dense_strides, last_long_axis
-from tilewright.backends.cpu.stores import store
+from tilewright.backends.cpu.stores import store, store_walk, walks_into_stores
 from tilewright.backends.cpu.tiles import Tiles
+from tilewright.backends.cpu.walks import walk
 from tilewright.errors import SourceLine
 from tilewright.ir import Block, Function, Op, Value, types
 from tilewright.notes import Note
@@ -172,14 +173,15 @@ class _Emitter:
         return self.tiles.scalars[value]
 
     def _block(self, block: Block) -> None:
+        waiting = walks_into_stores(self.tiles, block)
         for op in block.ops:
-            if op in self.plan.lazy:
+            if op in self.plan.lazy or op in waiting.values():
                 continue
             if op.name != "const":
                 self.code.may_cut(line_directive(op.loc) if op.loc else "")
                 self._locate(op.loc)
-            self.tiles.now = self.plan.start[op]
-            self._op(op)
+            self.tiles.now = self.plan.start[waiting.get(op, op)]
+            store_walk(self.loads, op) if op in waiting else self._op(op)
         self.tiles.now = self.plan.end[block]
 
     def _call(self, block: Block, arguments: Sequence[str]) -> list[str]:
@@ -198,7 +200,7 @@ class _Emitter:
             case "cpu.group_size":
                 self._name(op.result, self.group_size)
             case _ if op in self.tiles.walks.shared:
-                self.loads.walk(op)
+                walk(self.tiles, op)
             case "load":
                 self.loads.load(op)
             case "store":

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from tilewright.analysis.dependence import Dependence
@@ -13,8 +12,6 @@ from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.gathers import down_the_columns, each_vector, gather_vectors
 from tilewright.backends.cpu.rows import EVERYWHERE, RowAccess, Stretch
-from tilewright.backends.cpu.runs import by_runs_or_not, each_run
-from tilewright.backends.cpu.slopes import Cone
 from tilewright.backends.cpu.storage import (
     ZERO,
     Dense,
@@ -26,7 +23,8 @@ from tilewright.backends.cpu.storage import (
     span_of,
 )
 from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Extent, Tiles, scalar_load
-from tilewright.ir import Op, Value, splat_source, types
+from tilewright.backends.cpu.walks import walk_row
+from tilewright.ir import Op, splat_source, types
 
 _MANY_ROWS = 8
 _LONG_ROWS = 256, 512  # lanes of a lone row, and of each of several, from which a copy costs more than a test
@@ -68,76 +66,6 @@ class Loads:
             self._collect(access, copy)
             tiles.storage[result] = copy
 
-    def walk(self, op: Op) -> None:
-        """Computes a tile run by run, together with the loads that only it needs."""
-        tiles, result = self.tiles, op.result
-        accesses = [
-            RowAccess(tiles, load) for load in tiles.walks.shared[op] if load in tiles.plan.lazy or load is op
-        ]
-        axis = tiles.walks.of[tiles.walks.shared[op][0]].axis
-        out = tiles.allocate(result.type, result.name, tiles.plan.last_use(result), axis)
-        with tiles.nest([result], axis), tiles.each(result.shape, but=axis) as row:
-            self._walk_row([access for access in accesses if access.cone], result, row, axis, out)
-        tiles.storage[result] = out
-
-    def _walk_row(
-        self, loads: Sequence[RowAccess], value: Value, row: Position, axis: int, out: Dense
-    ) -> None:
-        tiles, extent = self.tiles, value.shape[axis]
-        for has_runs in by_runs_or_not(tiles, [access.cone for access in loads if access.cone]):
-            if not has_runs:
-                tiles.fill_row(out, value, row, axis)
-                continue
-            ahead = self._destination(value, row, axis)
-            with each_run(tiles, extent) as run:
-                for access in loads:
-                    access.step_in(run, row)
-                for twin in self._twins(value, loads):
-                    if cone := Cone.of(tiles.facts, [twin], axis):
-                        run.step(cone, twin, axis, moved_to(row, axis, run.start))
-                for chunk in run.vectors():
-                    position = moved_to(row, axis, chunk)
-                    vector = tiles.vector(value, position)
-                    if ahead:
-                        self.code.line(f"__builtin_prefetch({ahead} + {chunk.code}, 1);")
-                    if chunk.count != "W":  # the next run overwrites what is too much
-                        with self.code.block(f"if ({chunk.code} + W <= {extent})"):
-                            tiles.write(out, moved_to(row, axis, replace(chunk, count="W")), vector)
-                    with self.code.block("else") if chunk.count != "W" else contextlib.nullcontext():
-                        tiles.write(out, position, vector)
-
-    def _twins(self, value: Value, loads: Sequence[RowAccess]) -> list[Value]:
-        """The quotients and remainders that a tile takes as numbers, of divisions that its addresses make too."""
-        plan, cones = self.tiles.plan, (access.cone for access in loads if access.cone)
-        divisions = [op.operands for cone in cones for op in cone.ops if op.name in ("quot", "rem")]
-        read = plan.leaves(
-            [(x, True) for x in value.op.operands] if value.op and value.op.traits.elementwise else []
-        )
-        return [
-            x
-            for x, aligned in read
-            if aligned and (op := x.made_by("quot", "rem")) and op in plan.lazy and op.operands in divisions
-        ]
-
-    def _destination(self, value: Value, row: Position, axis: int) -> str:
-        """Where a row will probably be stored. Asking for that early lets reading and writing overlap."""
-        tiles, foresight = self.tiles, self.tiles.demands.foresight
-        stores = (
-            sink.owner for sink in sorted(tiles.plan.sinks.get(value, ()), key=lambda sink: sink.position)
-        )
-        for op in (
-            op
-            for op in stores
-            if isinstance(op, Op) and op.name == "store" and op.pointer.shape == value.shape
-        ):
-            is_dense = tiles.facts.view(op).offset.constant_stride(axis) == 1 or op in tiles.walks.of
-            if is_dense and value.op and foresight.knows(op.pointer, value.op):
-                start = foresight.lane(
-                    self.code, op.pointer, [index.code for index in row], value.op, tiles.scalars
-                )
-                return f"({c_type(op.pointer.dtype.element_ty)} *){start}"
-        return ""
-
     def _gather(self, op: Op, position: Position) -> str:
         access, some = RowAccess(self.tiles, op, lane_axis_of(position)), self.code.fresh("lanes")
         access.has_pattern, dtype = False, access.dtype
@@ -164,7 +92,7 @@ class Loads:
             with access.each_lane(row, stretch) as (position, element):
                 return self.code.line(f"*{spare.address(position)} = {element};")
         if access.cone:
-            return self._walk_row([access], access.op.result, row, access.axis, spare)
+            return walk_row(self.tiles, [access], access.op.result, row, access.axis, spare)
         gather_vectors(access, spare, each_vector(access, row, self.tiles.chunks(access.extent, False)))
 
     def _new_rows(self, access: RowAccess) -> Rows:
@@ -316,15 +244,19 @@ class Loads:
         self, low: str = EVERYWHERE[0], high: str = EVERYWHERE[1], done_with: Collection[object] = ()
     ) -> None:
         """Copies the loaded tiles that a write to this range could change."""
-        for rows in (rows for rows in self.endangered() if rows not in done_with):
+        for rows, test in self.overlaps(low, high).items():
+            if rows not in done_with:
+                (count, size), back = rows.entries, rows.back * rows.type.element.itemsize
+                copy = f"(char *){rows.spare.pointer}, {size}, {rows.bytes_in_place}, {back}"
+                self.code.line(f"if (UNLIKELY({test})) snapshot({rows.table}, {count}, {copy});")
+
+    def overlaps(self, low: str, high: str) -> dict[Rows, str]:
+        """For each of those tiles, a C test that it reaches into this range."""
+        tests = {}
+        for rows in self.endangered():
             (count, size), back = rows.entries, rows.back * rows.type.element.itemsize
-            with self.code.block(
-                f"if (UNLIKELY(rows_overlap({rows.table}, {count}, {back}, {size}, {low}, {high})))"
-            ):
-                spare = f"(char *){rows.spare.pointer}"
-                self.code.line(
-                    f"snapshot({rows.table}, {count}, {spare}, {size}, {rows.bytes_in_place}, {back});"
-                )
+            tests[rows] = f"rows_overlap({rows.table}, {count}, {back}, {size}, {low}, {high})"
+        return tests
 
     def protect_from(self, access: RowAccess) -> None:
         if not self.endangered():

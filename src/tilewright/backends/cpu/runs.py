@@ -4,24 +4,48 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from tilewright.analysis.lanes import source_position
 from tilewright.analysis.runs import divisor_of
-from tilewright.backends.c.scalars import c_type, literal
+from tilewright.backends.c.scalars import arithmetic, c_type, literal
+from tilewright.backends.c.writer import Writer
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.slopes import Cone, divides, orders, parts_of
 from tilewright.backends.cpu.storage import ZERO, Index, Position, lane_axis_of, moved_to
-from tilewright.backends.cpu.tiles import Tiles, Variable
+from tilewright.backends.cpu.tiles import Extent, Tiles, Variable
 from tilewright.ir import Op, Value, constant_of, types
 
 Step = int | str  # a number, or a C variable
 
 
-class Run:
-    """The run that begins at `start` along an axis. Asking for a step shortens `length` until that step holds."""
+@dataclass
+class Counter:
+    """A quotient and a remainder that are kept up from run to run, without dividing."""
 
-    def __init__(self, tiles: Tiles, start: Index, length: str) -> None:
-        self.tiles, self.code, self.start, self.length = tiles, tiles.code, start, length
+    quotient: str
+    rest: str
+    period: str
+    is_fed: bool  # it divides another's quotient
+    feeds: list[Counter] = field(default_factory=list)
+
+    def advance(self, code: Writer, by: str) -> None:
+        with code.block(f"if (({self.rest} += {by}) == {self.period})"):
+            code.line(f"{self.rest} = 0, {self.quotient}++;")
+            for counter in self.feeds:
+                counter.advance(code, "1")
+
+
+class Run:
+    """The run that begins at `start` along an axis. Asking for a step shortens `length` until that step holds.
+
+    What ends a run only once or twice in a row, such as `i < n`, is left to the `outer` run that this one is part of.
+    """
+
+    def __init__(self, tiles: Tiles, start: Index, length: str, outer: Run | None = None) -> None:
+        self.tiles, self.code, self.start, self.length, self.outer = tiles, tiles.code, start, length, outer
+        self.level = tiles.code.level
+        self.counters: dict[tuple[object, ...], Counter] = {}
         self._steps: dict[tuple[object, ...], Step] = {}
         self._limits: set[str] = set()
         tiles.include("runs.h")
@@ -31,24 +55,63 @@ class Run:
         if op is None or (value, axis) not in cone.slopes:
             return 0
         position = [ZERO if extent == 1 else index for extent, index in zip(value.shape, position)]
-        if (key := (value, *position)) not in self._steps:
-            inner = source_position(op, position, ZERO) if op.traits.layout else position
-            steps = [self.step(cone, x, along, inner) for x, along in parts_of(cone.facts, value, axis)]
-            slope, found = cone.slopes[value, axis], str(steps[0] if steps else 1)
-            if op.traits.elementwise and any(steps):
-                xs = [self.tiles.scalar(x, position) for x in op.operands]
-                self._end_at(op, xs, steps)
-                found = _step_of(op, xs, steps)
-            self._steps[key] = (
-                self.code.declare(c_type(value.dtype), "step", found) if slope is None else slope
-            )
+        if (key := (value, *position)) in self._steps:
+            return self._steps[key]
+        inner = source_position(op, position, ZERO) if op.traits.layout else position
+        steps = [self.step(cone, x, along, inner) for x, along in parts_of(cone.facts, value, axis)]
+        slope, found = cone.slopes[value, axis], str(steps[0] if steps else 1)
+        if self.outer and (value, axis) not in cone.divided:
+            origin = moved_to(position, axis, self.outer.start)
+            self._steps[key] = self.outer.step(cone, value, axis, origin)
+            if slope == 0:
+                self.code.scopes[self.level].known[key] = self.tiles.variable(value, origin)
+            return self._steps[key]
+        if counter := self._counter(cone, op, axis, position):
+            number = f"({c_type(value.dtype)}){counter.quotient if op.name == 'quot' else counter.rest}"
+            self.code.scopes[self.level].known[key] = Variable(number, self.level)
+        elif op.traits.elementwise and any(steps):
+            xs = [self.tiles.scalar(x, position) for x in op.operands]
+            self._end_at(op, xs, steps)
+            found = _step_of(op, xs, steps)
+        if slope is None:
+            found = self.code.declare(c_type(value.dtype), "step", found, self.level)
+        self._steps[key] = found if slope is None else slope
         return self._steps[key]
+
+    def _counter(self, cone: Cone, op: Op, axis: int, position: Position) -> Counter | None:
+        """One for a division of the lanes' own numbers, or of another counter's quotient."""
+        outer, tiles, code = self.outer, self.tiles, self.code
+        if not outer or op.name not in ("quot", "rem") or op.result.dtype not in (types.i32, types.i64):
+            return None
+        (x, divisor), key, earlier = op.operands, (*op.operands, *position), op.operands[0].made_by("quot")
+        parent = earlier and self.counters.get((*earlier.operands, *position))
+        counts_lanes = (x, axis) not in cone.divided and cone.slopes.get((x, axis)) == 1
+        if key in self.counters or (divisor, axis) in cone.slopes or not (parent or counts_lanes):
+            return self.counters.get(key)
+        origin = moved_to(position, axis, outer.start)
+        first, by = (tiles.scalar(operand, origin) for operand in op.operands)
+        quotient, rest = (
+            code.declare("int64_t", name, arithmetic(name, x.dtype, [first, by]), outer.level)
+            for name in ("quot", "rem")
+        )
+        period = code.declare(
+            "int64_t", "period", f"{first} >= 0 && {by} > 0 ? {by} : INT64_MAX", outer.level
+        )
+        self.counters[key] = counter = Counter(quotient, rest, period, is_fed=bool(parent))
+        if parent:
+            parent.feeds.append(counter)
+            code.line(f"if ({by} <= 0) {outer.length} = 1;", outer.level)
+        else:
+            outer._limit("run_without_wrap", first, 1, literal(x.dtype.highest, types.i64))
+            outer._limit("run_of_counter", first, by, rest)
+            self._limit("run_of_period", period, rest)
+        return counter
 
     def _limit(self, helper: str, *arguments: object) -> None:
         line = f"{self.length} = {helper}({self.length}, {', '.join(map(str, arguments))});"
         if line not in self._limits:
             self._limits.add(line)
-            self.code.line(line)
+            self.code.line(line, self.level)
 
     def _end_at(self, op: Op, xs: Sequence[str], steps: Sequence[Step]) -> None:
         dtype, divisor = op.operands[0].dtype, divisor_of(op)
@@ -165,11 +228,22 @@ def _step_of(op: Op, xs: Sequence[str], steps: Sequence[Step]) -> str:
 
 
 @contextlib.contextmanager
-def each_run(tiles: Tiles, extent: int) -> Iterator[Run]:
+def each_run(tiles: Tiles, extent: Extent) -> Iterator[Run]:
+    with _runs_between(tiles, "0", extent, None) as outer:
+        first = outer.start.code
+        with _runs_between(tiles, first, f"{first} + {outer.length}", outer) as run:
+            yield run
+            for counter in run.counters.values():
+                if not counter.is_fed:
+                    counter.advance(tiles.code, run.length)
+
+
+@contextlib.contextmanager
+def _runs_between(tiles: Tiles, first: str, end: Extent, outer: Run | None) -> Iterator[Run]:
     code, at, length = tiles.code, tiles.code.fresh("at"), tiles.code.fresh("length")
-    with code.block(f"for (int64_t {at} = 0, {length}; {at} < {extent}; {at} += {length})"):
-        code.line(f"{length} = {extent} - {at};")
-        yield Run(tiles, Index(at, code.level), length)
+    with code.block(f"for (int64_t {at} = {first}, {length}; {at} < {end}; {at} += {length})"):
+        code.line(f"{length} = {end} - {at};")
+        yield Run(tiles, Index(at, code.level), length, outer)
 
 
 def by_runs_or_not(tiles: Tiles, cones: Sequence[Cone]) -> Iterator[bool]:

@@ -76,6 +76,15 @@ class Cone:
             self.slopes[value, axis] = slope if slope is None or abs(slope) < _SMALL_STEP else None
         return self.slopes[value, axis]
 
+    @cached_property
+    def divided(self) -> set[Line]:
+        """The lines that depend on a division."""
+        found: set[Line] = set()
+        for value, axis in self.slopes:
+            if (value.op and divides(value.op)) or not found.isdisjoint(parts_of(self.facts, value, axis)):
+                found.add((value, axis))
+        return found
+
     @property
     def repeating(self) -> set[Line]:
         """The lines that start again in each period of a division, and those that depend on them."""

@@ -9,11 +9,14 @@ from tilewright.backends.cpu.gathers import down_the_columns, each_vector, scatt
 from tilewright.backends.cpu.loads import Loads
 from tilewright.backends.cpu.rows import RowAccess, Stretch
 from tilewright.backends.cpu.runs import by_runs_or_not, each_run
-from tilewright.backends.cpu.storage import ZERO, Index, Position, adjacent_axis, moved_to
-from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES
-from tilewright.ir import Op, Value
+from tilewright.backends.cpu.spans import span_of
+from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, adjacent_axis, moved_to
+from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Tiles
+from tilewright.backends.cpu.walks import loads_of, walk_row
+from tilewright.ir import Block, Op, Value
 
 _ROWS_AHEAD = 8
+_WORTH_A_PROOF = 256  # lanes, below which a copy costs less than showing that none is needed
 
 
 def store(loads: Loads, op: Op) -> None:
@@ -29,6 +32,55 @@ def store(loads: Loads, op: Op) -> None:
     for case in access.cases():
         with case.nest():
             _store_rows(case, value)
+
+
+def walks_into_stores(tiles: Tiles, block: Block) -> dict[Op, Op]:
+    """The stores of one stretch that take a walk's result as it is, each with the op that makes it."""
+    found, last = {}, None
+    for op in (op for op in block.ops if op not in tiles.plan.lazy):
+        if (
+            last
+            and op.name == "store"
+            and tiles.facts.uses.users(last.result) == [op]
+            and _takes_walk(tiles, op, last)
+        ):
+            found[op] = last
+        if op.has_effects or op.regions or any(x.shape for x in (*op.operands, *op.results)):
+            last = op if op in tiles.walks.shared or (op.name == "load" and op in tiles.walks.of) else None
+    return found
+
+
+def _takes_walk(tiles: Tiles, op: Op, source: Op) -> bool:
+    access = RowAccess(tiles, op)
+    return (
+        [k for k, x in enumerate(op.operands) if x is source.result] == [1]
+        and access.is_certain
+        and access.stride == access.row_count == 1
+        and access.extent >= _WORTH_A_PROOF
+        and not access.has_lower_bound
+        and all(load.cone for load in loads_of(tiles, source))
+    )
+
+
+def store_walk(loads: Loads, op: Op) -> None:
+    """The walk writes straight to the store's addresses, unless something that is still to be read may lie there."""
+    tiles, code, value, access = loads.tiles, loads.code, op.operands[1], RowAccess(loads.tiles, op)
+    assert value.op is not None
+    sources, origin, axis = loads_of(tiles, value.op), [ZERO] * len(value.shape), access.axis
+    copy, pointer = tiles.allocate(value.type, value.name), f"{c_type(value.dtype)} *"
+    with tiles.nest([value], axis):
+        stretch = access.stretch_of(origin)
+        low, size = stretch.address, f"{stretch.end} * {value.dtype.itemsize}"
+        tests = list(loads.overlaps(low, f"{low} + {size}").values())
+        for source in sources:
+            span = span_of(tiles, source.pointer, origin, axis)
+            tests.append(f"({span}.low < {low} + {size} && {span}.high + {source.dtype.itemsize} > {low})")
+        to = code.declare(pointer, "to", f"{' || '.join(tests) or 0} ? {copy.pointer} : ({pointer}){low}")
+        walk_row(tiles, sources, value, origin, axis, Dense(to, value.type, copy.strides), stretch.end)
+        with code.block(f"if ({to} == {copy.pointer})"):
+            read = {rows for rows, last in loads.endangered().items() if last == tiles.now}
+            loads.protect(low, f"{low} + {size}", done_with=read)
+            code.line(f"__builtin_memcpy((char *){low}, {to}, {size});")
 
 
 def _store_rows(access: RowAccess, value: Value) -> None:

@@ -20,6 +20,15 @@ INLINE int64_t run_of_quotient(int64_t length, int64_t x, int64_t step, int64_t 
     return divisor > 0 ? run_within(length, room, step) : 1;
 }
 
+// A counter goes from period to period only while x is natural. Otherwise its run ends with the quotient's.
+INLINE int64_t run_of_counter(int64_t length, int64_t x, int64_t divisor, int64_t rest) {
+    return UNLIKELY(x < 0 || divisor <= 0) ? run_of_quotient(length, x, 1, divisor, rest) : length;
+}
+INLINE int64_t run_of_period(int64_t length, int64_t period, int64_t rest) {
+    uint64_t left = (uint64_t)period - rest;
+    return left - 1 < (uint64_t)length ? left : length;
+}
+
 // `x < y` stays true, or false.
 INLINE int64_t run_of_order(int64_t length, int64_t x, int64_t step, int64_t y, int64_t other_step) {
     int64_t gain;
@@ -57,3 +66,25 @@ INLINE int64_t run_of_order(int64_t length, int64_t x, int64_t step, int64_t y, 
         STORE(to, LOAD(vu##bits, lanes)); \
     }
 STRIDED_BY_LANE(8) STRIDED_BY_LANE(16) STRIDED_BY_LANE(32) STRIDED_BY_LANE(64)
+
+// Both ends are included. Doubles cannot overflow, and are exact up to 2**53.
+typedef struct { double low, high; } Span;
+
+INLINE Span just(double x) { return (Span){x, x}; }
+INLINE Span span_of_both(Span a, Span b) { return (Span){a.low < b.low ? a.low : b.low, a.high > b.high ? a.high : b.high}; }
+INLINE Span span_add(Span a, Span b) { return (Span){a.low + b.low, a.high + b.high}; }
+INLINE Span span_sub(Span a, Span b) { return (Span){a.low - b.high, a.high - b.low}; }
+INLINE Span span_mul(Span a, Span b) {
+    Span by_low = span_of_both(just(a.low * b.low), just(a.high * b.low));
+    return b.low == b.high ? by_low : span_of_both(by_low, span_of_both(just(a.low * b.high), just(a.high * b.high)));
+}
+INLINE Span span_quot(Span a, Span b) {
+    if (b.low <= 0 || b.low != b.high) return (Span){-0x1p64, 0x1p64};
+    return (Span){__builtin_trunc(a.low / b.low), __builtin_trunc(a.high / b.low)};
+}
+INLINE Span span_rem(Span a, Span b) { return b.low <= 0 ? (Span){-0x1p64, 0x1p64} : (Span){a.low < 0 ? 1 - b.high : 0, b.high - 1}; }
+
+// `whole` is all that a value can be, and stands in for a span that has wrapped or is not exact.
+INLINE Span span_within(Span a, Span whole) {
+    return a.low >= (whole.low > -0x1p52 ? whole.low : -0x1p52) && a.high <= (whole.high < 0x1p52 ? whole.high : 0x1p52) ? a : whole;
+}
