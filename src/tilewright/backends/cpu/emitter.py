@@ -24,6 +24,7 @@ from tilewright.backends.cpu.serial import Serial
 from tilewright.backends.cpu.storage import ZERO, Arena, Dense, dense_strides, last_long_axis
 from tilewright.backends.cpu.stores import store, store_walk, walks_into_stores
 from tilewright.backends.cpu.tiles import Tiles
+from tilewright.backends.cpu.traversal import jumps
 from tilewright.backends.cpu.walks import walk
 from tilewright.errors import SourceLine
 from tilewright.ir import Block, Function, Op, Value, types
@@ -65,7 +66,7 @@ def generate(function: Function, isa: Isa, grouped: Grouped | None = None) -> Ge
         emitters[0].emit_programs("OUTLINED void one_by_one", grouped.axis)
         emitters[1].emit_group(grouped)
     else:
-        emitters[0].emit_programs("void body", 0)
+        emitters[0].emit_programs("void body", None)
     headers = {header: None for emitter in emitters for header in emitter.tiles.headers}
     layouts = [emitter.tiles.arena.layout() for emitter in emitters]
     source = "\n".join([*headers, "", *(line for lines, _ in layouts for line in lines), "", code.text])
@@ -123,17 +124,23 @@ class _Emitter:
                 given = scalars.convert(f"double_of_bits({given})", types.fp64, param.dtype)
             self._name(param, given)
 
-    def _find_program(self, axis: int) -> list[int]:
-        a, b, c = order = [axis, *(other for other in range(3) if other != axis)]
-        places = {
-            a: f"first % grid[{a}]",
-            b: f"first / grid[{a}] % grid[{b}]",
-            c: f"first / grid[{a}] / grid[{b}]",
-        }
-        self.code.line(f"int32_t program[3] = {{{', '.join(places[k] for k in range(3))}}};")
+    def _order_axes(self, axis: int | None) -> list[str]:
+        """The grid's axes, from the one that counts fastest."""
+        if axis is None and (found := jumps(self.tiles.facts, self.tiles.scalars)):
+            order = self.code.declare("Axes", "order", f"by_rising_jumps(grid, {', '.join(found)})")
+            self.tiles.fastest_axis = f"{order}.fast"
+            return [f"{order}.{name}" for name in ("fast", "middle", "slow")]
+        return [str(k) for k in sorted(range(3), key=lambda k: k != axis)]
+
+    def _find_program(self, axis: int | None) -> list[str]:
+        a, b, c = order = self._order_axes(axis)
+        self.code.line(f"int32_t program[3]; program[{a}] = first % grid[{a}];")
+        self.code.line(
+            f"program[{b}] = first / grid[{a}] % grid[{b}], program[{c}] = first / grid[{a}] / grid[{b}];"
+        )
         return order
 
-    def emit_programs(self, declaration: str, axis: int) -> None:
+    def emit_programs(self, declaration: str, axis: int | None) -> None:
         code = self.code
         with code.block(f"{declaration}({_PARAMETERS})"):
             self._read_parameters()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+from tilewright.analysis.affine import Affine
 from tilewright.analysis.dependence import Dependence
 from tilewright.analysis.lanes import long_axes
 from tilewright.backends.c import scalars
@@ -154,11 +155,20 @@ class Loads:
         return rows
 
     def _motion(self, access: RowAccess) -> str:
-        facts, known = self.tiles.facts, self.tiles.scalars
+        facts, fastest = self.tiles.facts, self.tiles.fastest_axis
         loops = facts.order.loops(access.op)
         if access.row_count == 1:
             return ""
-        motion = Dependence(facts).motion(access.op, loops[-1]) if loops else facts.program_step(access.op, 0)
+        if loops:
+            return self._bytes(access, Dependence(facts).motion(access.op, loops[-1]))
+        steps = [self._bytes(access, facts.program_step(access.op, axis)) for axis in range(3)]
+        if fastest == "0":
+            return steps[0]
+        x, y, z = (step or "0" for step in steps)
+        return self.code.declare("int64_t", "motion", f"{fastest} == 0 ? {x} : {fastest} == 1 ? {y} : {z}")
+
+    def _bytes(self, access: RowAccess, motion: Affine | None) -> str:
+        known = self.tiles.scalars
         if motion is None or any(x not in known for factors, _ in motion.terms for x in factors):
             return ""
         size = access.dtype.itemsize

@@ -151,7 +151,7 @@ void together(Work *work, void *data, int threads) {
 }
 
 typedef struct {
-    const Kernel *kernel;
+    Kernel *kernel;
     const int64_t *slots;
     const int32_t *grid;
     Share *shares;
@@ -163,7 +163,7 @@ typedef struct {
 // to the next, and then helps the others.
 static void work_on_grid(void *data, int me, int threads) {
     Launch *launch = data;
-    int64_t wait = nanoseconds() - launch->started;
+    int64_t began = nanoseconds(), wait = began - launch->started, done = 0;
     if (wait >= LATE) launch->longest_wait = wait;
     char *scratch = me < launch->working ? arena_of(launch->kernel->arena_bytes) : 0;  // or the others do its share
     Watch watch = {&launch->stop, me == 0};
@@ -174,19 +174,44 @@ static void work_on_grid(void *data, int me, int threads) {
             int64_t first = __atomic_fetch_add(&share->next, count, __ATOMIC_RELAXED), left = share->end - first;
             if (left <= 0) break;
             run_programs(launch->kernel, launch->slots, launch->grid, first, first + (count < left ? count : left), scratch, &watch);
+            done += count < left ? count : left;
         }
     }
+    if (me == 0 && done && launch->kernel->took) launch->kernel->took = 1 + (nanoseconds() - began) / done;
 }
 
-int run(const Kernel *kernel, const int64_t *slots, const int32_t grid[3]) {
-    int64_t programs = (int64_t)grid[0] * grid[1] * grid[2];
+// A loop that only a launch knows the length of may make a grid worth threads that did not seem so.
+// Runs programs alone for as long as the rest is not, and says how many those were.
+static int64_t try_alone(Launch *launch, int64_t programs) {
+    Kernel *kernel = launch->kernel;
+    Watch watch = {&launch->stop, 1};
+    int64_t done = 0, began = nanoseconds(), took = kernel->took;
+    while (done < programs && (programs - done) * took < 2 * WORTH_A_THREAD && !launch->stop) {
+        int64_t count = took ? 3 * done + kernel->group * (1 + programs / 4 / kernel->group) : kernel->group;
+        if (took && programs * took < WORTH_A_THREAD / 4) count = programs;  // not worth the clock's time
+        if (count > programs - done) count = programs - done;
+        run_programs(kernel, launch->slots, launch->grid, done, done + count, arena, &watch);
+        done += count, took = 1 + (nanoseconds() - began) / done;
+    }
+    atomic_store_explicit(&kernel->took, took, memory_order_relaxed);
+    return done;
+}
+
+int run(Kernel *kernel, const int64_t *slots, const int32_t grid[3]) {
+    int64_t programs = (int64_t)grid[0] * grid[1] * grid[2], first = 0;
     if (!arena_of(kernel->arena_bytes)) return OUT_OF_MEMORY;
-    double useful = programs * kernel->cost / WORTH_A_THREAD;
+    Launch launch = {kernel, slots, grid};
+    double cost = kernel->cost;
+    if (!kernel->has_known_cost && programs > 1 && programs * cost < 2 * WORTH_A_THREAD && !kernel->contends) {
+        first = try_alone(&launch, programs);
+        programs -= first, cost = kernel->took;
+    }
+    double useful = programs * cost / WORTH_A_THREAD;
     int threads = programs < 2 || useful < 2 || kernel->contends ? 1 : thread_count();
     if (threads > 1 && host.in_parallel()) threads = 1;
-    Launch launch = {kernel, slots, grid, .started = threads > 1 ? nanoseconds() : 0};
-    if (threads == 1 || (launch.started < crowded_until && programs * kernel->cost < usual_wait)) {
-        run_programs(kernel, slots, grid, 0, programs, arena, &(Watch){&launch.stop, 1});
+    launch.started = threads > 1 ? nanoseconds() : 0;
+    if (threads == 1 || (launch.started < crowded_until && programs * cost < usual_wait)) {
+        run_programs(kernel, slots, grid, first, first + programs, arena, &(Watch){&launch.stop, 1});
         return launch.stop;
     }
 
@@ -196,7 +221,7 @@ int run(const Kernel *kernel, const int64_t *slots, const int32_t grid[3]) {
     int64_t unit = programs / working >= 4 * kernel->group ? kernel->group : 1;
     for (int k = 0; k < working; k++) {
         int64_t end = k + 1 < working ? (int64_t)((__int128)programs * (k + 1) / working) / unit * unit : programs;
-        shares[k] = (Share){k ? shares[k - 1].end : 0, end};
+        shares[k] = (Share){k ? shares[k - 1].end : first, first + end};
     }
     launch.shares = shares, launch.working = working;
     launch.largest_claim = (1 + programs / working / 8 / kernel->group) * kernel->group;

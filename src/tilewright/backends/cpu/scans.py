@@ -24,6 +24,8 @@ class Scan:
         self.tiles, self.code, self.op, self.xs = tiles, tiles.code, op, op.operands
         self.shape, self.axis = op.operands[0].shape, op.attrs["axis"]
         self.along = tiles.natural_axis(op.operands[0])
+        is_sum = op.attrs.get("kind") == "add" and op.operands[0].dtype is types.fp32
+        self.is_long_sum = is_sum and self.shape[self.axis] > _SHORT_SUM
         if op.traits.scans:
             self.outputs = [tiles.place(result, self.along) for result in op.results]
         else:
@@ -80,6 +82,8 @@ class Scan:
     def _across_rows(self, row: Position) -> None:
         """Each lane has a column to itself, and the rows follow each other."""
         tiles, code, scans = self.tiles, self.code, self.op.traits.scans
+        if self.is_long_sum:
+            return self._sum_down_rows(row)
         for chunk in tiles.chunks(self.shape[self.along], unroll=False):
             top = moved_to(row, self.along, chunk)
             self._write(top, self._read(top))
@@ -91,12 +95,28 @@ class Scan:
                 totals = [tiles.read(out, before).code for out in self.outputs]
                 self._write(position if scans else before, self._combined(totals, self._read(position)))
 
+    def _sum_down_rows(self, row: Position) -> None:
+        tiles, code, extent = self.tiles, self.code, self.shape[self.along]
+        sums = tiles.allocate(TileType(types.fp64, (extent + -extent % tiles.width,)), "sums").pointer
+        with code.loop("j", extent, tiles.width) as j:
+            code.line(f"STORE({sums} + {j}, SPLAT(vfp64, -0.0));")
+        with code.loop("i", self.shape[self.axis]) as i:
+            here = Index(i, code.level)
+            for chunk in tiles.chunks(extent, unroll=False):
+                position, at = (
+                    moved_to(moved_to(row, self.along, chunk), self.axis, here),
+                    f"{sums} + {chunk.code}",
+                )
+                total = code.declare(
+                    "vfp64", "sum", f"LOAD(vfp64, {at}) + CONVERT({self._read(position)[0]}, vfp64)"
+                )
+                code.line(f"STORE({at}, {total});")
+                self._write(position, [f"CONVERT({total}, vfp32)"])
+
     def _scan_lanes(self, row: Position) -> None:
         """Scans each vector in doubling steps, and then puts what came before it in front."""
         code, width, extent = self.code, self.tiles.width, self.shape[self.axis]
-        is_long_sum = (
-            self.op.attrs.get("kind") == "add" and self.xs[0].dtype is types.fp32 and extent > _SHORT_SUM
-        )
+        is_long_sum = self.is_long_sum
         carried = (
             [code.declare("double", "sum", "-0.0")]
             if is_long_sum

@@ -37,7 +37,7 @@ class KernelEntry(ctypes.Structure):
     _fields_ = (
         ("body", ctypes.c_void_p),
         ("cost", ctypes.c_double),
-        *((name, ctypes.c_int64) for name in ("arena_bytes", "group", "has_known_cost", "contends")),
+        *((name, ctypes.c_int64) for name in ("arena_bytes", "group", "has_known_cost", "contends", "took")),
     )
 
 

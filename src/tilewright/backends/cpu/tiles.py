@@ -70,6 +70,7 @@ class Tiles:
         self.scalars: dict[Value, str] = {}
         self.storage: dict[Value, Dense | Rows] = {}
         self.fetches_ahead = True
+        self.fastest_axis = "0"  # of the grid
         self.now = 0  # the plan's position of what is being emitted
         self._floor = 0  # nothing is hoisted further out, since memory may have changed there
         self._true: set[Value] = set()  # masks that are known to hold here

@@ -8,6 +8,7 @@ typedef struct {
     int64_t group;           // programs that are best run in one call
     int64_t has_known_cost;  // no loop runs a number of times that only a launch knows
     int64_t contends;        // its atomics make threads wait for each other
+    _Atomic int64_t took;    // without a known cost: the nanoseconds of one program, when they were last timed
 } Kernel;
 
 // One thread's part in noticing Ctrl-C. It starts with zeros after `is_caller`.

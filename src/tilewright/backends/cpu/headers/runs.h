@@ -44,8 +44,12 @@ INLINE int64_t run_of_order(int64_t length, int64_t x, int64_t step, int64_t y, 
     vu##bits x_ = {0}; \
     if ((count) == W && (step) == bits / 4) \
         x_ = SHUFFLE(vi##bits, LOAD(vu##bits, from_), LOAD(vu##bits, from_ + W - 1), EACH_LANE(EVERY_OTHER, 0)); \
-    else if ((count) == W && (step) == -bits / 8) \
-        x_ = EXCHANGE(vi##bits, LOAD(vu##bits, from_ - (W - 1)), W - 1); \
+    else if ((step) == bits / 4) \
+        x_ = SHUFFLE(vi##bits, load_where_##bits(from_, first_lanes(2 * (count) - 1), x_), \
+                     load_where_##bits(from_ + W - 1, first_lanes(2 * (count) - W), x_), EACH_LANE(EVERY_OTHER, 0)); \
+    else if ((step) == -bits / 8) \
+        x_ = (count) == W ? LOAD(vu##bits, from_ - (W - 1)) : load_where_##bits(from_ - (W - 1), ~first_lanes(W - (count)), x_), \
+        x_ = EXCHANGE(vi##bits, x_, W - 1); \
     else \
         strided_##bits(&x_, from_, step, count); \
     (type)x_; })

@@ -13,6 +13,12 @@ INLINE int64_t lanes_needed(int64_t fewest, int64_t low, int64_t last_low, int64
     return count > fewest ? count : fewest;
 }
 
+#ifdef USE_AVX512
+#define MASKS_ARE_FREE 1
+#else
+#define MASKS_ARE_FREE 0
+#endif
+
 #define AS_IT_IS(x) (x)
 #define narrow_32 AS_IT_IS
 #define MOVES_BY_LANE(bits, quick_load) \
@@ -137,8 +143,8 @@ INLINE int are_neighbours(const int64_t *at, int size) {
     } \
     /* Copies the lanes from `first` to `end` of a row, and gives the others `other`. */ \
     INLINE void pad_vector_##bits(lane##bits *to, const lane##bits *from, int32_t first, int32_t end, int count, vu##bits other) { \
-        if (first <= 0 && end >= W) PUT(bits, LOAD(vu##bits, from)); \
-        else if (first >= W || end <= 0) PUT(bits, other); \
+        if (!MASKS_ARE_FREE && first <= 0 && end >= W) PUT(bits, LOAD(vu##bits, from)); \
+        else if (UNLIKELY(first >= W || end <= 0)) PUT(bits, other); \
         else PUT(bits, load_where_##bits(from, (LANE_NUMBERS >= first) & first_lanes(end), other)); \
     } \
     INLINE void pad_short_##bits(void *copy, const void *row, int64_t first, int64_t end, int64_t extent, lane##bits other) { \
@@ -200,4 +206,14 @@ INLINE void prefetch_rows(char **rows, int64_t first, int64_t end, int64_t ahead
 INLINE void touch_rows(char **rows, int64_t count, int64_t size) {
     for (int64_t row = 0; row < count; row++)
         _Pragma("GCC unroll 16") for (int64_t at = 0; at < size; at += 64) (void)*(volatile char *)(rows[row] + at);
+}
+
+// The order of a grid's axes. See traversal.py.
+typedef struct { int fast, middle, slow; } Axes;
+
+INLINE int bits_in(int64_t x) { return 64 - __builtin_clzll((x < 0 ? -(uint64_t)x : x) | 1); }
+INLINE Axes by_rising_jumps(const int32_t grid[3], int x, int y, int z) {
+    x = grid[0] > 1 ? x : INT32_MAX, y = grid[1] > 1 ? y : INT32_MAX, z = grid[2] > 1 ? z : INT32_MAX;
+    int fast = z < x && z < y ? 2 : y < x, slow = x > y && x > z ? 0 : 1 + (y <= z);
+    return (Axes){fast, 3 - fast - slow, slow};
 }
