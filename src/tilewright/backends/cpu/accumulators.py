@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.analysis.uses import Uses
-from tilewright.backends.cpu.storage import last_long_axis
+from tilewright.analysis.facts import Facts
+from tilewright.backends.cpu.storage import adjacent_axis, last_long_axis
 from tilewright.ir import Function, Op, Rewriter, Value, constant_of, types
 from tilewright.ir.arithmetic import identity_of
 
@@ -25,13 +25,13 @@ class _Accumulator:
 
 
 def reduce_early(function: Function, reorders_floats: bool) -> Function:
-    uses = Uses(function.body)
+    facts = Facts(function)
     loops = (op for op in function.walk() if op.name == "for")
     found = {
         (loop, slot): accumulator
         for loop in loops
         for slot, result in enumerate(loop.results)
-        if (accumulator := _accumulator(loop, slot, uses))
+        if (accumulator := _accumulator(loop, slot, facts))
         and (
             reorders_floats or not result.dtype.is_floating() or accumulator.reduction.attrs["kind"] != "add"
         )
@@ -39,12 +39,18 @@ def reduce_early(function: Function, reorders_floats: bool) -> Function:
     return _Reducer(found).run(function) if found else function
 
 
-def _accumulator(loop: Op, slot: int, uses: Uses) -> _Accumulator | None:
+def _lane_axis(loop: Op, shape: tuple[int, ...], facts: Facts) -> int:
+    loads = [op for op in loop.body.ops if op.name == "load" and op.result.shape == shape]
+    return adjacent_axis(facts.view(loads[0])) if loads else last_long_axis(shape)
+
+
+def _accumulator(loop: Op, slot: int, facts: Facts) -> _Accumulator | None:
+    uses = facts.uses
     carried, updated, users = loop.carried[slot], loop.body.yields[slot], uses.users(loop.results[slot])
     if len(users) != 1 or not isinstance(reduction := users[0], Op) or reduction.name != "reduce":
         return None
     kind, axis, mask = reduction.attrs["kind"], reduction.attrs["axis"], None
-    if axis == last_long_axis(carried.shape) and carried.shape[axis] < _WORTH_A_FOLD:
+    if axis == _lane_axis(loop, carried.shape, facts) and carried.shape[axis] < _WORTH_A_FOLD:
         return None
     if (select := updated.made_by("select")) and select.operands[2] is carried and uses.count(updated) == 1:
         mask, updated = select.operands[:2]

@@ -310,10 +310,20 @@ class _Emitter:
                 self._run_into(arm, locations)
         self._bind(op.results, locations)
 
+    def _inherited(self, op: Op, slot: int) -> Dense | None:
+        """The place of a tile that an enclosing loop carries only to hand it to this one and take it back."""
+        order, uses, initial = self.tiles.facts.order, self.tiles.facts.uses, op.initial[slot]
+        outer, stored = order.parent(op), self.tiles.storage.get(initial)
+        if not outer or outer.name != "for" or initial not in outer.carried or uses.count(initial) != 1:
+            return None
+        is_returned = outer.body.yields[outer.carried.index(initial)] is op.results[slot]
+        stays = self.plan.updates_in_place(op.body, slot, op.carried[slot])
+        return stored if isinstance(stored, Dense) and is_returned and stays else None
+
     def _enter_loop(self, op: Op) -> tuple[list[Location], list[Location]]:
         """Where an iteration finds the carried values, and where it puts the next ones."""
         body, params = op.body, op.carried
-        current = [self._new_location(op, result) for result in op.results]
+        current = [self._inherited(op, k) or self._new_location(op, x) for k, x in enumerate(op.results)]
         following = [
             location
             if not param.shape or self.plan.updates_in_place(body, slot, param)

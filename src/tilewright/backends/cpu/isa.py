@@ -27,6 +27,11 @@ class Isa:
         """Of 32 bits, in a register."""
         return self.register_bytes // 4
 
+    @property
+    def foresees_rows(self) -> bool:
+        """Whether asking for the next program's rows only costs time, as on Zen 5. On Zen 3 it pays."""
+        return self.family == "avx512"
+
 
 # Without these, GCC copies a vector through memory in halves, which a whole load then has to wait for.
 _WHOLE_MOVES = ("-mtune=skylake-avx512", "-mprefer-vector-width=512")

@@ -27,7 +27,7 @@ from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Extent, Tiles, scalar
 from tilewright.backends.cpu.walks import walk_row
 from tilewright.ir import Op, splat_source, types
 
-_MANY_ROWS = 8
+_MANY_ROWS, _CACHE_LINE = 8, 64
 _LONG_ROWS = 256, 512  # lanes of a lone row, and of each of several, from which a copy costs more than a test
 _FEW_VECTORS = 4  # a row of so few is padded by straight code
 
@@ -161,6 +161,8 @@ class Loads:
             return ""
         if loops:
             return self._bytes(access, Dependence(facts).motion(access.op, loops[-1]))
+        if self.tiles.isa.foresees_rows:
+            return ""
         steps = [self._bytes(access, facts.program_step(access.op, axis)) for axis in range(3)]
         if fastest == "0":
             return steps[0]
@@ -172,6 +174,8 @@ class Loads:
         if motion is None or any(x not in known for factors, _ in motion.terms for x in factors):
             return ""
         size = access.dtype.itemsize
+        if motion.constant is not None and abs(motion.constant) * size < _CACHE_LINE:
+            return ""
         terms = (
             [f"{c * size}LL", *map(known.__getitem__, factors)]
             for (factors, _), c in motion.terms.items()
@@ -207,7 +211,12 @@ class Loads:
         ):
             code.line(f"{entry} = (char *){stretch.address};")
         if blank:
-            code.line(f"else if (!{stretch.end} && {blank}) {entry} = {blank};")
+            with code.block(f"else if (!{stretch.end})"):
+                with code.block(f"if (!{blank})"):
+                    self._pad(access, row, copy, replace(stretch, first="0", end="0"), span)
+                    code.line(f"{blank} = {entry};")
+                code.line(f"{entry} = {blank};")
+            stretch = replace(stretch, first=stretch.if_any[0], end=stretch.if_any[1])
         if access.mask:
             with code.block("else"):
                 if rows.edge:  # only the end of the row is copied
@@ -221,8 +230,6 @@ class Loads:
                     stretch = replace(stretch, address=start, end=f"{stretch.end} - {kept}")
                     copy, span = f"{copy} + {kept}", f"{span} - {kept}"
                 self._pad(access, row, copy, stretch, span)
-                if blank:
-                    code.line(f"if (!{stretch.end}) {blank} = {entry};")
 
     def _pad(self, access: RowAccess, row: Position, copy: str, stretch: Stretch, span: Extent) -> None:
         dtype, other = access.dtype, access.op.other

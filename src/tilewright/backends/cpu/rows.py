@@ -39,6 +39,7 @@ class Stretch:
     first: str
     end: str
     is_whole_story: str
+    if_any: tuple[str, str]  # `first` and `end` again, for a row that has active lanes
 
 
 class RowAccess:
@@ -154,21 +155,13 @@ class RowAccess:
         return flag
 
     def stretch_of(self, row: Position) -> Stretch:
-        code = self.code
-        end = code.declare("int64_t", "length", str(self.extent)) if self.mask else str(self.extent)
-        first = code.declare("int64_t", "first", "0") if self.has_lower_bound else "0"
-        for condition in self.view.conditions:
-            if condition.ends(self.axis):
-                code.line(f"{end} = {self._lanes_that_hold(condition, row, end)};")
-            elif condition.starts(self.axis):
-                skipped = code.declare(
-                    "int64_t", "skipped", self._lanes_that_hold(condition.negated(), row, end)
-                )
-                code.line(f"if ({skipped} > {first}) {first} = {skipped};")
-            elif not condition.varies_along(self.axis):
-                code.line(f"if (!{scalar_at(self.tiles, condition.value, condition, row)}) {end} = 0;")
-        if self.has_lower_bound:
-            code.line(f"if ({first} >= {end}) {first} = {end} = 0;")
+        code, axis, conditions = self.code, self.axis, self.view.conditions
+        first, end = if_any = self._bounds(row)
+        across = [scalar_at(self.tiles, c.value, c, row) for c in conditions if not c.varies_along(axis)]
+        if is_on := " && ".join(across):
+            first, end = (
+                x if x == "0" else code.declare("int64_t", "lane", f"{is_on} ? {x} : 0") for x in (first, end)
+            )
         whole = "1"
         if self.unbounding:
             whole = code.declare("int", "is_run", "1")
@@ -176,7 +169,27 @@ class RowAccess:
                 last = Index(f"({end} - 1)", code.level)
                 tests = [holds_up_to(self.tiles, c, row, self.axis, last) for c in self.unbounding]
                 code.line(f"{whole} = {' && '.join(tests)};")
-        return Stretch(self.tiles.scalar(self.pointer, row), first, end, whole)
+        return Stretch(self.tiles.scalar(self.pointer, row), first, end, whole, if_any)
+
+    def _bounds(self, row: Position) -> tuple[str, str]:
+        """The first active lane and the end, if the row has any. They are worked out once for rows that share them."""
+        bounds = [c for c in self.along if c not in self.unbounding]
+        shared = [index if any(c.varies_along(k) for c in bounds) else ZERO for k, index in enumerate(row)]
+        level = self.tiles.outermost(shared)
+        known, key = self.code.scopes[level].known, (self.op, self.axis, *shared)
+        if key not in known:
+            first, end = "0", str(self.extent)
+            for condition in (c for c in bounds if c.ends(self.axis)):
+                end = self._lanes_that_hold(condition, shared, end)
+            for condition in (c for c in bounds if not c.ends(self.axis)):
+                skipped = self._lanes_that_hold(condition.negated(), shared, str(self.extent))
+                first = skipped if first == "0" else f"lanes_at_least({first}, {skipped})"
+            end = self.code.declare("int64_t", "length", end, level) if bounds else end
+            if self.has_lower_bound:
+                first = self.code.declare("int64_t", "first", first, level)
+                self.code.line(f"if ({first} >= {end}) {first} = {end} = 0;", level)
+            known[key] = first, end
+        return known[key]
 
     def _lanes_that_hold(self, condition: Condition, row: Position, most: str) -> str:
         sides = condition.comparison

@@ -153,6 +153,7 @@ def _rows_ahead(access: RowAccess, short: int | None) -> str:
     across = max((axis for axis in long_axes(access.shape) if axis not in (access.axis, short)), default=None)
     if (
         across is None
+        or access.tiles.isa.foresees_rows
         or access.view.kind(across) != "affine"
         or access.extent * access.dtype.itemsize > SHORT_ROW_BYTES
     ):

@@ -36,6 +36,7 @@ from tilewright.notes import Note
 
 SHORT_ROW_BYTES = 1024  # the hardware does not foresee the jump from one such row to the next
 _LONG_ROW = 512
+_FEW_REGISTERS, _OVERRUN, _STACK_BYTES = 4, 4, 16384  # a read may pass a tile's end by `_OVERRUN` vectors
 _SHORT_BODY = 10  # lines, below which a loop's own overhead shows
 
 Extent = int | str  # or a C variable, up to an extent that is a multiple of W
@@ -72,6 +73,7 @@ class Tiles:
         self.fetches_ahead = True
         self.fastest_axis = "0"  # of the grid
         self.now = 0  # the plan's position of what is being emitted
+        self._stack = _STACK_BYTES  # that are left
         self._floor = 0  # nothing is hoisted further out, since memory may have changed there
         self._true: set[Value] = set()  # masks that are known to hold here
         self._turned: dict[tuple[Value, int | None], Dense] = {}  # copies in which another axis is adjacent
@@ -92,7 +94,18 @@ class Tiles:
         size = max(
             size, (tile.size + -tile.size % self.width) * tile.element.itemsize
         )  # a lone row is written in whole vectors
-        element, place = c_type(tile.element), self.arena.reserve(size, self.now, last)
+        element = c_type(tile.element)
+        if (
+            len(long_axes(tile.shape)) == 1
+            and size <= _FEW_REGISTERS * self.isa.register_bytes <= self._stack
+        ):
+            # A compiler keeps a small array in registers, which it cannot do with the arena.
+            place, room = self.code.fresh("held"), size + _OVERRUN * self.width * tile.element.itemsize
+            self.code.line(f"_Alignas(64) char {place}[{room}];", 1)
+            place = self.code.declare("char *", "place", place, 1)
+            self._stack -= room
+        else:
+            place = self.arena.reserve(size, self.now, last)
         pointer = self.code.declare(f"{element} *", hint, f"({element} *){place}")
         return Dense(pointer, tile, dense_strides(tile.shape, inner, padding))
 
@@ -155,6 +168,10 @@ class Tiles:
         self._floor, self._true = self.code.level, masks
         yield
         self._floor, self._true = outer
+
+    def outermost(self, position: Position) -> int:
+        """The level to which what depends on this position alone can be hoisted."""
+        return max([self._floor, *(index.level for index in position)])
 
     def count(self, demand: Demand, at: Op) -> str:
         return self.demands.count(self.code, demand, at, self.scalars)

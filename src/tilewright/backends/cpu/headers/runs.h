@@ -41,18 +41,18 @@ INLINE int64_t run_of_order(int64_t length, int64_t x, int64_t step, int64_t y, 
 #define EVERY_OTHER(lane, unused) (2 * (lane) + (2 * (lane) >= W))
 #define STRIDED(type, bits, from, step, count) ({ \
     const lane##bits *from_ = (const lane##bits *)(from); \
-    vu##bits x_ = {0}; \
+    vu##bits found_ = {0}; \
     if ((count) == W && (step) == bits / 4) \
-        x_ = SHUFFLE(vi##bits, LOAD(vu##bits, from_), LOAD(vu##bits, from_ + W - 1), EACH_LANE(EVERY_OTHER, 0)); \
+        found_ = SHUFFLE(vi##bits, LOAD(vu##bits, from_), LOAD(vu##bits, from_ + W - 1), EACH_LANE(EVERY_OTHER, 0)); \
     else if ((step) == bits / 4) \
-        x_ = SHUFFLE(vi##bits, load_where_##bits(from_, first_lanes(2 * (count) - 1), x_), \
-                     load_where_##bits(from_ + W - 1, first_lanes(2 * (count) - W), x_), EACH_LANE(EVERY_OTHER, 0)); \
+        found_ = SHUFFLE(vi##bits, load_where_##bits(from_, first_lanes(2 * (count) - 1), found_), \
+                     load_where_##bits(from_ + W - 1, first_lanes(2 * (count) - W), found_), EACH_LANE(EVERY_OTHER, 0)); \
     else if ((step) == -bits / 8) \
-        x_ = (count) == W ? LOAD(vu##bits, from_ - (W - 1)) : load_where_##bits(from_ - (W - 1), ~first_lanes(W - (count)), x_), \
-        x_ = EXCHANGE(vi##bits, x_, W - 1); \
+        found_ = (count) == W ? LOAD(vu##bits, from_ - (W - 1)) : load_where_##bits(from_ - (W - 1), ~first_lanes(W - (count)), found_), \
+        found_ = EXCHANGE(vi##bits, found_, W - 1); \
     else \
-        strided_##bits(&x_, from_, step, count); \
-    (type)x_; })
+        strided_##bits(&found_, from_, step, count); \
+    (type)found_; })
 #define STRIDED_WHERE(type, bits, from, step, mask, other) ({ \
     const char *start_ = (const char *)(from); \
     lane##bits some_[W]; \

@@ -6,7 +6,9 @@ INLINE int64_t lanes_below(int64_t low, int64_t high, int inclusive, int64_t ext
     return high < low ? 0 : room < (uint64_t)extent ? (int64_t)room + inclusive : extent;
 }
 
-// The same from each side's first and last lane, but at least `fewest`; and all lanes if a side wraps around.
+INLINE int64_t lanes_at_least(int64_t a, int64_t b) { return a > b ? a : b; }
+
+// `lanes_below` from each side's first and last lane, but at least `fewest`; and all lanes if a side wraps around.
 INLINE int64_t lanes_needed(int64_t fewest, int64_t low, int64_t last_low, int64_t high, int64_t last_high, int inclusive, int64_t extent) {
     int is_even = low <= last_low && last_high <= high && (last_low - low) + (high - last_high) == extent - 1;
     int64_t count = is_even ? lanes_below(low, high, inclusive, extent) : extent;
@@ -155,7 +157,13 @@ INLINE int are_neighbours(const int64_t *at, int size) {
         lane##bits *to = copy; \
         const lane##bits *from = row; \
         vu##bits filler = SPLAT(vu##bits, other); \
-        for (int64_t j = 0; j < extent;) { \
+        int64_t j = 0; \
+        if (MASKS_ARE_FREE && first <= 0) { \
+            for (; j + W <= end; j += W) STORE(to + j, LOAD(vu##bits, from + j)); \
+            if (j + W <= extent) STORE(to + j, load_where_##bits(from + j, first_lanes(end - j), filler)), j += W; \
+            for (; j + W <= extent; j += W) STORE(to + j, filler); \
+        } \
+        while (j < extent) { \
             for (; j + W <= first; j += W) STORE(to + j, filler); \
             if (j >= first) _Pragma("GCC unroll 4") for (; j + W <= end; j += W) STORE(to + j, LOAD(vu##bits, from + j)); \
             if (j >= end) for (; j + W <= extent; j += W) STORE(to + j, filler); \
