@@ -1,5 +1,7 @@
 """Each way of moving, ordering or grouping lanes, at its edges, against the interpreter."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -46,6 +48,62 @@ def test_indices_taken_apart(isa, dtype):
     for inner, middle, shift in [(3, 150, 0), (49, 9, 5), (64, 7, 0), (64, 7, 33), (400, 2, 7), (16, 3, 0)]:
         n = inner * middle * 2
         assert agrees(moved, (-(-n // 256),), *numbers((3, n), dtype), n, inner, middle, shift).notes == []
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_walk_stores_in_place_only_what_it_will_not_read(isa, wide):
+    @tw.jit
+    def moved(x, to, n, start, inner, middle, step, WIDE: tl.constexpr):
+        lane = tl.arange(0, 300)
+        i = start + (lane.to(tl.int64) if WIDE else lane)
+        at = 1000 + i % inner * step + i // inner % middle * 7 - tl.minimum(tl.abs(i // inner // middle), 3)
+        tl.store(x + to + lane, tl.load(x + at, lane < n) + tl.load(x + lane + 1700, lane < n), lane < n)
+
+    rng = np.random.default_rng(0)
+    for _ in range(4 if isa.family == "neon" else 60):
+        to, n = rng.choice([0, 700, 990, 1100, 1690, 1700, 1710]), rng.choice([300, 290, 37])
+        start, inner = rng.choice([0, 33, -150, -999, 2**31 - 99]), rng.choice([13, 49, 64, 5, 0, -20])
+        scalars = to, n, start, inner, rng.choice([2, 3, 9, 0, -2]), rng.choice([0, -1, 2, 5])
+        agrees(moved, (1,), numbers(2048), *(int(x) + (x == 1) for x in scalars), wide)
+
+
+def test_every_program_runs_once_in_memorys_order():
+    @tw.jit
+    def count(x, a, b, c):
+        at = x + tl.program_id(0) * a + tl.program_id(1) * b + tl.program_id(2) * c + tl.arange(0, 16)
+        tl.store(at, tl.load(at) + 1)
+
+    for order in itertools.permutations(range(3)):
+        grid, strides = np.take([4, 5, 3], order).tolist(), np.take([16, 64, 320], order).tolist()
+        assert "by_rising_jumps" in agrees(count, tuple(grid), numbers(960), *strides).source
+
+
+def test_loops_within_loops_that_share_a_tile(isa):
+    @tw.jit
+    def nested(x, out, n):
+        i, total, other = tl.arange(0, 96), tl.zeros((96,), tl.float32), tl.zeros((96,), tl.float32)
+        for outer in range(n):
+            before = other
+            for inner in range(outer):
+                total += tl.load(x + i + inner, i >= inner, 1.0)
+                other = other + total
+            other -= before * 2
+        tl.store(out + i, total + other)
+
+    agrees(nested, (1,), numbers(100), numbers(96), 4)
+
+
+@pytest.mark.parametrize("columns", [1, 20])
+def test_a_long_cumsum_does_not_drift(isa, columns):
+    @tw.jit
+    def summed(x, COLUMNS: tl.constexpr):
+        at = x + tl.arange(0, 16384)[:, None] * COLUMNS + tl.arange(0, COLUMNS)
+        tl.store(at, tl.cumsum(tl.load(at), 0))
+
+    x = np.full((16384, columns), 0.1, np.float32)
+    expected = x.cumsum(0, np.float64)
+    summed[(1,)](x, columns)
+    np.testing.assert_allclose(x, expected, rtol=3e-7)
 
 
 def test_an_index_that_wraps_within_a_piece(isa):

@@ -61,6 +61,20 @@ def test_a_handler_that_returns_lets_the_grid_finish(alarm):
     assert seen == [False] and done.all() and other.all()
 
 
+def test_a_grid_that_turns_out_long_runs_each_program_once():
+    @tw.jit
+    def count(x, turns):
+        total = 1.0
+        for _ in range(turns):
+            total = total * 0.5 + 0.5
+        tl.store(x + tl.program_id(0), tl.load(x + tl.program_id(0)) + total)
+
+    x, lengths = np.zeros(37, np.float32), [2, 50_000, 50_000, 2, 2, 300, 50_000]
+    for turns in lengths:
+        count[(len(x),)](x, turns)
+    assert (x == len(lengths)).all()
+
+
 def test_rows_and_scalars_updated_atomically_from_many_threads():
     @tw.jit
     def add(out, ids):

@@ -239,10 +239,9 @@ class Product:
                         factor = self._declare("a", lanes.splat(element, self.word), self.word)
                         for column, vector in zip(columns, right):
                             self._accumulate(totals[i, column], factor, vector)
+                extra = {column: self._declare("excess", kept) for column, kept in excess.items()}
                 for (i, j), place in places.items():
-                    tiles.write(
-                        self.out, place, f"({totals[i, j]} - {excess[j]})" if excess else totals[i, j]
-                    )
+                    tiles.write(self.out, place, f"({totals[i, j]} - {extra[j]})" if extra else totals[i, j])
 
     def _fetch_ahead(self, top: Index, height: int, left: Index, span: int) -> None:
         """Each block asks for its share of the rows that the enclosing loop will load next."""
@@ -253,14 +252,16 @@ class Product:
             self.code.line(f"prefetch_rows({rows.table}, {share}, {rows.motion}, {size});")
 
     def _excess(self, batch: Position, columns: Sequence[Index]) -> dict[Index, str]:
-        """What raising the left operand adds to each column."""
+        """What raising the left operand adds to each column. It waits in memory: the sums need every register."""
         if self.step != "u8_i8":
             return {}
         totals = {column: self._declare("excess", "{0}") for column in columns}
         with self.code.loop("k", self.k) as k:
             for column, total in totals.items():
                 self._accumulate(total, _SIGN_BITS, self._right([*batch, Index(k, self.code.level), column]))
-        return totals
+        kept = self.code.fresh("excess")
+        self.code.line(f"volatile vi32 {kept}[] = {{{', '.join(totals.values())}}};")
+        return {column: f"{kept}[{k}]" for k, column in enumerate(columns)}
 
     def _inner_products(self, batch: Position) -> None:
         """Lanes run along the shared axis, so a transposed right operand is read as it lies."""
