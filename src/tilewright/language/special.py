@@ -1,15 +1,20 @@
-"""The special functions that neither C's library nor every GPU has. They are given float64 where there is any."""
+"""The special functions that neither C's library nor every GPU has. Most are given float64 where there is any."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilewright.ir import types
 from tilewright.language.math import abs, clamp, cos, erf, exp, log, minimum, sin, sqrt_rn, where
 from tilewright.language.tensor import Tensor, cast, constant, emit, negated
 
 _HALF_ROOT_PI = math.sqrt(math.pi) / 2
+# For x = erfinv(z) and w = -log(1 - z * z): x / z in powers of w - 2.5, and x / sqrt(w) in those of w**-0.5 - 0.25.
+_NEAR: tuple[float, ...] = (1.5014094, 0.24664028, -0.004177393, -0.0012527264, 0.00021834939)
+_NEAR += (-4.97242e-06, -3.4639852e-06, 4.6813136e-07, 2.3335968e-08, -8.931926e-09)
+_FAR: tuple[float, ...] = (0.9599459, -0.19819705, 0.08023455, 0.5541519, -0.8748379)
+_FAR += (0.81282514, -3.279149, 1.2440141, -9.985257, 75.59192)
 
 
 def _signed_as(magnitude: Tensor, x: Tensor) -> Tensor:
@@ -24,6 +29,13 @@ def _series(x: Tensor, ratio: Callable[[int], float], terms: int) -> Tensor:
     return total
 
 
+def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    total = constant(coefficients[-1], x.dtype, x.shape)
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
 def erfcx(x: Tensor) -> Tensor:
     far = _series(1 / (x * x), lambda k: 0.5 - k, 8) / x / math.sqrt(math.pi)
     return where(x > (25 if x.dtype is types.fp64 else 8), far, exp(x * x) * emit("erfc", x))
@@ -32,6 +44,10 @@ def erfcx(x: Tensor) -> Tensor:
 def _inverse_erf(z: Tensor, rest: Tensor) -> Tensor:
     """Newton's method from Winitzki's guess, for z >= 0. Of z and `rest` = 1 - z, the smaller one is exact."""
     spread = -log(rest * (1 + z))
+    if z.dtype is types.fp32:  # for which a polynomial is close enough
+        root = sqrt_rn(spread)
+        near, far = z * _polynomial(spread - 2.5, _NEAR), root * _polynomial(1 / root - 0.25, _FAR)
+        return where(spread < 5, near, far)
     middle = 2 / (math.pi * 0.147) - spread / 2
     x = where(z < 0.1, z * _HALF_ROOT_PI, sqrt_rn(sqrt_rn(middle * middle + spread / 0.147) - middle))
     for _ in range(3):
