@@ -14,6 +14,9 @@ from tilewright.language.extra import libdevice
 ERRORS = dict.fromkeys(["exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "tanh", "atanh"], 4)
 ERRORS |= dict.fromkeys(["sin", "cos", "tan", "asin", "acos", "atan", "asinh", "acosh", "atan2", "hypot"], 4)
 ERRORS |= {"exp": 8, "erf": 8, "erfc": 8, "pow": 8, "round": 0, "fmod": 0}
+# A Bessel function's unit is no smaller than that of 1.
+SPECIAL_ERRORS = {"lgamma": 16, "tgamma": 16} | dict.fromkeys(["j0", "j1", "y0", "y1"], 16)
+SPECIAL_ERRORS |= dict.fromkeys(["erfinv", "erfcinv", "normcdfinv", "cbrt", "sinpi", "cospi"], 8)
 OF_TWO = ("atan2", "hypot", "pow", "fmod")
 EDGES = [0.0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 3, -3, 2.5, 0.49999997, np.inf, -np.inf, np.nan, 1000, 1e6, 3e38]
 EDGES += [88.7, 89.3, -103, 709.7, 710.4, -744, 1e-40, 1e-310]
@@ -62,6 +65,35 @@ def test_functions_keep_to_their_errors(isa, dtype):
         assert not len(wrong), (name, x[wrong[0]], y[wrong[0]], ours[wrong[0]], rounded[wrong[0]])
         if name == "exp2":
             assert is_same[pairs : pairs + 400].all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_special_functions_keep_to_their_errors(isa, dtype):
+    @tw.jit
+    def apply(x, out, n, NAMES: tl.constexpr):
+        i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+        a = tl.load(x + i)
+        for k in tl.static_range(len(NAMES)):
+            tl.store(out + k * n + i, getattr(libdevice, NAMES[k])(a))
+        tl.store(out + len(NAMES) * n + i, libdevice.nextafter(a, tl.load(x + (i ^ 1))))
+
+    x = numbers(np.random.default_rng(0), dtype, 512)
+    x[: len(EDGES)], names = EDGES, tuple(SPECIAL_ERRORS)
+    results, exact = np.empty((len(names) + 1, len(x)), dtype), np.empty((len(names) + 1, len(x)))
+    assert apply[(len(x) // 1024,)](x, results, len(x), names).notes == []
+    with tw.target("cpu_sim"):
+        apply[(len(x) // 1024,)](x.astype(float), exact, len(x), names)
+    np.testing.assert_array_equal(results[-1], np.nextafter(x, x.reshape(-1, 2)[:, ::-1].ravel()))
+    for name, ours, wanted in zip(names, results, exact):
+        rounded = wanted.astype(dtype)
+        unit = np.spacing(np.maximum(abs(rounded), dtype(name[0] in "jy")))
+        is_close = (
+            (ours == rounded)
+            | np.isnan(ours) & np.isnan(rounded)
+            | (abs(ours - wanted) <= SPECIAL_ERRORS[name] * unit)
+        )
+        assert is_close.all(), (name, x[~is_close][0], ours[~is_close][0], rounded[~is_close][0])
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.float16])

@@ -14,6 +14,7 @@ from tilewright.backends.cpu import ordering
 from tilewright.backends.cpu.atomics import atomic
 from tilewright.backends.cpu.grouping import Grouped
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.lanes import SPECIAL
 from tilewright.backends.cpu.lines import line_directive
 from tilewright.backends.cpu.loads import Loads
 from tilewright.backends.cpu.outlining import OutliningWriter
@@ -112,6 +113,8 @@ class _Emitter:
             tiles.include(header)
         for bits in (32, 64)[: 1 + tiles.has_doubles]:
             tiles.include("functions.h", REAL=f"fp{bits}", REAL_BITS=bits)
+            if any(op.name in SPECIAL for op in facts.order.start):
+                tiles.include("special.h", REAL=f"fp{bits}", REAL_BITS=bits)
         self.destinations: dict[Value, Dense] = {}  # of the tiles that are computed where they are yielded to
         self.group_size = ""
         self.last_line: SourceLine | None = None

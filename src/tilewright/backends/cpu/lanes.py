@@ -14,6 +14,8 @@ from tilewright.ir.arithmetic import is_narrow_float
 APPROXIMATED = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "erf"}
 APPROXIMATED |= {"asinh", "acosh", "atanh", "erfc", "hypot"}
 APPROXIMATED |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"}
+SPECIAL = {"lgamma", "tgamma", "j0", "j1", "y0", "y1", "nextafter"}  # those of special.h
+APPROXIMATED |= SPECIAL
 _OF_FLOATS = {*APPROXIMATED, "sqrt", "rsqrt", "floor", "ceil", "trunc", "rint", "round", "fma", "rem"}
 _OF_FLOATS |= {"abs", "copysign", "max", "min", "max_nan", "min_nan"}
 
