@@ -10,8 +10,10 @@ from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.gathers import Addresses, each_vector
 from tilewright.backends.cpu.loads import Loads
+from tilewright.backends.cpu.reductions import fold_lanes
 from tilewright.backends.cpu.rows import RowAccess
-from tilewright.backends.cpu.storage import Dense
+from tilewright.backends.cpu.runs import by_runs_or_not, each_run
+from tilewright.backends.cpu.storage import Dense, Index, Position, moved_to
 from tilewright.backends.cpu.tiles import Tiles
 from tilewright.ir import Op, types
 from tilewright.ir.arithmetic import is_narrow_float
@@ -39,8 +41,74 @@ def atomic(loads: Loads, op: Op) -> None:
                 return tiles.code.line(f"{cell} = {_updated(op, cell, tiles.scalar(value, position))};")
         pages = f"locks_for({tiles.scalar(op.pointer, row)}, {access.extent * access.dtype.itemsize})"
         with _holding(tiles, pages) if by_rows else nothing:
-            for at in each_vector(access, row, tiles.chunks(access.extent, unroll=False)):
-                _update_vector(access, at, out)
+            if by_rows and access.is_certain and not out:
+                return _update_stretch(access, row)
+            for has_runs in by_runs_or_not(tiles, [access.cone]) if access.cone else [False]:
+                if has_runs:
+                    _update_runs(access, row)
+                    continue
+                for at in each_vector(access, row, tiles.chunks(access.extent, unroll=False)):
+                    _update_vector(access, at, out)
+
+
+def _update_together(
+    access: RowAccess, position: Position, address: str, count: str, active: str = ""
+) -> None:
+    dtype, kind, new = (
+        access.dtype,
+        access.op.attrs["kind"],
+        access.tiles.vector(access.op.operands[1], position),
+    )
+    if kind != "xchg":
+        old = lanes.load_where(address, dtype, active) if active else lanes.load(address, dtype, count)
+        new = lanes.arithmetic(kind, dtype, access.code.declare(lanes.vector_type(dtype), "old", old), new)
+    access.code.line(
+        lanes.store_where(address, dtype, active, new) if active else lanes.store(address, dtype, count, new)
+    )
+
+
+def _update_stretch(access: RowAccess, row: Position) -> None:
+    code, stretch = access.code, access.stretch_of(row)
+    whole = code.declare("int64_t", "whole", f"{stretch.first} + ({stretch.end} - {stretch.first} & -W)")
+
+    def update(j: str, count: str) -> None:
+        position = moved_to(row, access.axis, Index(j, code.level, count))
+        _update_together(access, position, f"({c_type(access.dtype)} *){stretch.address} + {j}", count)
+
+    with code.loop("j", whole, access.tiles.width, start=stretch.first) as j:
+        update(j, "W")
+    with code.block(f"if ({whole} < {stretch.end})"):
+        update(whole, f"({stretch.end} - {whole})")
+
+
+def _update_runs(access: RowAccess, row: Position) -> None:
+    """A run's lanes are neighbours; or they all add to one cell, and are summed first; or they go one by one."""
+    tiles, code, op, dtype = access.tiles, access.code, access.op, access.dtype
+    with each_run(tiles, access.extent) as run:
+        step, element = access.step_in(run, row), c_type(dtype)
+        is_sum = step == 0 and op.attrs["kind"] == "add" and not is_narrow_float(dtype)
+        nothing = lanes.splat(scalars.literal(-0.0 if dtype.is_floating() else 0, dtype), dtype)
+        total, seen = (
+            code.declare(lanes.vector_type(dtype), "total", nothing),
+            code.declare("vi32", "seen", "{0}"),
+        )
+        for position, to, mask in access.vectors_in(run, row):
+            count, value = position[access.axis].count or "", tiles.vector(op.operands[1], position)
+            active = mask or f"first_lanes({count})"
+            if is_sum:
+                code.line(f"{total} += {lanes.select(dtype, active, value, nothing)}, {seen} |= {active};")
+                continue
+            with code.block(f"if ({step} == {dtype.itemsize})"):
+                _update_together(access, position, to, count, mask)
+            with code.block("else"):
+                cell = f"{element} *cell = ({element} *)({to} + l * (int64_t){step})"
+                code.line(f"SPILLED(given, {value});")
+                code.line(
+                    f"FOR_ACTIVE(l, {active}, {cell}, was = *cell; *cell = {_updated(op, 'was', 'given[l]')});"
+                )
+        if is_sum:
+            cell = f"*({element} *){tiles.scalar(op.pointer, moved_to(row, access.axis, run.start))}"
+            code.line(f"if (ANY({seen})) {cell} += {fold_lanes(tiles, 'add', dtype, [total])}[0];")
 
 
 @contextlib.contextmanager

@@ -123,6 +123,9 @@ class Demands:
             for axis in long_axes(op.result.shape):
                 for source in self.facts.runs.sources(op.result, axis):
                     yield from self._passed((op.result, axis), source, op.name != "permute")
+        elif op.name == "scan":  # a lane needs only those before it
+            for axis in long_axes(op.result.shape):
+                yield from self._passed((op.result, axis), (op.operands[0], axis), axis == op.attrs["axis"])
         elif op.name == "reduce":
             x, reduced = op.operands[0], op.attrs["axis"]
             yield (x, reduced), self.of_reduction(op)

@@ -16,6 +16,7 @@ from tilewright.analysis.facts import Facts
 from tilewright.analysis.flow import closure
 from tilewright.analysis.lanes import long_axes
 from tilewright.analysis.views import View
+from tilewright.backends.cpu.lanes import APPROXIMATED
 from tilewright.backends.cpu.shuffles import SHORT_STEPS
 from tilewright.ir import Block, Function, Op, Rewriter, TileType, Value, types
 from tilewright.ir.traits import define
@@ -51,7 +52,8 @@ def group_programs(function: Function) -> Grouped | None:
         size = max(size, _power_below(_SMALLEST_TILE // largest))
     wide = [k for k, op in enumerate(accesses) if op.pointer.type.size == widest]
     before = sum(_has_neighbours(facts.view(accesses[k]), long_axes(accesses[k].pointer.shape)) for k in wide)
-    is_tiny = largest <= _FEW_LANES
+    is_costly = any(op.traits.reduces or op.name in APPROXIMATED for op in facts.order.start)
+    is_tiny = largest <= (_FEW_LANES if is_costly else 1)
     if not wide or (before == len(wide) and not is_tiny) or largest * size > types.MAX_TILE_ELEMENTS:
         return None
     for axis in range(3):

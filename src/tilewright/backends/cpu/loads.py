@@ -25,11 +25,10 @@ from tilewright.backends.cpu.storage import (
 )
 from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Extent, Tiles, scalar_load
 from tilewright.backends.cpu.walks import walk_row
-from tilewright.ir import Op, splat_source, types
+from tilewright.ir import Op, Value, splat_source, types
 
 _MANY_ROWS, _CACHE_LINE = 8, 64
 _LONG_ROWS = 256, 512  # lanes of a lone row, and of each of several, from which a copy costs more than a test
-_FEW_VECTORS = 4  # a row of so few is padded by straight code
 
 
 class Loads:
@@ -48,7 +47,7 @@ class Loads:
             return
         access = RowAccess(tiles, op)
         is_plain = (op.other is None or splat_source(op.other)) and not op.attrs.get("volatile")
-        is_small = result.type.size == access.extent <= _FEW_VECTORS * tiles.width
+        is_small = result.type.size == access.extent <= tiles.small_row
         if is_plain and is_small and access.is_certain and access.step == 1:
             copy = tiles.place(result, access.axis)
             with tiles.nest():
@@ -246,7 +245,7 @@ class Loads:
             )
         bits = types.integer_type(8 * dtype.itemsize, signed=False)
         filler = scalars.reinterpret(self.tiles.scalar(other, row), dtype, bits) if other else "0"
-        is_short = isinstance(span, int) and span <= _FEW_VECTORS * self.tiles.width
+        is_short = isinstance(span, int) and span <= self.tiles.small_row
         helper = f"pad{'_short' * is_short}_{bits.bits}"
         self.code.line(
             f"{helper}({copy}, (char *)({stretch.address}), {stretch.first}, {stretch.end}, {span}, {filler});"
@@ -284,6 +283,18 @@ class Loads:
         for rows, is_same in updated.items():
             with self.code.block(f"if (!{is_same})"):
                 self.protect(low, high, done_with=self._in_place.keys() - {rows})
+
+    def read_lane_for_lane(self, value: Value) -> list[Rows]:
+        """The tiles in place whose last use is to give each lane of `value`, which is as wide, one of their own."""
+        tiles, op = self.tiles, value.op
+        reads = set(
+            tiles.plan.leaves([(x, True) for x in op.operands] if op and op.traits.elementwise else [])
+        )
+        stored = (tiles.storage.get(x) for x, _ in reads if (x, False) not in reads)
+        alike = {
+            x for x in stored if isinstance(x, Rows) and x.step == 1 and x.type.nbytes == value.type.nbytes
+        }
+        return [rows for rows, last in self.endangered().items() if rows in alike and last == tiles.now]
 
     def _updated_in_place(self, access: RowAccess) -> dict[Rows, str]:
         """Tiles that need no copy if a C condition holds: each lane is last read just as it is overwritten."""

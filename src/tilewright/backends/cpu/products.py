@@ -15,7 +15,7 @@ from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.reductions import fold_lanes, only_active
 from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, Rows, moved_to
-from tilewright.backends.cpu.tiles import Tiles
+from tilewright.backends.cpu.tiles import Extent, Tiles
 from tilewright.ir import ElementType, Op, TileType, Value, constant_of, types
 
 _BLOCK_ROWS = 6
@@ -76,6 +76,7 @@ def multiply(tiles: Tiles, op: Op, out: Dense) -> None:
     distinct = code.declare(
         "int", "distinct", f"distinct_rows({rows.table}, {m}, {most}, {likeness.pointer})"
     )
+    needed = _rows_needed(tiles, op) if tiles.storage.get(initial) == out else m
     with code.block(f"if (!{distinct})"):
         Product(tiles, op, a, initial, out).emit()
     with code.block("else"):
@@ -83,13 +84,13 @@ def multiply(tiles: Tiles, op: Op, out: Dense) -> None:
             tiles.allocate(TileType(a.dtype, (1, k)), "row"),
             tiles.allocate(TileType(out.type.element, (most, n)), "sums", inner=1),
         )
-        with code.loop("i", distinct) as i:
+        with code.loop("i", f"lanes_below(0, {distinct}, 0, {needed})") as i:
             with tiles.nest():
                 for chunk in tiles.chunks(k):
                     tiles.write(row, [ZERO, chunk], tiles.vector(a, [Index(i), chunk]))
             one = Dense(sums.address([Index(i), ZERO]), TileType(out.type.element, (1, n)), sums.strides)
             Product(tiles, op, tiles.bound(row), None, one).emit()
-        with tiles.nest([initial], 1), tiles.each((m, n), but=1) as (here, _):
+        with tiles.nest([initial], 1), tiles.each((needed, n), but=1) as (here, _):
             like = Index(code.declare("int64_t", "like", f"{likeness.pointer}[{here.code}]"), here.level)
             for chunk in tiles.chunks(n):
                 tiles.write(
@@ -97,6 +98,12 @@ def multiply(tiles: Tiles, op: Op, out: Dense) -> None:
                     [here, chunk],
                     f"({tiles.vector(initial, [here, chunk])} + {tiles.read(sums, [like, chunk]).code})",
                 )
+
+
+def _rows_needed(tiles: Tiles, op: Op) -> Extent:
+    """The others are masked off in the end, so they may keep whatever numbers they hold."""
+    demand = tiles.demands.of(op.result, len(op.result.shape) - 2)
+    return tiles.count(demand, op) if demand else op.result.shape[-2]
 
 
 def _is_padded(view: View) -> bool:
@@ -120,6 +127,7 @@ class Product:
         sources = [tiles.storage.get(leaf) for leaf, _ in leaves if leaf.op and loops(leaf) == loops(op)]
         self.moving = [rows for rows in sources if isinstance(rows, Rows) and rows.motion and not self.batch]
         self.from_zero = self.initial is None
+        self.needed = self.m if self.from_zero else _rows_needed(tiles, op)
         self.accumulators = (
             tiles.isa.registers * 3 // 4 // (1 + (self.dtype.bits == 64 and not tiles.has_doubles))
         )
@@ -190,14 +198,16 @@ class Product:
                     tiles.write(packed, position, self._right(position))
         self.b = self.tiles.bound(packed)
 
-    def _blocks(self, extent: int, size: int) -> Iterator[tuple[Index, int]]:
+    def _blocks(self, extent: int, size: int, needed: Extent = 0) -> Iterator[tuple[Index, int]]:
         """Opens a loop over the whole blocks, and then a block for the rest."""
-        whole = extent - extent % size
+        whole, is_cut = extent - extent % size, isinstance(needed, str)
         if whole:
-            with self.code.loop("block", whole, size) as start:
+            with self.code.loop(
+                "block", f"lanes_below(0, {needed}, 0, {whole})" if is_cut else whole, size
+            ) as start:
                 yield Index(start, self.code.level), size
         if whole < extent:
-            with self.code.block():
+            with self.code.block(f"if ({needed} > {whole})" * is_cut):
                 yield Index(str(whole), self.code.level), extent - whole
 
     def _declare(self, hint: str, value: str, dtype: ElementType | None = None) -> str:
@@ -223,7 +233,7 @@ class Product:
             counts = {j: "W" if span - j >= width else str(span - j) for j in range(0, span, width)}
             columns = [replace(left.plus(j), count=count) for j, count in counts.items()]
             excess = self._excess(batch, columns)
-            for top, height in self._blocks(self.m, rows):
+            for top, height in self._blocks(self.m, rows, self.needed):
                 self._fetch_ahead(top, height, left, span)
                 places = {(i, j): [*batch, top.plus(i), j] for i in range(height) for j in columns}
                 totals = {
@@ -269,7 +279,7 @@ class Product:
         rows = min(self.m, 4)
         room = (self.accumulators + 3) // (rows + 1 + is_raised)
         for left, span in self._blocks(self.n, min(1 << (room.bit_length() - 1), tiles.width)):
-            for top, height in self._blocks(self.m, rows):
+            for top, height in self._blocks(self.m, rows, self.needed):
                 self._fetch_ahead(top, height, left, span)
                 keys = itertools.product(range(height + is_raised), range(span))
                 totals = {key: self._declare("c", "{0}") for key in keys}

@@ -15,6 +15,7 @@ from tilewright.backends.cpu.masks import holds_up_to, is_monotonic, scalar_at
 from tilewright.backends.cpu.runs import Run, Step
 from tilewright.backends.cpu.shuffles import SHORT_STEPS
 from tilewright.backends.cpu.slopes import ROWS_WORTH_A_CHECK, Cone
+from tilewright.backends.cpu.spans import span_of
 from tilewright.backends.cpu.storage import (
     ZERO,
     Index,
@@ -82,7 +83,11 @@ class RowAccess:
                 tiles.note(op, f"this {op.name} has a gathered address, in vectors whose lanes lie far apart")
 
     def _is_lazy(self, cone: Cone) -> bool:
-        return self.tiles.plan.lazy.issuperset(cone.ops)
+        """A load may be kept instead, as long as its own address can still be worked out."""
+        plan = self.tiles.plan
+        loads = [op for op in cone.ops if op.name == "load" and self.op.traits.writes]
+        reads = plan.leaves([(x, True) for op in loads for x in op.operands])
+        return plan.lazy.issuperset({*cone.ops} - {*loads}) and all(x.op in plan.lazy for x, _ in reads)
 
     @property
     def is_looked_up(self) -> bool:
@@ -117,6 +122,17 @@ class RowAccess:
         for part in self.tiles.walks.of[self.op].roots:
             run.step(self.cone, part, self.axis, first)
         return run.step(self.cone, self.pointer, self.axis, first)
+
+    def vectors_in(self, run: Run, row: Position) -> Iterator[tuple[Position, str, str]]:
+        """For a write: each one's position, its first lane's address, and its mask unless all its lanes are active."""
+        step, first = self.step_in(run, row), moved_to(row, self.axis, run.start)
+        for chunk in run.vectors():
+            position, to = moved_to(row, self.axis, chunk), run.along(self.pointer, first, chunk, step)
+            mask, active = self.mask and self.tiles.variable(self.mask, position), ""
+            if mask and mask.is_vector:
+                active = self.code.declare("vi32", "active", f"first_lanes({chunk.count}) & {mask.code}")
+            with self.code.block(f"if ({mask.code})" if mask and not mask.is_vector else ""):
+                yield position, f"(char *){to}", active
 
     def cases(self) -> Iterator[RowAccess]:
         """Itself; or, in the two arms of a test, one whose rows are contiguous and one that has no stretches."""
@@ -209,6 +225,14 @@ class RowAccess:
         """A range of addresses that holds every active lane."""
         code, tiles, origin = self.code, self.tiles, [ZERO] * len(self.shape)
         by_strides = not self.view.offset.index_tiles and not (self.is_certain and self.row_count == 1)
+        if not by_strides and self.cone and self.row_count == 1:
+            low, high = code.declare("int64_t", "low"), code.declare("int64_t", "high")
+            with tiles.nest():
+                span = span_of(tiles, self.pointer, origin, self.axis)
+                code.line(
+                    f"{low} = as_address({span}.low), {high} = as_address({span}.high) + {self.dtype.itemsize};"
+                )
+            return low, high
         if not by_strides and not self.has_rows:
             return EVERYWHERE
         low, high = code.declare("int64_t", "low", "INT64_MAX"), code.declare("int64_t", "high", "0")

@@ -122,7 +122,8 @@ class Scan:
             if is_long_sum
             else self._declare("carry", ["{0}"] * len(self.xs))
         )
-        for chunk in self.tiles.chunks(extent, unroll=False):
+        needed = self.tiles.needed(self.op.result)[self.axis] if self.op.name == "scan" else extent
+        for chunk in self.tiles.chunks(needed, unroll=False):
             position = moved_to(row, self.axis, chunk)
             vectors = self._read(position)
             for distance in (1 << k for k in range((min(width, extent) - 1).bit_length())):

@@ -18,7 +18,7 @@ from tilewright.backends.cpu.storage import adjacent_axis, lane_axis
 from tilewright.ir import Block, Op, Value, constant_of, types
 
 ROWS_WORTH_A_CHECK = 4  # with fewer, testing an index vector for contiguity costs as much as it saves
-_SHORTEST_ROW, _SHORTEST_RUN = 64, 12  # lanes; below these, vectors of addresses are faster
+_SHORTEST_ROW, _SHORTEST_RUN = 32, 12  # lanes; below these, vectors of addresses are faster
 _LARGEST = 48  # ops, past which working out a run costs more than it saves
 _SMALL_STEP = 1 << 20
 
@@ -161,7 +161,7 @@ class Walks:
         self.of: dict[Op, Walk] = {}
         self.lazy: set[Op] = set()  # evaluated where runs begin or inside them, and so not worth keeping
         sharing = set()
-        for op in (op for op in facts.footprint.accesses if op.pointer.shape and not op.traits.atomic):
+        for op in (op for op in facts.footprint.accesses if op.pointer.shape and self._may_walk(op)):
             view, shape = facts.view(op), op.pointer.shape
             axis = lane_axis(shape, width, adjacent_axis(view))
             has_many_rows = op.pointer.type.size >= ROWS_WORTH_A_CHECK * shape[axis]
@@ -171,6 +171,8 @@ class Walks:
                 self.of[op] = walk
                 if op.name == "load" and (not has_many_rows or view.kind(axis) == "general"):
                     sharing.add(op)
+        # A write finds the loads of its address already made.
+        sharing.difference_update(*(_loads_in(walk.cone) for op, walk in self.of.items() if op.traits.writes))
         while True:
             owners = self._owners(sharing)
             if not (stranded := [op for op in self.of if not self._fits(op, owners)]):
@@ -183,7 +185,10 @@ class Walks:
             if op in sharing and (owner is not op or _loads_in(self.of[op].cone)):
                 self.shared.setdefault(owner, []).append(op)
         self.lazy.update(op for op, owner in owners.items() if owner is not op)
-        self.lazy.update(step for walk in self.of.values() for step in walk.cone.ops)
+        self.lazy.update(step for walk in self.of.values() for step in walk.cone.ops if step.name != "load")
+
+    def _may_walk(self, op: Op) -> bool:
+        return not op.traits.atomic or (op.name == "atomic" and op.result not in self.facts.uses)
 
     def _walk(self, op: Op, axis: int) -> Walk | None:
         view = self.facts.view(op)
@@ -209,6 +214,10 @@ class Walks:
 
     def _fits(self, op: Op, owners: dict[Op, Op]) -> bool:
         """Whether the loads that its address needs are made in its own walk, which runs along its axis."""
+        if op.traits.writes:
+            return op.pointer.type.size == op.pointer.shape[self.of[op].axis] or not _loads_in(
+                self.of[op].cone
+            )
         owner = owners.get(op)
         others = (load for load in self.of if owner and owners.get(load) is owner)
         return all(owner and owners.get(load) is owner for load in _loads_in(self.of[op].cone)) and (

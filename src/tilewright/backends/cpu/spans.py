@@ -13,6 +13,7 @@ def span_of(tiles: Tiles, value: Value, row: Position, axis: int) -> str:
     """Declares a `Span` that holds every lane, masked or not."""
     known, key = tiles.code.scopes[-1].known, (span_of, value, axis, *row)
     if key not in known:
+        tiles.include("runs.h")
         dtype = types.i64 if value.dtype.is_ptr() else value.dtype
         limits = (dtype.lowest, dtype.highest) if value.dtype.is_ptr() else tiles.facts.ranges[value]
         whole = "(Span){{{}, {}}}".format(*map(float, limits))

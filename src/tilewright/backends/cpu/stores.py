@@ -71,12 +71,17 @@ def store_walk(loads: Loads, op: Op) -> None:
     with tiles.nest([value], axis):
         stretch = access.stretch_of(origin)
         low, size = stretch.address, f"{stretch.end} * {value.dtype.itemsize}"
-        tests = list(loads.overlaps(low, f"{low} + {size}").values())
+        overlaps = loads.overlaps(low, f"{low} + {size}")
+        updated = {rows: f"(int64_t){rows.table}[0] == {low}" for rows in loads.read_lane_for_lane(value)}
+        tests = [f"({test} && !({updated.get(rows, 0)}))" for rows, test in overlaps.items()]
         for source in sources:
             span = span_of(tiles, source.pointer, origin, axis)
             tests.append(f"({span}.low < {low} + {size} && {span}.high + {source.dtype.itemsize} > {low})")
         to = code.declare(pointer, "to", f"{' || '.join(tests) or 0} ? {copy.pointer} : ({pointer}){low}")
-        walk_row(tiles, sources, value, origin, axis, Dense(to, value.type, copy.strides), stretch.end)
+        is_update = code.declare("int", "is_update", " || ".join(updated.values()) or "0")
+        walk_row(
+            tiles, sources, value, origin, axis, Dense(to, value.type, copy.strides), stretch.end, is_update
+        )
         with code.block(f"if ({to} == {copy.pointer})"):
             read = {rows for rows, last in loads.endangered().items() if last == tiles.now}
             loads.protect(low, f"{low} + {size}", done_with=read)
@@ -127,25 +132,19 @@ def _distribute(access: RowAccess, row: Position, value: Value) -> None:
 def _store_runs(access: RowAccess, row: Position, value: Value) -> None:
     tiles, code, dtype = access.tiles, access.code, value.dtype
     with each_run(tiles, access.extent) as run:
-        step, first = access.step_in(run, row), moved_to(row, access.axis, run.start)
-        for chunk in run.vectors():
-            position, to = moved_to(row, access.axis, chunk), run.along(access.pointer, first, chunk, step)
+        step = access.step_in(run, row)
+        for position, to, active in access.vectors_in(run, row):
             (vector,) = tiles.side_by_side(value, position, None)
-            mask, active = (
-                access.mask and tiles.variable(access.mask, position),
-                f"first_lanes({chunk.count})",
+            whole = lanes.store(to, dtype, position[access.axis].count, vector)
+            code.line(
+                f"if ({step} == {dtype.itemsize}) {lanes.store_where(to, dtype, active, vector) if active else whole}"
             )
-            whole = lanes.store(f"(char *){to}", dtype, chunk.count, vector)
-            if mask and mask.is_vector:
-                active = code.declare("vi32", "active", f"{active} & {mask.code}")
-                whole = lanes.store_where(f"(char *){to}", dtype, active, vector)
-            with code.block(f"if ({mask.code})" if mask and not mask.is_vector else ""):
-                code.line(f"if ({step} == {dtype.itemsize}) {whole}")
-                with code.block("else"):
-                    code.line(f"SPILLED(data, {vector});")
-                    code.line(
-                        f"FOR_ACTIVE(l, {active}, *({c_type(dtype)} *)({to} + l * (int64_t){step}) = data[l]);"
-                    )
+            with code.block("else"):
+                active = active or f"first_lanes({position[access.axis].count})"
+                code.line(f"SPILLED(data, {vector});")
+                code.line(
+                    f"FOR_ACTIVE(l, {active}, *({c_type(dtype)} *)({to} + l * (int64_t){step}) = data[l]);"
+                )
 
 
 def _rows_ahead(access: RowAccess, short: int | None) -> str:

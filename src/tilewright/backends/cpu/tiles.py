@@ -36,7 +36,7 @@ from tilewright.notes import Note
 
 SHORT_ROW_BYTES = 1024  # the hardware does not foresee the jump from one such row to the next
 _LONG_ROW = 512
-_FEW_REGISTERS, _OVERRUN, _STACK_BYTES = 4, 4, 16384  # a read may pass a tile's end by `_OVERRUN` vectors
+_OVERRUN, _STACK_BYTES = 4, 16384  # a read may pass a tile's end by `_OVERRUN` vectors
 _SHORT_BODY = 10  # lines, below which a loop's own overhead shows
 
 Extent = int | str  # or a C variable, up to an extent that is a multiple of W
@@ -65,6 +65,7 @@ class Tiles:
         self.plan = TilePlan(facts, self.walks.lazy, self.walks.shared)
         self.shortcut: Callable[[Value, Position], Variable | None] | None = None  # that a run offers
         self.arena, self.facts, self.has_doubles = arena, facts, width < isa.lanes
+        self.small_row = width * isa.registers // 4  # lanes, which may stay in registers
         self.demands = Demands(facts)
         self.headers: dict[str, None] = {}  # what the code needs beyond what every kernel does
         self.notes: dict[Note, None] = {}
@@ -95,10 +96,7 @@ class Tiles:
             size, (tile.size + -tile.size % self.width) * tile.element.itemsize
         )  # a lone row is written in whole vectors
         element = c_type(tile.element)
-        if (
-            len(long_axes(tile.shape)) == 1
-            and size <= _FEW_REGISTERS * self.isa.register_bytes <= self._stack
-        ):
+        if len(long_axes(tile.shape)) == 1 and tile.size + padding <= self.small_row and size <= self._stack:
             # A compiler keeps a small array in registers, which it cannot do with the arena.
             place, room = self.code.fresh("held"), size + _OVERRUN * self.width * tile.element.itemsize
             self.code.line(f"_Alignas(64) char {place}[{room}];", 1)

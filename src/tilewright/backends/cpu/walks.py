@@ -35,8 +35,9 @@ def walk_row(
     axis: int,
     out: Dense,
     end: str = "",
+    is_update: str = "0",
 ) -> None:
-    """Nothing is written from the lane `end` on."""
+    """Nothing is written from the lane `end` on. Where `is_update` holds, no lane is written before it is read."""
     code, extent, loads = tiles.code, end or value.shape[axis], [access for access in loads if access.cone]
     for has_runs in by_runs_or_not(tiles, [access.cone for access in loads if access.cone]):
         if not has_runs:
@@ -56,7 +57,8 @@ def walk_row(
                 if chunk.count == "W":
                     tiles.write(out, position, tiles.vector(value, position))
                 else:
-                    _put(tiles, out, value, position, axis, extent)
+                    end = f"({is_update} ? {chunk.code} + {chunk.count} : {extent})"
+                    _put(tiles, out, value, position, axis, end)
 
 
 def _put(tiles: Tiles, out: Dense, value: Value, position: Position, axis: int, extent: Extent) -> None:

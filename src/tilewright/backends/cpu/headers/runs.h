@@ -92,3 +92,4 @@ INLINE Span span_rem(Span a, Span b) { return b.low <= 0 ? (Span){-0x1p64, 0x1p6
 INLINE Span span_within(Span a, Span whole) {
     return a.low >= (whole.low > -0x1p52 ? whole.low : -0x1p52) && a.high <= (whole.high < 0x1p52 ? whole.high : 0x1p52) ? a : whole;
 }
+INLINE int64_t as_address(double end) { return end < 0 ? 0 : end < 0x1p61 ? end : 0x1p61; }
