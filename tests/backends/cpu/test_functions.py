@@ -76,7 +76,7 @@ def test_special_functions_keep_to_their_errors(isa, dtype):
         a = tl.load(x + i)
         for k in tl.static_range(len(NAMES)):
             tl.store(out + k * n + i, getattr(libdevice, NAMES[k])(a))
-        tl.store(out + len(NAMES) * n + i, libdevice.nextafter(a, tl.load(x + (i ^ 1))))
+        tl.store(out + len(NAMES) * n + i, libdevice.nextafter(a, tl.load(x + n - 1 - i)))
 
     x = numbers(np.random.default_rng(0), dtype, 512)
     x[: len(EDGES)], names = EDGES, tuple(SPECIAL_ERRORS)
@@ -84,7 +84,7 @@ def test_special_functions_keep_to_their_errors(isa, dtype):
     assert apply[(len(x) // 1024,)](x, results, len(x), names).notes == []
     with tw.target("cpu_sim"):
         apply[(len(x) // 1024,)](x.astype(float), exact, len(x), names)
-    np.testing.assert_array_equal(results[-1], np.nextafter(x, x.reshape(-1, 2)[:, ::-1].ravel()))
+    np.testing.assert_array_equal(results[-1], np.nextafter(x, x[::-1]))
     for name, ours, wanted in zip(names, results, exact):
         rounded = wanted.astype(dtype)
         unit = np.spacing(np.maximum(abs(rounded), dtype(name[0] in "jy")))

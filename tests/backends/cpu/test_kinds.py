@@ -67,6 +67,37 @@ def test_a_walk_stores_in_place_only_what_it_will_not_read(isa, wide):
         agrees(moved, (1,), numbers(2048), *(int(x) + (x == 1) for x in scalars), wide)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_writes_by_runs(isa, dtype):
+    @tw.jit
+    def written(x, ids, sums, moved, n, inner, step):
+        i = tl.program_id(0) * 256 + tl.arange(0, 256)
+        value, row = tl.load(x + i, i < n), tl.load(ids + i // inner, i < n)
+        tl.atomic_add(sums + row // 2 * 70 + i % inner * step, value, (i < n) & (value != 3))
+        tl.atomic_add(sums + 2000 + i // inner % 5, value, i < n)
+        tl.store(moved + row * inner + i % inner, value, i < n)
+        tl.store(x + i, tl.load(x + i, i < n) * tl.load(ids + i // inner % 3, i < n), i < n)
+
+    for inner, step in [(49, 2), (64, 0), (5, 2), (21, -1)]:
+        ids, n = np.random.default_rng(0).permutation(12) + 2, 12 * inner
+        arrays = numbers(n, dtype), ids, numbers(2005, dtype), numbers(14 * inner, dtype)
+        assert agrees(written, (-(-n // 256),), *arrays, n, inner, step).notes == []
+
+
+def test_a_product_skips_only_the_rows_that_are_masked_off(isa):
+    @tw.jit
+    def product(a, b, out, m):
+        rows, k, total = tl.arange(0, 32)[:, None], tl.arange(0, 16), tl.zeros((32, 16), tl.float32)
+        for turn in range(3):
+            total = tl.dot(
+                tl.load(a + rows % m * 48 + turn * 16 + k), tl.load(b + k[:, None] * 16 + k), total
+            )
+        tl.store(out + rows * 16 + k, total, rows < m + 2)
+
+    for m in (2, 7, 13, 29):
+        agrees(product, (1,), numbers(m * 48), numbers(256), numbers((m + 2) * 16), m)
+
+
 def test_every_program_runs_once_in_memorys_order():
     @tw.jit
     def count(x, a, b, c):

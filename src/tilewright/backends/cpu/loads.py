@@ -27,7 +27,7 @@ from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Extent, Tiles, scalar
 from tilewright.backends.cpu.walks import walk_row
 from tilewright.ir import Op, Value, splat_source, types
 
-_MANY_ROWS, _CACHE_LINE = 8, 64
+_MANY_ROWS, _FEW_VECTORS, _CACHE_LINE = 8, 4, 64
 _LONG_ROWS = 256, 512  # lanes of a lone row, and of each of several, from which a copy costs more than a test
 
 
@@ -47,7 +47,7 @@ class Loads:
             return
         access = RowAccess(tiles, op)
         is_plain = (op.other is None or splat_source(op.other)) and not op.attrs.get("volatile")
-        is_small = result.type.size == access.extent <= tiles.small_row
+        is_small = result.type.size == access.extent <= self._small_row(access)
         if is_plain and is_small and access.is_certain and access.step == 1:
             copy = tiles.place(result, access.axis)
             with tiles.nest():
@@ -65,6 +65,12 @@ class Loads:
             copy = tiles.allocate(result.type, result.name, tiles.plan.last_use(result), access.axis)
             self._collect(access, copy)
             tiles.storage[result] = copy
+
+    def _small_row(self, access: RowAccess) -> int:
+        """A mask such as `arange < n` cuts every row. One with an offset seldom does, so a copy is less often due."""
+        forms, sides = self.tiles.facts.forms, filter(None, (c.comparison for c in access.along))
+        is_cut = any(not forms[x.low].uniform_part.terms for x in sides)
+        return self.tiles.small_row if is_cut else _FEW_VECTORS * self.tiles.width
 
     def _gather(self, op: Op, position: Position) -> str:
         access, some = RowAccess(self.tiles, op, lane_axis_of(position)), self.code.fresh("lanes")

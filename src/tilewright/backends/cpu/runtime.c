@@ -25,7 +25,7 @@ static pthread_key_t arena_owner;  // frees a thread's arena when the thread end
 static __thread char *arena;
 static __thread int64_t arena_bytes;
 
-_Alignas(128) int32_t atomic_locks[16 * 32];  // see atomics.h
+_Alignas(128) int32_t atomic_locks[17 * 32];  // see atomics.h
 
 static void open_locks(void) { memset(atomic_locks, 0, sizeof atomic_locks); }
 

@@ -10,19 +10,39 @@ INLINE uint32_t locks_for(int64_t low, int64_t bytes) {
     return (wanted | wanted >> LOCKS) & ALL_LOCKS;
 }
 
-OUTLINED void wait_for(int32_t *lock) {
-    for (int tries = 0; __atomic_load_n(lock, __ATOMIC_RELAXED) || __atomic_exchange_n(lock, 1, __ATOMIC_SEQ_CST);)
+#define LOCK(k) (locks + (k) * LOCK_SPACING)
+
+OUTLINED void wait_until_free(int32_t *lock) {
+    for (int tries = 0; __atomic_load_n(lock, __ATOMIC_SEQ_CST);)
         if (++tries > 4000) sched_yield(), tries = 0;
 }
 
-INLINE uint32_t acquire(uint32_t wanted) {
-    for (uint32_t left = wanted; left; left &= left - 1) {
-        int32_t *lock = locks + __builtin_ctz(left) * LOCK_SPACING;
-        if (UNLIKELY(__atomic_exchange_n(lock, 1, __ATOMIC_SEQ_CST))) wait_for(lock);
-    }
-    return wanted;
+OUTLINED void wait_for(int32_t *lock) {
+    do wait_until_free(lock);
+    while (__atomic_exchange_n(lock, 1, __ATOMIC_SEQ_CST));
+}
+
+INLINE void take(int32_t *lock) {
+    if (UNLIKELY(__atomic_exchange_n(lock, 1, __ATOMIC_SEQ_CST))) wait_for(lock);
 }
 
 INLINE void release(uint32_t held) {
-    for (; held; held &= held - 1) __atomic_store_n(locks + __builtin_ctz(held) * LOCK_SPACING, 0, __ATOMIC_RELEASE);
+    if (held == ALL_LOCKS) held = 1 << LOCKS;
+    for (; held; held &= held - 1) __atomic_store_n(LOCK(__builtin_ctz(held)), 0, __ATOMIC_RELEASE);
+}
+
+// One more lock stands for all of them. Its holder waits until each is free, and whoever takes one later gives way.
+INLINE uint32_t acquire(uint32_t wanted) {
+    if (wanted == ALL_LOCKS) {
+        take(LOCK(LOCKS));
+        for (int k = 0; k < LOCKS; k++)
+            if (UNLIKELY(__atomic_load_n(LOCK(k), __ATOMIC_SEQ_CST))) wait_until_free(LOCK(k));
+        return wanted;
+    }
+    for (;;) {
+        for (uint32_t left = wanted; left; left &= left - 1) take(LOCK(__builtin_ctz(left)));
+        if (!UNLIKELY(__atomic_load_n(LOCK(LOCKS), __ATOMIC_SEQ_CST))) return wanted;
+        release(wanted);
+        wait_until_free(LOCK(LOCKS));
+    }
 }
