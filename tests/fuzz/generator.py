@@ -277,6 +277,11 @@ def _loop(d, carried=None, body=None):
         function = {"static_range": "tl.static_range"}.get(kind, kind)
         header = f"for {name} in {function}({ends}{', num_stages=2' * (kind == 'tl.range')}):"
     given = []
+    if not is_small and not body and d.sometimes("extreme loop that only counts", 0.3):
+        # On an AIE, a loop around a transfer belongs to the design. Only one without becomes C++.
+        counter = d.define("tl.full((), 0, tl.int32)", "int32", ())
+        d.emit(f"{header}\n    {counter.name} += 1")
+        return memory.output(d, d.define(f"tl.zeros((8,), tl.int32) + {counter.name}", "int32", (8,)))
     if d.sometimes("loop index as a value", 0.3):
         dtype = "int32" if is_small else "int64"
         given.append(Variable(f"tl.cast({name}, tl.{dtype})", dtype, ()))
