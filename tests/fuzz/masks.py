@@ -79,6 +79,15 @@ def _bound_near_an_end(d, index):
 def _bound(d, index):
     if d.sometimes("index near an end of its type", 0.08):
         return _bound_near_an_end(d, index)
+    if (
+        index.high > index.low
+        and d.allows("extreme limit")
+        and d.sometimes("limit that means no limit", 0.07)
+    ):
+        symbol, limit = d.rng.choice(
+            [("<=", INT64.max), ("<=", INT64.max), ("<", INT64.max), (">=", INT64.min)]
+        )
+        return compare(d, index - d.rng.choice([0, 0, 5]), symbol, d.number(limit, "limit"))
     extent = index.high - index.low + 1
     if d.sometimes("unsigned bound", 0.03):
         return (index - some_value(d, index)).to("uint32") < d.rng.randint(1, extent)
