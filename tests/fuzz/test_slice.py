@@ -32,8 +32,9 @@ def test_many_random_kernels(name):
 
 
 def test_a_planted_fault_is_found(monkeypatch):
-    monkeypatch.setitem(scalars.INFIX, "sub", "+")
-    assert any(difference(generate(seed, CPU.weights), CPU) for seed in range(20))
+    monkeypatch.setitem(scalars.INFIX, "div", "*")  # of floats, so that no address goes astray
+    programs = (generate(seed, CPU.weights) for seed in range(200))
+    assert any(difference(program, CPU) for program in programs if " / " in program.text())
 
 
 def test_a_failure_is_shrunk_and_can_be_replayed():
