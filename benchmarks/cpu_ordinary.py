@@ -16,6 +16,7 @@ import tilewright.language as tl
 from benchmarks.harness import Row, geometric_mean, speedup, wall_times
 from benchmarks.ordinary import CASES
 from benchmarks.ordinary.cases import Case
+from benchmarks.ordinary.given import given_cases
 from benchmarks.ordinary.products import product
 
 EAGER = "torch eager"
@@ -33,11 +34,13 @@ def beside(work: str, case: Case, peer: str, at_least: float | None, rounds: int
 
 def over_cases(measure: Callable[[str, Case], Row], at_least: float) -> Iterator[Row]:
     rows, threads = [], f"{torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
-    for name, make in CASES.items():
-        torch.manual_seed(0)
-        rows.append(measure(f"{name}, {threads}", make()))
-        yield rows[-1]
-    yield geometric_mean(f"geometric mean of {len(rows)}, {threads}", rows, at_least)
+    for prefix, cases in (("reference ", given_cases()), ("", CASES)):
+        for name, make in cases.items():
+            torch.manual_seed(0)
+            rows.append(measure(f"{prefix}{name}, {threads}", make()))
+            yield rows[-1]
+        if rows:
+            yield geometric_mean(f"geometric mean of {len(rows)}, {threads}", rows, at_least)
     worst = min(rows, key=lambda row: row.value)
     yield Row(f"the worst: {worst.work}", worst.measure, worst.value, worst.at_least)
 

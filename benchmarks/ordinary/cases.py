@@ -14,7 +14,7 @@ Spelling = Callable[[], torch.Tensor]
 class Case:
     """`launch` fills `out`. The first spelling is the plain one, for torch.compile; eager's time is the best's.
 
-    `within` is the largest error as a share of the largest result, or a function that judges a result.
+    `within` is the largest error as a share of the largest result, or a function that judges the two results.
     """
 
     def __init__(
@@ -26,7 +26,7 @@ class Case:
         self.launch()
         ours, theirs = self.out.double(), spelling().double().reshape(self.out.shape)
         if callable(self.within):
-            assert self.within(ours) and self.within(theirs)
+            assert self.within(ours, theirs)
         else:
             error = (ours - theirs).abs().max()
             assert error <= self.within * theirs.abs().max(), f"the results differ by {error}"

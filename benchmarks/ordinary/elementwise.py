@@ -143,7 +143,9 @@ def dropout():
     is_fair = lambda y: (
         abs((y == 0).double().mean() - 0.25) < 0.01 and (y * (y - x / 0.75)).abs().max() < 1e-5
     )
-    return Case(flat(seeded_dropout, out, x, 0.75, 7), out, *spellings, within=is_fair)
+    return Case(
+        flat(seeded_dropout, out, x, 0.75, 7), out, *spellings, within=lambda *both: all(map(is_fair, both))
+    )
 
 
 @tw.jit
@@ -156,7 +158,13 @@ def noise(out, n, seed):
 def normal_noise():
     out, other = twice(N)
     is_normal = lambda y: abs(y.mean()) < 0.01 and abs(y.std() - 1) < 0.01
-    return Case(flat(noise, out, 7), out, lambda: randn(N), other.normal_, within=is_normal)
+    return Case(
+        flat(noise, out, 7),
+        out,
+        lambda: randn(N),
+        other.normal_,
+        within=lambda *both: all(map(is_normal, both)),
+    )
 
 
 @tw.jit

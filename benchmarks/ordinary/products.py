@@ -67,6 +67,11 @@ def linear_bfloat16_of_one_row():
 
 
 @case
+def linear_of_one_row():
+    return product(1, 1024, 1024, torch.float32, (16, 64, 64))
+
+
+@case
 def linear_int8():
     return product(256, 768, 512, torch.int8, (64, 128, 128))
 
