@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
-import runpy
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,13 @@ from benchmarks.ordinary.cases import Case
 def given_cases() -> dict[str, Callable[[], Case]]:
     """There are none without that file."""
     folder, threads = os.environ.get("TILEWRIGHT_SHARED"), torch.get_num_threads()
-    if not folder or not (script := Path(folder, "ordinary_kernels.py")).exists():
+    if not folder or not Path(folder, "ordinary_kernels.py").exists():
         return {}
-    with mock.patch.dict(os.environ):  # it sets one thread
-        cases = runpy.run_path(str(script))["CASES"]
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(sys, "path", [*sys.path, folder]),
+    ):  # it sets one thread
+        cases = importlib.import_module("ordinary_kernels").CASES
     torch.set_num_threads(threads)
     return {name: functools.partial(_as_case, make) for name, make in cases.items()}
 

@@ -50,8 +50,8 @@ class Writer:
         return name
 
     @contextmanager
-    def block(self, header: str = "", unroll_below: int = 0) -> Iterator[None]:
-        """A loop with fewer than `unroll_below` lines is unrolled four times."""
+    def block(self, header: str = "", unroll_below: int = 0, times: int = 4) -> Iterator[None]:
+        """A loop with fewer than `unroll_below` lines is unrolled."""
         outer, earlier = self.scopes[-1], []
         if header.startswith("else"):  # what is hoisted out of it must come before the `if`
             outer.lines, earlier = outer.lines[: outer.chain], outer.lines[outer.chain :]
@@ -59,7 +59,7 @@ class Writer:
         yield
         lines = self.close(self.scopes.pop())
         if len(lines) < unroll_below:
-            self.line('_Pragma("GCC unroll 4")')
+            self.line(f'_Pragma("GCC unroll {times}")')
         outer.add([*earlier, f"{header} {{".lstrip(), *(f"    {line}" for line in lines), "}"])
 
     def close(self, scope: Scope) -> list[str]:
@@ -71,7 +71,10 @@ class Writer:
         self, hint: str, stop: int | str, step: int = 1, unroll_below: int = 0, start: int | str = 0
     ) -> Iterator[str]:
         i = self.fresh(hint)
-        with self.block(f"for (int64_t {i} = {start}; {i} < {stop}; {i} += {step})", unroll_below):
+        times = (
+            8 if (start, stop) == (0, 8 * step) and step > 1 else 4
+        )  # a small tile may then stay in registers
+        with self.block(f"for (int64_t {i} = {start}; {i} < {stop}; {i} += {step})", unroll_below, times):
             self.scopes[-1].variables[i] = "int64_t"
             yield i
 

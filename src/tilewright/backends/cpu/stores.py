@@ -10,7 +10,7 @@ from tilewright.backends.cpu.loads import Loads
 from tilewright.backends.cpu.rows import RowAccess, Stretch
 from tilewright.backends.cpu.runs import by_runs_or_not, each_run
 from tilewright.backends.cpu.spans import span_of
-from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, adjacent_axis, moved_to
+from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, Rows, adjacent_axis, moved_to
 from tilewright.backends.cpu.tiles import SHORT_ROW_BYTES, Tiles
 from tilewright.backends.cpu.walks import loads_of, walk_row
 from tilewright.ir import Block, Op, Value
@@ -179,8 +179,10 @@ def _store_stretch(
         )
         tiles.shuffler(value.dtype).store(to, access.step, count, vectors)
 
+    if short is None and access.step == 1:
+        first = _copy_by_registers(access, row, value, stretch)
     whole = code.declare(
-        "int64_t", "whole", f"{first} + ({end} - {first} & -W)" if access.has_lower_bound else f"{end} & -W"
+        "int64_t", "whole", f"{first} + ({end} - {first} & -W)" if first != "0" else f"{end} & -W"
     )
     if access.extent >= width:
         with code.loop("j", whole, width, unroll_below=8, start=first) as j:
@@ -190,3 +192,22 @@ def _store_stretch(
             left = f"({end} - {whole})" if access.along else str(access.extent % width)
             may_overrun = access.extent % width or access.has_lower_bound
             put(Index(whole, code.level, left if may_overrun else "W"), left)
+
+
+def _copy_by_registers(access: RowAccess, row: Position, value: Value, stretch: Stretch) -> str:
+    """W narrow lanes fill only part of a register. Copies what fills whole ones, and gives the lane after that."""
+    tiles, code, rows, size = access.tiles, access.code, access.tiles.storage.get(value), value.dtype.itemsize
+    lanes_at_once = tiles.isa.register_bytes // size
+    if not isinstance(rows, Rows) or rows.step_along(access.axis) != 1 or value.dtype.is_bool():
+        return stretch.first
+    if lanes_at_once <= tiles.width or access.extent < 2 * lanes_at_once:
+        return stretch.first
+    end = f"lanes_below(0, {stretch.end}, 0, {rows.edge})" if rows.edge else stretch.end
+    count = f"lanes_below({stretch.first}, {end}, 0, {access.extent}) & -{lanes_at_once}"
+    stop = code.declare("int64_t", "copied", f"{stretch.first} + ({count})")
+    source = code.declare("char *", "row", rows.entry(row))
+    with code.loop("j", stop, lanes_at_once, unroll_below=2, start=stretch.first) as j:
+        code.line(
+            f"STORE((char *){stretch.address} + {j} * {size}, LOAD(whole_register, {source} + {j} * {size}));"
+        )
+    return stop

@@ -65,7 +65,7 @@ class Tiles:
         self.plan = TilePlan(facts, self.walks.lazy, self.walks.shared)
         self.shortcut: Callable[[Value, Position], Variable | None] | None = None  # that a run offers
         self.arena, self.facts, self.has_doubles = arena, facts, width < isa.lanes
-        self.small_row = width * isa.registers // 4  # lanes, which may stay in registers
+        self.small_row = 8 * width  # lanes, which may stay in registers
         self.demands = Demands(facts)
         self.headers: dict[str, None] = {}  # what the code needs beyond what every kernel does
         self.notes: dict[Note, None] = {}

@@ -5,6 +5,7 @@
 VECTOR(vi8, int8_t, W); VECTOR(vi16, int16_t, W); VECTOR(vi32, int32_t, W); VECTOR(vi64, int64_t, W);
 VECTOR(vu8, uint8_t, W); VECTOR(vu16, uint16_t, W); VECTOR(vu32, uint32_t, W); VECTOR(vu64, uint64_t, W);
 VECTOR(vfp32, float, W); VECTOR(vfp64, double, W);
+VECTOR(whole_register, int32_t, REGISTER_BYTES / 4);
 VECTOR(half_vi64, int64_t, W / 2); VECTOR(half_vu64, uint64_t, W / 2); VECTOR(half_vfp64, double, W / 2);
 
 #define EACH_OF_2(f, d, at) f(at, d), f(at + 1, d)
