@@ -32,13 +32,14 @@ def beside(work: str, case: Case, peer: str, at_least: float | None, rounds: int
     return speedup(work, seconds, peer, at_least)
 
 
-def over_cases(measure: Callable[[str, Case], Row], at_least: float) -> Iterator[Row]:
+def over_cases(measure: Callable[[str, Case], Row | None], at_least: float) -> Iterator[Row]:
     rows, threads = [], f"{torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
     for prefix, cases in (("reference ", given_cases()), ("", CASES)):
         for name, make in cases.items():
             torch.manual_seed(0)
-            rows.append(measure(f"{prefix}{name}, {threads}", make()))
-            yield rows[-1]
+            if row := measure(f"{prefix}{name}, {threads}", make()):
+                rows.append(row)
+                yield row
         if rows:
             yield geometric_mean(f"geometric mean of {len(rows)}, {threads}", rows, at_least)
     worst = min(rows, key=lambda row: row.value)
