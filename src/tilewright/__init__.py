@@ -29,8 +29,8 @@ _LAZY: dict[str, tuple[str, ...]] = {
     "tilewright.workloads": (
         "ConflictError", "Dense", "DenseDyn", "DispatchPolicy", "P", "Program", "Ragged", "Sparse",
         "Symbol", "Task", "TaskError", "TaskWindow", "Tensor", "WindowMode", "Workload", "WorkloadError",
-        "combine", "cond", "for_each", "host_task", "parallel_for", "select", "sequential", "task",
-        "workload",
+        "combine", "cond", "for_each", "host_task", "parallel_for", "scratch", "select", "sequential",
+        "task", "workload",
     ),
 }  # fmt: skip
 _HOMES = {name: module for module, names in _LAZY.items() for name in names}
@@ -44,7 +44,7 @@ __all__ = [
     "TaskWindow", "Tensor", "Tile", "TileBufferAnalyzer", "WindowMode", "Workload", "WorkloadError",
     "analyze", "autotune", "cache_info", "cdiv", "combine", "cond", "for_each", "heuristics", "host_task",
     "intercept_triton", "jit", "jit_kernel", "load_kernels", "next_power_of_2", "parallel_for", "retile",
-    "select", "sequential", "target", "task", "tl", "workload",
+    "scratch", "select", "sequential", "target", "task", "tl", "workload",
 ]  # fmt: skip
 
 
@@ -96,6 +96,7 @@ if TYPE_CHECKING:  # what `__getattr__` gives, spelled out for editors
         for_each,
         host_task,
         parallel_for,
+        scratch,
         select,
         sequential,
         task,

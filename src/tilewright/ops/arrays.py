@@ -76,8 +76,12 @@ def layout_of(name: str, x: Any) -> Layout:
         if not (x.is_cpu or x.is_cuda) or x.layout is not torch.strided:
             raise ValueError(f"{name} must be dense and on a CPU or GPU, not {x.layout} on '{x.device}'")
         layout = _layout(x.shape, x.stride(), x.dtype, x.device)
-    elif hasattr(x, "subscripts"):
-        raise TypeError(f"{name} is a tw.Tensor, but an op takes the array itself, even inside a workload")
+    elif hasattr(x, "scratch_view"):
+        if not is_recording() or not (view := x.scratch_view()):
+            raise TypeError(
+                f"{name} is a tw.Tensor, but an op takes the array itself; or in a workload, a scratch"
+            )
+        return _scratch_layout(view.shape, view.strides, view.dtype, view.device, x.storage.is_torch)
     else:
         raise TypeError(f"{name} must be a NumPy array or a torch tensor, not a {type(x).__name__}")
     if layout is None:
@@ -99,6 +103,9 @@ def _layout(shape: Shape, strides: Shape, dtype: Any, torch_device: Any) -> Layo
     return Layout(tuple(shape), strides, scalar, str(torch_device), True)
 
 
+_scratch_layout = functools.lru_cache(maxsize=_KNOWN_LAYOUTS)(Layout)
+
+
 def scalar_type(dtype: Any) -> ScalarType | None:
     """Reads a dtype of torch, NumPy or the language, or its name."""
     name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype)
@@ -106,7 +113,9 @@ def scalar_type(dtype: Any) -> ScalarType | None:
 
 
 def address_of(x: Any) -> int:
-    return x.__array_interface__["data"][0] if isinstance(x, np.ndarray) else x.data_ptr()
+    if isinstance(x, np.ndarray):
+        return x.__array_interface__["data"][0]
+    return x.data_ptr() if hasattr(x, "data_ptr") else x.scratch_view().address
 
 
 def overlap(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
@@ -124,7 +133,7 @@ def check_output(name: str, out: Any, layout: Layout) -> None:
         raise ValueError(
             f"{name} overlaps itself: its shape is {layout.shape} and its strides {layout.strides}"
         )
-    if not layout.is_torch and not out.flags.writeable:
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ValueError(f"{name} is read-only")
 
 

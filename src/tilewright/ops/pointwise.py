@@ -20,7 +20,16 @@ from tilewright.ir import Block, OpBuilder, ScalarType, TileType, Value
 from tilewright.language.context import building
 from tilewright.language.promotion import common_type
 from tilewright.language.tensor import Tensor
-from tilewright.ops.arrays import Layout, Shape, check_apart, empty, layout_of, one_device, scalar_type
+from tilewright.ops.arrays import (
+    Layout,
+    Shape,
+    check_apart,
+    empty,
+    is_recording,
+    layout_of,
+    one_device,
+    scalar_type,
+)
 from tilewright.ops.rows import by_array, merge_axes, row_starts
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.sizes import cdiv, next_power_of_2
@@ -37,6 +46,13 @@ def contiguous_elementwise(out: Any, inputs: Any, n: Any, FN: tl.constexpr, BLOC
         tl.store(out + at, FN(*[tl.load(x + at) for x in inputs]))
     else:
         tl.store(out + at, FN(*[tl.load(x + at, mask=at < n) for x in inputs]), mask=at < n)
+
+
+@jit
+def masked_elementwise(out: Any, inputs: Any, n: Any, FN: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """For a workload: with no branch, it can be re-blocked and fused."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, FN(*[tl.load(x + at, mask=at < n) for x in inputs]), mask=at < n)
 
 
 @jit
@@ -80,14 +96,18 @@ class ElementwiseLaunch:
             out = self.allocate(inputs[0])
         else:
             check_apart("out", out, dict(zip(names, inputs)), in_place=True)
-        self.kernel[self.grid](out, inputs, *self.arguments)
+        is_masked = self.kernel is contiguous_elementwise and is_recording()
+        (masked_elementwise if is_masked else self.kernel)[self.grid](out, inputs, *self.arguments)
         return out
 
 
 def _allocator(inputs: list[Layout], shape: Shape, dtype: ScalarType) -> Callable[[Any], Any]:
     first, is_torch = inputs[0], any(layout.is_torch for layout in inputs)
     if first.is_torch and first.is_contiguous and (first.shape, first.dtype) == (shape, dtype):
-        return sys.modules["torch"].empty_like  # the quickest way to a new tensor
+        torch = sys.modules["torch"]  # `empty_like` is the quickest way to a new tensor
+        return lambda x: (
+            torch.empty_like(x) if isinstance(x, torch.Tensor) else empty(shape, dtype, first.device, True)
+        )
     return lambda _: empty(shape, dtype, first.device, is_torch)
 
 

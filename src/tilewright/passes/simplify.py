@@ -19,10 +19,10 @@ _ABSORBING = {"mul": 0, "and": 0}
 
 
 def simplify(function: Function) -> Function:
-    return remove_dead_code(_Simplifier().run(function))
+    return remove_dead_code(Simplifier().run(function))
 
 
-class _Simplifier(Rewriter):
+class Simplifier(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.known: ChainMap[tuple[Any, ...], Value] = ChainMap()

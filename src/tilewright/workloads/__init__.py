@@ -18,6 +18,7 @@ from tilewright.workloads.loops import P
 from tilewright.workloads.program import Program
 from tilewright.workloads.recording import host_task
 from tilewright.workloads.schedule import DispatchPolicy, TaskWindow, WindowMode
+from tilewright.workloads.scratches import scratch
 from tilewright.workloads.sites import Task
 from tilewright.workloads.tensors import Tensor
 
@@ -43,6 +44,7 @@ __all__ = [
     "for_each",
     "host_task",
     "parallel_for",
+    "scratch",
     "select",
     "sequential",
     "task",

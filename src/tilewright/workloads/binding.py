@@ -44,6 +44,7 @@ class ViewUse:
     name: str
     region: Region | None  # None where a kernel makes addresses from integers, and so may touch anything
     writes: bool
+    reads: bool = True
 
     def footprint(self) -> Footprint | None:
         return self.region.footprint() if self.region else EVERYWHERE
@@ -73,13 +74,28 @@ class Bound:
         def cut(x: Any) -> Any:
             return x.selected(selection) if isinstance(x, Region) else select(x, selection)
 
-        accesses = [ViewUse(a.name, cut(a.region), a.writes) for a in self.accesses]
+        accesses = [replace(a, region=cut(a.region)) for a in self.accesses]
         return replace(
             self, accesses=accesses, grid=tuple(map(cut, self.grid)), arguments=[*map(cut, self.arguments)]
         )
 
+    @functools.cached_property
     def footprints(self) -> list[tuple[Footprint, bool]]:
         return [(footprint, a.writes) for a in self.accesses if (footprint := a.footprint())]
+
+    @functools.cached_property
+    def read(self) -> list[Footprint]:
+        return [footprint for a in self.accesses if a.reads and (footprint := a.footprint())]
+
+
+def view_uses(function: Function, arguments: Sequence[Any]) -> list[ViewUse]:
+    footprint = _footprint_of(function)
+    given = [*zip((p.name for p in function.params), arguments), (None, None)]
+    return [
+        ViewUse(name or "any address", x, name in footprint.written, name in footprint.read)
+        for name, x in given
+        if name in footprint.read or name in footprint.written
+    ]
 
 
 def bind(site: Site, target: str, options: Options) -> Bound:
@@ -127,7 +143,7 @@ def _bind_tiles(
         _check_ranges(site, kernel, regions, {name: values[name] for name in kernel.steering_scalars})
     executable, function, options = kernel.compiled(target, variant, options)
     arguments = [_argument(values.get(name), x) for name, x in zip(seen.signature, seen.arguments)]
-    accesses = [ViewUse(operand.name, regions[operand.name], operand.writes) for operand in kernel.operands]
+    accesses = [ViewUse(x.name, regions[x.name], x.writes, x.reads) for x in kernel.operands]
     return Bound(accesses, executable, function, options, (1, 1, 1), arguments)
 
 
@@ -194,10 +210,7 @@ def _bind_launch(
         name: symbolic.get(name, _argument(values.get(name), x))
         for name, x in zip(compiled.signature, record.arguments)
     }
-    footprint = _footprint_of(compiled.function)
-    read, written = footprint.read, footprint.written
-    names = [name for name in (*arguments, None) if name in read or name in written]
-    accesses = [ViewUse(name or "any address", arguments.get(name), name in written) for name in names]
+    accesses = view_uses(compiled.function, [*arguments.values()])
     grid = tuple(whole(site.scope(extent), "a grid's extent") for extent in call.grid)
     for least, most in map(bounds, grid if site.count else ()):
         if not 0 <= least <= most <= types.i32.highest:

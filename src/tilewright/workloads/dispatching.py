@@ -8,8 +8,9 @@ import math
 from collections.abc import Iterator
 
 from tilewright.backends.dispatch import Dispatch, PlacedTask, TaskGroup
+from tilewright.workloads.batches import Batch
 from tilewright.workloads.limits import MOST_UNROLLED, check_count
-from tilewright.workloads.plan import Batch, BatchPlan
+from tilewright.workloads.plan import BatchPlan
 from tilewright.workloads.series import select, value_at
 
 
@@ -38,7 +39,7 @@ def dispatch_of(plan: BatchPlan, name: str) -> Dispatch:
     starts = itertools.accumulate((batch.count for batch in plan.batches), initial=0)
     groups = tuple(
         TaskGroup(
-            b.site.call.name,
+            b.title,
             b.bound.executable,
             b.count,
             b.serial,

@@ -7,65 +7,31 @@ A loop that runs in order gives batches for each iteration, unless its body is a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tilewright.backends import get_backend
-from tilewright.backends.base import Options
+from tilewright.backends.base import Executable, Options
 from tilewright.errors import SourceLine, located
+from tilewright.workloads.batches import Batch
 from tilewright.workloads.binding import Bound, bind
 from tilewright.workloads.conflicts import runs_in_parallel
 from tilewright.workloads.dependencies import infer_edges, pruned
 from tilewright.workloads.expressions import Source
+from tilewright.workloads.fusion.choice import machine_for
+from tilewright.workloads.fusion.graph import Fuser
 from tilewright.workloads.limits import MOST_UNROLLED, check_count
-from tilewright.workloads.nodes import Group, HostCall, Loop, Node
+from tilewright.workloads.nodes import Group, Loop, Node
 from tilewright.workloads.placement import Placement
 from tilewright.workloads.schedule import Schedule
-from tilewright.workloads.series import Number, Selection, Shape, flatten, select, selected_shape
+from tilewright.workloads.scratches import moved, own_memory
+from tilewright.workloads.series import Selection, flatten, select, selected_shape, settled
+from tilewright.workloads.sharing import share_memory
 from tilewright.workloads.sites import Nest, Site, find_sites, sites_in
 
 _WIDEST_JOIN = 8  # more edges than this meet in an empty batch, so that m parts before n cost m + n
-
-
-@dataclass(eq=False)
-class Batch:
-    """Tasks of one call. They are independent of each other, unless `serial`."""
-
-    site: Site
-    selection: Selection
-    shape: Shape
-    bound: Bound  # over `shape`, as the keys are
-    worker_key: Number
-    stream_key: Number
-    serial: bool
-    after: tuple[int, ...]  # the earlier batches to wait for
-    count: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.count = math.prod(self.shape)
-
-    @property
-    def host_call(self) -> HostCall | None:
-        return self.site.call if self.count and isinstance(self.site.call, HostCall) else None
-
-    def indices(self) -> Iterator[Shape]:
-        return map(self.index, range(self.count))
-
-    def index(self, position: int) -> Shape:
-        index = []
-        for extent in reversed(self.shape):
-            position, at = divmod(position, extent)
-            index.append(at)
-        return tuple(reversed(index))
-
-    def site_index(self, index: Shape) -> Shape:
-        if not isinstance(self.selection, tuple):
-            return (int(self.selection[index[0]]),)
-        free = iter(index)
-        return tuple(next(free) if fixed is None else fixed for fixed in self.selection)
 
 
 class BatchPlan:
@@ -79,6 +45,7 @@ class BatchPlan:
         target: str,
         device: str,
         options: Options,
+        fuse: bool,
     ) -> None:
         self.target, self.device, self.options = target, device, options
         self.backend = get_backend(target)
@@ -88,7 +55,7 @@ class BatchPlan:
         self.bound: dict[Site, Bound] = {}
         for site in tree.sites:
             with located(site.call.loc):
-                self.bound[site] = bind(site, target, options)
+                self.bound[site] = moved(bind(site, target, options), own_memory)
         self._keys = {site: self.placement.keys(site) for site in tree.sites}
         loops = [nest for nest in tree.nests() if isinstance(nest.node, Loop) and not _is_ordered(nest)]
         self._parallel = {nest for nest in loops if runs_in_parallel(nest, self.bound)}
@@ -100,11 +67,37 @@ class BatchPlan:
             s: (None,) * len(s.shape) if s.regular else np.arange(s.count) for s in tree.sites if s.count
         }
         self._cut(tree, everything, (), False)
-        inferred = infer_edges([batch.bound.footprints() if batch.count else [] for batch in self.batches])
+        self.task_count = sum(batch.count for batch in self.batches)
+        self.machine = machine_for(self.backend, device) if fuse else None
+        if self.machine:
+            fuser = Fuser(self.batches, self.machine, self.upload, self._are_placed_alike)
+            self.batches = fuser.run(target)
+        self.scratch_count, self.scratch_bytes = share_memory(self.batches)
+        inferred = infer_edges([batch.footprints for batch in self.batches])
         edges = [found.union(batch.after) for batch, found in zip(self.batches, inferred)]
         for batch, after in zip(self.batches, pruned(edges)):
             batch.after = after
-        self.task_count = sum(batch.count for batch in self.batches)
+
+    @property
+    def executables(self) -> list[Executable]:
+        """Also those of calls that have no task now."""
+        idle = [bound for site, bound in self.bound.items() if not site.count]
+        found = (bound.executable for bound in (*(batch.bound for batch in self.batches), *idle))
+        return [executable for executable in dict.fromkeys(found) if executable]
+
+    def upload(self, table: Any) -> Any:
+        """A NumPy array, where the kernels can read it."""
+        if ":" not in self.device:
+            return table
+        import torch
+
+        return torch.from_numpy(np.array(table)).to(self.device)
+
+    def _are_placed_alike(self, first: Batch, second: Batch) -> bool:
+        placement, is_gpu = self.placement, self.backend.target.device == "cuda"
+        pairs = [(first.worker_key, second.worker_key)] * (not is_gpu)
+        pairs += [(first.stream_key, second.stream_key)] * (not is_gpu or bool(placement.schedule.stream_key))
+        return all(settled(ours - theirs) == 0 for ours, theirs in pairs)
 
     def _check_batch_count(self, tree: Nest) -> None:
         """Counts, without making them, the batches that `_cut` would."""
@@ -167,7 +160,7 @@ class BatchPlan:
     def _joined(self, ends: tuple[int, ...]) -> tuple[int, ...]:
         if len(ends) <= _WIDEST_JOIN:
             return ends
-        self.batches.append(Batch(self.batches[ends[0]].site, (), (0,), Bound(), 0, 0, False, ends))
+        self.batches.append(Batch.join(self.batches[ends[0]].site, ends))
         return (len(self.batches) - 1,)
 
     def runs_alone(self) -> list[bool]:

@@ -15,12 +15,14 @@ from typing import Any
 
 from tilewright.backends import get_target
 from tilewright.backends.dispatch import Dispatch
+from tilewright.backends.gpu.devices import find_gpu
 from tilewright.callsite import calling_line
 from tilewright.errors import Error, LaunchError, located
 from tilewright.runtime.arguments import check_options
 from tilewright.runtime.context import target_for
 from tilewright.workloads.dispatching import dispatch_of
 from tilewright.workloads.executors import Executor, executor_for
+from tilewright.workloads.explaining import explanation
 from tilewright.workloads.expressions import Source, UnboundSymbol
 from tilewright.workloads.limits import MOST_UNROLLED, check_count, refusing_deep_nests
 from tilewright.workloads.nodes import Node
@@ -41,7 +43,7 @@ class Stats:
     """Describes the last run; before any, the next."""
 
     task_count: int
-    launches: int  # on a GPU, a parallel loop over one kernel is one
+    launches: int  # what fusion has left; on a GPU, a parallel loop over one kernel is one
     workers: int
     compile_time_ms: float
     execute_time_ms: float
@@ -59,6 +61,7 @@ class Program:
         schedule: Schedule,
         target: str | None,
         *,
+        fuse: bool = True,
         require_hardware: bool = False,
         codegen_artifact_dir: str | os.PathLike[str] | None = None,
         **options: Any,
@@ -67,7 +70,7 @@ class Program:
         check_options(options)
         self.name = name
         self._root, self._schedule, self._options = root, schedule, options
-        self._require_hardware = require_hardware
+        self._require_hardware, self._fuse = require_hardware, fuse
         self._sources = Sources(root)
         with located(calling_line()):
             self.target = target_for(target, self._sources.device())
@@ -86,7 +89,10 @@ class Program:
     def _device(self) -> str:
         device = self._sources.device()
         target_for(self.target, device)  # a rebinding may have moved the arrays
-        return device or get_target(self.target).device
+        target: Any = get_target(self.target)
+        if device is None and target.device == "cuda" and (gpu := find_gpu(target)):
+            return f"cuda:{gpu.index}"
+        return device or target.device
 
     def _plan(self, values: Mapping[Source, Any]) -> BatchPlan:
         with refusing_deep_nests(loc := calling_line()), located(loc):
@@ -97,6 +103,7 @@ class Program:
                 self.target,
                 self._device(),
                 self._options,
+                self._fuse,
             )
 
     def _prepared(self) -> Executor:
@@ -192,13 +199,18 @@ class Program:
         """The tasks, their workers and their order."""
         return dispatch_of(self._prepared().plan, self.name)
 
+    def explain(self) -> str:
+        """What was fused, and why the rest was not."""
+        executor = self._prepared()
+        return explanation(
+            self.name, executor.plan, self._fuse, executor.launches, executor.dependent_launches
+        )
+
     def files(self) -> dict[str, str]:
         """The generated sources by file name: the kernels', and the dispatch where the target emits one."""
         plan = self._prepared().plan
         files: dict[str, str] = {}
-        for k, executable in enumerate(
-            dict.fromkeys(b.executable for b in plan.bound.values() if b.executable)
-        ):
+        for k, executable in enumerate(plan.executables):
             own = executable.files()
             clashes = any(files.get(name, text) != text for name, text in own.items())
             files.update({f"variant{k}/{name}" if clashes else name: text for name, text in own.items()})
@@ -211,5 +223,5 @@ class Program:
 
 
 def _runs_on(plan: BatchPlan) -> str:
-    kinds = {bound.executable.runs_on for bound in plan.bound.values() if bound.executable}
+    kinds = {executable.runs_on for executable in plan.executables}
     return min(kinds or {plan.backend.availability().runs_on}, key=_LEAST_REAL_FIRST.index)

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.buffers import Buffer, is_array
 from tilewright.callsite import calling_line
 from tilewright.errors import BindingError, SourceLine, located
+from tilewright.frontend.structures import mapped
 from tilewright.runtime import context
 from tilewright.runtime.arguments import OPTIONS, describe_argument, resolve_grid
 from tilewright.workloads.definition import Workload
@@ -71,8 +72,18 @@ def _record_launch(kernel: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[
         else:
             extents = resolve_grid(extents, values)
         bindings = {name: describe_argument(name, x) if is_array(x) else x for name, x in values.items()}
+        bindings |= {name: _with_views(x) for name, x in values.items() if isinstance(x, tuple)}
     options = {name: value for name, value in kwargs.items() if name in OPTIONS and name not in values}
     return _recorded(LaunchCall(kernel.name, (), bindings, loc, kernel, extents, options))
+
+
+def _with_views(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An op may hand its arrays over in a tuple, and a scratch Tensor may be one of them."""
+
+    def view(x: Any) -> Any:
+        return _with_views(x) if isinstance(x, tuple) else (isinstance(x, Tensor) and x.scratch_view()) or x
+
+    return mapped(view, items)
 
 
 def host_task(
@@ -102,6 +113,9 @@ def host_task(
     with located(loc := calling_line()):
         bindings = {role: checked_view(role, view) for role, view in given.items()}
     arguments = tuple(args if args is not None else given.values() if _needs_arguments(fn) else ())
+    for x in (*bindings.values(), *arguments):
+        if isinstance(x, Tensor) and x.storage.is_scratch:
+            x.storage.allocate("cpu")
     if current_trace():
         name = name or getattr(fn, "__name__", "host_task")
         return _recorded(HostCall(name, (), bindings, loc, fn, arguments, capturable, exclusive))

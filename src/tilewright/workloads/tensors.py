@@ -50,6 +50,8 @@ def _checked_data(dtype: ScalarType, rank: int, data: Any) -> Buffer:
 class Storage(Source):
     """A tensor's data, described as a Buffer; None until a tensor without data is first used."""
 
+    is_scratch = False
+
     def __init__(self, array: Buffer | None, shape: Shape, dtype: ScalarType) -> None:
         super().__init__(array, functools.partial(_checked_data, dtype, len(shape)))
         self.shape, self.dtype = shape, dtype
@@ -150,6 +152,13 @@ class Tensor:
     def as_buffer(self) -> Buffer:
         """The view outside any workload."""
         self.storage.allocate("cpu")
+        return self._view()
+
+    def scratch_view(self) -> Buffer | None:
+        """The view, if it is of a scratch tensor. That gets no memory by this."""
+        return self._view() if self.storage.is_scratch else None
+
+    def _view(self) -> Buffer:
         try:
             return self.region(CURRENT, lambda index: "the view").at(())
         except BindingError as error:

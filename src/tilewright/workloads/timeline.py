@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tilewright.workloads.plan import Batch
+from tilewright.workloads.batches import Batch
 from tilewright.workloads.series import value_at
 
 
@@ -23,14 +23,15 @@ class Span(NamedTuple):
 
 def chrome_trace(name: str, spans: Iterable[Span], by_stream: bool) -> dict[str, Any]:
     events, tracks = [], set()
-    for span in sorted(spans, key=lambda span: span.start_us):
-        site = span.batch.site
-        index = span.batch.site_index(span.batch.index(span.position))
+    ordered = sorted(spans, key=lambda span: span.start_us)
+    for span, call in ((each, call) for each in ordered for call in each.batch.calls):
+        site, index = call.site, call.site_index(span.batch.index(span.position))
         task = site.describe(site.scope_at(index), value_at(site.ids, index), {})
         track = span.stream if by_stream else span.worker
         tracks.add(track)
         details = {"id": task.id, "params": task.params, "worker": span.worker, "stream": span.stream}
         details |= {"tasks": span.tasks, "loops": task.bindings, "line": str(site.call.loc)}
+        details |= {"fused": span.batch.title} if span.batch.members else {}
         timing = {"ts": span.start_us, "dur": span.end_us - span.start_us}
         events.append(
             {"name": task.kernel, "cat": "task", "ph": "X", "pid": 0, "tid": track, **timing, "args": details}

@@ -1,6 +1,5 @@
 """A quick slice of the workload fuzzer, a long one, and the faults that it must find."""
 
-import numpy as np
 import pytest
 
 from tests.workloads.fuzz.differential import difference, schedules_for
@@ -27,7 +26,7 @@ def test_random_graphs_on_a_gpu(seed):
 
 
 def issue_as_a_gpu_would(program):
-    for step in steps_of(program._prepared().plan, np.array):
+    for step in steps_of(program._prepared().plan):
         step.issue()
 
 

@@ -9,19 +9,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilewright.errors import Error
+from tilewright.workloads.batches import Batch
 from tilewright.workloads.dispatching import dispatch_of, modelled_cycles
 from tilewright.workloads.errors import TaskError
-from tilewright.workloads.plan import Batch, BatchPlan
+from tilewright.workloads.plan import BatchPlan
 from tilewright.workloads.tensors import Tensor
 from tilewright.workloads.timeline import Span
 
 
 class Executor(ABC):
     launches: int  # how many times a run enters a kernel or a host function
+    dependent_launches = 0  # those of them that may start before the last has ended
 
     def __init__(self, plan: BatchPlan) -> None:
         self.plan = plan
-        self.launches = plan.task_count
+        self.launches = sum(batch.count for batch in plan.batches)
 
     @abstractmethod
     def run(self, spans: list[Span] | None) -> None:
@@ -62,6 +64,7 @@ def _named(batch: Batch, position: int, error: Error) -> Error:
     """The same kind of error, naming the task."""
     site, named = batch.site, copy.copy(error)
     where = f", made at {site.call.loc}," if error.loc else ""
-    named.message = f"{site.label(batch.site_index(batch.index(position)))}{where} failed: {error.message}"
+    tasks = " and ".join(call.site.label(call.site_index(batch.index(position))) for call in batch.calls)
+    named.message = f"{tasks}{where} failed: {error.message}"
     named.args, named.loc = (named.message,), error.loc or site.call.loc
     return named

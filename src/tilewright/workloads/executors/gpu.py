@@ -7,11 +7,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from tilewright.backends.gpu.devices import find_gpu
 from tilewright.errors import LaunchError
 from tilewright.workloads.executors.base import Executor
+from tilewright.workloads.executors.overlapping import has_dependent_launch, overlap_launches
 from tilewright.workloads.executors.streams import Step, steps_of
 from tilewright.workloads.plan import BatchPlan
 from tilewright.workloads.timeline import Span
@@ -24,19 +23,14 @@ class GpuExecutor(Executor):
         super().__init__(plan)
         target: Any = plan.backend.target
         self._gpu = find_gpu(target, plan.device)
-        steps = steps_of(plan, self._upload)
+        steps = steps_of(plan)
+        if plan.machine and has_dependent_launch(self._gpu.arch if self._gpu else target.arch):
+            self.dependent_launches = overlap_launches(steps, plan)
         self.launches = sum(step.tasks > 0 for step in steps)
         self._segments = [list(group) for _, group in itertools.groupby(steps, lambda step: step.capturable)]
         self._side_streams: dict[int, Any] = {}
         self._graphs: list[Any] | None = None
         self._events: tuple[Any, Any] | None = None  # around the last run
-
-    def _upload(self, table: Any) -> Any:
-        if self._gpu is None:
-            return table
-        import torch
-
-        return torch.from_numpy(np.array(table)).to(f"cuda:{self._gpu.index}")
 
     def run(self, spans: list[Span] | None) -> None:
         if self._gpu is None:

@@ -19,8 +19,9 @@ from tilewright.backends.c.scalars import with_headers
 from tilewright.backends.cpu import CpuExecutable
 from tilewright.backends.cpu import threads as runtime
 from tilewright.toolchain import load_library
+from tilewright.workloads.batches import Batch
 from tilewright.workloads.executors.base import Executor, call_host
-from tilewright.workloads.plan import Batch, BatchPlan
+from tilewright.workloads.plan import BatchPlan
 from tilewright.workloads.regions import Region
 from tilewright.workloads.series import Number, Series, base_of, bounds, steps_of, table_steps
 from tilewright.workloads.timeline import Span
@@ -45,7 +46,7 @@ class NativeExecutor(Executor):
 
     def __init__(self, plan: BatchPlan) -> None:
         super().__init__(plan)
-        executables = [b.executable for b in plan.bound.values() if isinstance(b.executable, CpuExecutable)]
+        executables = [e for e in plan.executables if isinstance(e, CpuExecutable)]
         arena_bytes = -(-max((e.arena_bytes for e in executables), default=0) // 64) * 64
         self._arenas = np.empty(plan.placement.workers * arena_bytes + 64, np.uint8)
         arenas = -(-self._arenas.ctypes.data // 64) * 64, arena_bytes

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Iterator
 
 from tilewright.backends.dispatch import PlacedTask, TaskGroup
+from tilewright.workloads.batches import Batch
 from tilewright.workloads.dispatching import dispatch_of
 from tilewright.workloads.executors.base import Executor, call_host, naming_failures
-from tilewright.workloads.plan import Batch
 from tilewright.workloads.timeline import Span
 
 

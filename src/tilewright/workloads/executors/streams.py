@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.backends.base import LaunchRecord
+from tilewright.ir import Function
+from tilewright.workloads.batches import Batch
 from tilewright.workloads.executors.base import call_host, naming_failures
-from tilewright.workloads.executors.fusion import FusedBatch
+from tilewright.workloads.executors.batching import BatchLaunch
 from tilewright.workloads.limits import MOST_UNROLLED, check_count
-from tilewright.workloads.plan import Batch, BatchPlan
+from tilewright.workloads.plan import BatchPlan
 from tilewright.workloads.series import value_at
 
 _DEFAULT_STREAMS = 4
@@ -25,6 +26,7 @@ class Step:
     position: int
     tasks: int
     record: LaunchRecord | None
+    function: Function | None = None  # that the record's executable was compiled from
     stream: int = 0
     waits: tuple[Step, ...] = ()  # on other streams
 
@@ -39,7 +41,7 @@ class Step:
             self.record.run()
 
 
-def steps_of(plan: BatchPlan, upload: Callable[[Any], Any]) -> list[Step]:
+def steps_of(plan: BatchPlan) -> list[Step]:
     """A batch continues a stream whose last batch it waits for, or else takes the one unused for longest."""
     placement = plan.placement
     count = placement.schedule.streams or _DEFAULT_STREAMS
@@ -51,7 +53,7 @@ def steps_of(plan: BatchPlan, upload: Callable[[Any], Any]) -> list[Step]:
             stream = value_at(batch.stream_key, batch.index(0)) % len(latest)
         else:
             stream = latest.index(max(set(latest).intersection(batch.after), default=min(latest)))
-        own = list(_launches(plan, batch, upload)) or [Step(batch, 0, 0, None)]
+        own = list(_launches(plan, batch)) or [Step(batch, 0, 0, None)]
         for step in own:
             step.stream = stream
         own[0].waits = tuple(ends[earlier] for earlier in batch.after if ends[earlier].stream != stream)
@@ -61,15 +63,16 @@ def steps_of(plan: BatchPlan, upload: Callable[[Any], Any]) -> list[Step]:
     return steps
 
 
-def _launches(plan: BatchPlan, batch: Batch, upload: Callable[[Any], Any]) -> Iterator[Step]:
+def _launches(plan: BatchPlan, batch: Batch) -> Iterator[Step]:
     if batch.bound.executable is None or batch.serial or not batch.shape:
         check_count(batch.count, MOST_UNROLLED, _ONE_BY_ONE, batch.site.call.loc)
         for position, index in enumerate(batch.indices()):
-            yield Step(batch, position, 1, batch.bound.record(index) if batch.bound.executable else None)
+            record = batch.bound.record(index) if batch.bound.executable else None
+            yield Step(batch, position, 1, record, batch.bound.function)
         return
-    fused = FusedBatch(batch, plan.target, upload)
+    fused = BatchLaunch(batch, plan.target, plan.upload)
     most = min(plan.window or fused.most_tasks, fused.most_tasks)
     check_count(-(-batch.count // most), MOST_UNROLLED, _ONE_BY_ONE, batch.site.call.loc)
     for first in range(0, batch.count, most):
         tasks = min(most, batch.count - first)
-        yield Step(batch, first, tasks, fused.record(first, tasks))
+        yield Step(batch, first, tasks, fused.record(first, tasks), fused.function)

@@ -33,7 +33,7 @@ def test_a_parallel_loop_is_one_launch_with_the_same_result(window, launches):
 
     expected, actual = arrays(), arrays()
     program(expected).execute()
-    steps = steps_of(program(actual)._prepared().plan, np.array)
+    steps = steps_of(program(actual)._prepared().plan)
     for step in steps:
         step.issue()
     assert len(steps) == launches

@@ -15,11 +15,13 @@ from tilewright.ir import Block, Function, Names, Op, PointerType, Rewriter, Til
 from tilewright.passes import run_passes
 from tilewright.passes.simplify import simplify
 from tilewright.runtime.compiler import compile_function
-from tilewright.workloads.plan import Batch
+from tilewright.workloads.batches import Batch
 from tilewright.workloads.regions import Region
 from tilewright.workloads.series import Series, bounds, table_steps, value_at
 
-_fused: weakref.WeakKeyDictionary[Function, dict[Any, Executable]] = weakref.WeakKeyDictionary()
+_fused: weakref.WeakKeyDictionary[Function, dict[Any, tuple[Function, Executable]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class _Varying(NamedTuple):
@@ -40,7 +42,7 @@ class _Layout(NamedTuple):
     many_tasks: bool  # 2**31 or more
 
 
-class FusedBatch:
+class BatchLaunch:
     """`upload` copies an array to the device. Task t has the programs from t × width on, along x."""
 
     def __init__(self, batch: Batch, target: str, upload: Callable[[Any], Any]) -> None:
@@ -71,9 +73,9 @@ class FusedBatch:
         )
         variants = _fused.setdefault(function, {})
         if (key := (layout, target, *sorted(bound.options.items()))) not in variants:
-            fused = run_passes(function, _Fuser(layout).run, simplify)
-            variants[key] = compile_function(fused, target, bound.options)
-        self.executable = variants[key]
+            fused = run_passes(function, _Batcher(layout).run, simplify)
+            variants[key] = fused, compile_function(fused, target, bound.options)
+        self.function, self.executable = variants[key]
 
     def record(self, first: int, count: int) -> LaunchRecord:
         """The launch of `count` tasks from the one at `first`."""
@@ -81,7 +83,7 @@ class FusedBatch:
         return LaunchRecord(self.executable, (x * count, y, z), (*self._arguments, first))
 
 
-class _Fuser(Rewriter):
+class _Batcher(Rewriter):
     def __init__(self, layout: _Layout) -> None:
         super().__init__()
         self.layout = layout
@@ -93,7 +95,7 @@ class _Fuser(Rewriter):
         return self.block.params[-1]
 
     def run(self, function: Function) -> Function:
-        """Adds parameters in the order in which FusedBatch lists their arguments."""
+        """Adds parameters in the order in which BatchLaunch lists their arguments."""
         layout, self.loc = self.layout, function.loc
         self.names = Names(p.name for p in function.params)
         self.block = Block([Value(p.type, p.name) for p in function.params])

@@ -1,0 +1,1 @@
+"""Makes one launch of a producer and its consumer, where that gives the same results and is faster."""

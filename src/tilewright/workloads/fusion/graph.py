@@ -1,0 +1,266 @@
+"""Goes through a plan's batches in order, and fuses each with those that feed it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilewright.backends.base import Executable
+from tilewright.buffers import describe
+from tilewright.ir import Function
+from tilewright.runtime.compiler import compile_function
+from tilewright.workloads.batches import Batch
+from tilewright.workloads.binding import Bound, view_uses
+from tilewright.workloads.fusion import choice
+from tilewright.workloads.fusion.geometry import check_tasks_pair_up, depend, feeds, launches_of, meet
+from tilewright.workloads.fusion.launches import Fused, Given, NotFused
+from tilewright.workloads.fusion.liveness import Liveness
+from tilewright.workloads.regions import Region
+
+_LOOK_BACK = 16  # batches, for a producer
+_MOST_MEMBERS = 8  # calls in one launch
+_MOST_READERS = 4  # that each compute a producer again
+_MOST_PAIRS, _MOST_KERNELS = 512, 48  # different ones in a program; they bound its compile time
+_MUST_AGREE = (
+    "enable_fp_fusion",
+    "enable_reflect_ftz",
+    "max_num_imprecise_acc_default",
+    "ptx_options",
+    "debug",
+)
+_OWN_LAUNCH = ("launch_pdl", "launch_cooperative_grid")
+
+_executables: weakref.WeakKeyDictionary[Function, dict[Any, Executable]] = weakref.WeakKeyDictionary()
+
+
+class Fuser:
+    """`upload` copies an array to the device. `placed_alike` says whether the schedule lets two batches be one."""
+
+    def __init__(
+        self, batches: Sequence[Batch], machine: choice.Machine, upload: Callable[[Any], Any],
+        placed_alike: Callable[[Batch, Batch], bool],
+    ) -> None:  # fmt: skip
+        self.machine, self.upload, self.placed_alike = machine, upload, placed_alike
+        self.batches: list[Batch | None] = list(batches)
+        self.liveness = Liveness(self.batches)
+        self.moved: dict[int, int] = {}  # where a batch's tasks went
+        self.pairs: set[Any] = set()
+        self.kernels: set[Function] = set()
+
+    def run(self, target: str) -> list[Batch]:
+        for position in range(len(self.batches)):
+            while self.batches[position] and (fused := self._with_a_producer(position)) is not None:
+                position = fused
+        awaited = {earlier for batch in self.batches if batch for earlier in self._after(batch)}
+        kept = {k: batch for k, batch in enumerate(self.batches) if batch and (batch.count or k in awaited)}
+        numbers = {k: number for number, k in enumerate(kept)}
+        for k, batch in kept.items():
+            batch.after = tuple(numbers[earlier] for earlier in self._after(batch) - {k})
+        _compile([batch for batch in kept.values() if batch.members], target)
+        return list(kept.values())
+
+    def _after(self, batch: Batch) -> set[int]:
+        return {self._place_of(earlier) for earlier in batch.after}
+
+    def _place_of(self, position: int) -> int:
+        while self.batches[position] is None:
+            position = self.moved[position]
+        return position
+
+    def _with_a_producer(self, position: int) -> int | None:
+        """Returns where the fused batch stands."""
+        consumer = self.batches[position]
+        assert consumer is not None
+        consumer.refusals = []
+        if len(self.pairs) >= _MOST_PAIRS or len(self.kernels) >= _MOST_KERNELS:
+            consumer.refusals = ["not fused: the program has reached its limit of different fused kernels"]
+            return None
+        for earlier in range(position - 1, max(position - 1 - _LOOK_BACK, -1), -1):
+            if (producer := self.batches[earlier]) and feeds(producer, consumer):
+                try:
+                    return self._fuse(earlier, position)
+                except NotFused as refusal:
+                    consumer.refusals = [*consumer.refusals, f"not fused with {producer.title}: {refusal}"]
+        return None
+
+    def _at(self, position: int) -> Batch:
+        batch = self.batches[position]
+        assert batch is not None
+        return batch
+
+    def _fuse(self, earlier: int, later: int) -> int:
+        producer, consumer = self._at(earlier), self._at(later)
+        self._check_pair(producer, consumer)
+        position, reasons = self._meeting_point(earlier, later), []
+        if position is not None and isinstance(
+            fused := self._attempt(choice.joined, producer, consumer), Fused
+        ):
+            return self._replace(earlier, later, position, fused)
+        reasons.append("a task between them must run between them" if position is None else fused)
+        try:
+            return self._recompute(earlier, later)
+        except _NotScratch:
+            pass
+        except NotFused as refusal:
+            reasons.insert("is no elementwise" in str(refusal), str(refusal))
+        if position is not None and isinstance(
+            fused := self._attempt(choice.sequenced, producer, consumer), Fused
+        ):
+            return self._replace(earlier, later, position, fused)
+        reasons += [] if position is None else [fused]
+        raise NotFused(next((r for r in map(str, reasons) if "is no elementwise" not in r), reasons[0]))
+
+    def _attempt(self, way: Callable[..., Fused | str], producer: Batch, consumer: Batch) -> Fused | str:
+        launches = launches_of(producer, consumer)
+        self.pairs.add(tuple(launches))
+        return way(*launches, self.machine)
+
+    def _check_pair(self, producer: Batch, consumer: Batch) -> None:
+        for batch in (producer, consumer):
+            function = batch.bound.function
+            if function is None:
+                raise NotFused(f"{batch.title} is a host task")
+            if batch.serial and batch.count > 1:
+                raise NotFused(f"the tasks of {batch.title} run in order")
+            if any(use.region is None for use in batch.bound.accesses) or _orders_itself(function):
+                raise NotFused(
+                    f"{batch.title} makes addresses from integers, prints, or orders its own launch"
+                )
+            if any(map(batch.bound.options.get, _OWN_LAUNCH)) or 0 in batch.bound.grid:
+                raise NotFused(f"{batch.title} has an empty grid, or orders its own launch")
+        if len(producer.calls) + len(consumer.calls) > _MOST_MEMBERS:
+            raise NotFused(f"a launch takes at most {_MOST_MEMBERS} calls")
+        for name in _MUST_AGREE:
+            if producer.bound.options.get(name) != consumer.bound.options.get(name):
+                raise NotFused(f"they differ in {name}")
+        check_tasks_pair_up(producer, consumer)
+        if not self.placed_alike(producer, consumer):
+            raise NotFused("the schedule places them apart")
+
+    def _between(self, earlier: int, later: int) -> list[tuple[int, Batch]]:
+        return [(k, batch) for k in range(earlier + 1, later) if (batch := self.batches[k])]
+
+    def _meeting_point(self, earlier: int, later: int) -> int | None:
+        """The place of one of the two, if the other can move there."""
+        producer, consumer, between = self._at(earlier), self._at(later), self._between(earlier, later)
+        if not any(k in self._after(consumer) or depend(batch, consumer) for k, batch in between):
+            return earlier
+        if not any(earlier in self._after(batch) or depend(producer, batch) for _, batch in between):
+            return later
+        return None
+
+    def _replace(self, earlier: int, later: int, position: int, fused: Fused) -> int:
+        self.batches[position] = self._batch(self._at(earlier), self._at(later), fused)
+        self.batches[gone := earlier + later - position], self.moved[gone] = None, position
+        self._trim(position)
+        return position
+
+    def _recompute(self, earlier: int, later: int) -> int:
+        """Each reader of the producer's results computes them for itself, and the producer goes."""
+        producer = self._at(earlier)
+        written = [use for use in producer.bound.accesses if use.writes]
+        if not all(map(self.liveness.is_scratch, written)):
+            raise _NotScratch
+        readers: set[int] = set()
+        for use in written:
+            for position in self.liveness.readers(use, producer.shape, earlier):
+                readers.add(position)
+                if len(readers) > _MOST_READERS or position > later + _LOOK_BACK:
+                    raise NotFused("too many tasks, or too late ones, would have to compute it again")
+        if later not in readers:
+            raise _NotScratch
+        touched = [footprint for footprint, _ in producer.footprints]
+        for _, batch in self._between(earlier, max(readers)):
+            changes = any(
+                writes and meet(theirs, ours) for theirs, writes in batch.footprints for ours in touched
+            )
+            if changes or batch.host_call:
+                raise NotFused("its arrays may change before it could be computed again")
+        fused = {}
+        for position in sorted(readers):
+            self._check_pair(producer, self._at(position))
+            if isinstance(found := self._attempt(choice.recomputed, producer, self._at(position)), str):
+                raise NotFused(found)
+            fused[position] = self._batch(producer, self._at(position), found)
+        # What had to follow the producer now follows what that followed.
+        self.batches[earlier] = Batch.join(producer.site, producer.after)
+        for position, batch in fused.items():
+            self.batches[position] = batch
+            self._trim(position)
+        return later
+
+    def _batch(self, producer: Batch, consumer: Batch, fused: Fused) -> Batch:
+        given = [*producer.bound.arguments, *consumer.bound.arguments]
+
+        def argument(source: Any) -> Any:
+            if isinstance(source, np.ndarray):
+                return Region.whole(describe(self.upload(source)))
+            return given[source.position] if isinstance(source, Given) else source
+
+        arguments = [*map(argument, fused.sources)]
+        bound = Bound(
+            (), None, fused.function, (producer, consumer)[fused.leader].bound.options, fused.grid, arguments
+        )
+        batch = replace(
+            producer, bound=bound, serial=False, after=(*producer.after, *consumer.after), refusals=()
+        )
+        batch.members = [*producer.calls, *consumer.calls]
+        batch.steps = [
+            *producer.steps,
+            *consumer.steps,
+            f"{consumer.title} joins {producer.title}, {fused.how}",
+        ]
+        return batch
+
+    def _trim(self, position: int) -> None:
+        batch = self._at(position)
+        assert batch.bound.function is not None
+        unwanted = frozenset(
+            use.name
+            for use in view_uses(batch.bound.function, batch.bound.arguments)
+            if use.writes and self.liveness.is_scratch(use)
+            if next(self.liveness.readers(use, batch.shape, position), None) is None
+        )
+        function, kept = choice.trimmed(launches_of(batch)[0], unwanted)
+        arguments = [batch.bound.arguments[k] for k in kept]
+        batch.bound = replace(
+            batch.bound, function=function, arguments=arguments, accesses=view_uses(function, arguments)
+        )
+        dropped = sorted(unwanted - {p.name for p in function.params})
+        batch.steps = [*batch.steps, *(f"the scratch '{name}' is never written" for name in dropped)]
+        self.kernels.add(function)
+        self.liveness.note(position)
+
+
+class _NotScratch(Exception):
+    pass
+
+
+@functools.lru_cache(maxsize=1024)
+def _orders_itself(function: Function) -> bool:
+    return any(
+        op.name in ("launch.wait", "launch.dependents", "print", "ptx_effect") for op in function.walk()
+    )
+
+
+def _compile(batches: Sequence[Batch], target: str) -> None:
+    def key_of(bound: Bound) -> tuple[Any, Any]:
+        return bound.function, (target, repr(sorted(bound.options.items())))
+
+    wanted = {key_of(batch.bound): batch.bound for batch in batches}
+    missing = {
+        key: bound for key, bound in wanted.items() if key[1] not in _executables.setdefault(key[0], {})
+    }
+    with ThreadPoolExecutor() as pool:
+        made = pool.map(lambda key: compile_function(key[0], target, missing[key].options), missing)
+        for (function, variant), executable in zip(missing, made):
+            _executables[function][variant] = executable
+    for batch in batches:
+        function, variant = key_of(batch.bound)
+        batch.bound = replace(batch.bound, executable=_executables[function][variant])
