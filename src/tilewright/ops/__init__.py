@@ -12,6 +12,7 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "activations": ("swiglu", "silu_and_mul"),
     "descriptors": ("Status", "StatusError", "SwiGLUDescriptor", "TensorDescriptor"),
     "norms": ("rms_norm", "add_rms_norm", "softmax"),
+    "dense.linear": ("linear",),
     "rotary": ("rope",),
     "kv.writing": ("write_kv",),
     "kv.slots": ("alloc_extend", "alloc_decode", "OutOfPages"),
@@ -26,7 +27,7 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = [
     "OutOfPages", "PagedAttention", "PagedKVAllocator", "Status", "StatusError", "SwiGLUDescriptor",
     "TensorDescriptor", "add_rms_norm", "alloc_decode", "alloc_extend", "elementwise",
-    "get_ps_metadata_info_v1", "get_ps_metadata_v1", "merge_states", "paged_attention", "rms_norm", "rope",
+    "get_ps_metadata_info_v1", "get_ps_metadata_v1", "linear", "merge_states", "paged_attention", "rms_norm", "rope",
     "sharded_attention", "silu_and_mul", "softmax", "swiglu", "write_kv",
 ]  # fmt: skip
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:  # what `__getattr__` gives, spelled out for editors
     from tilewright.ops.attention.paged import PagedAttention, paged_attention
     from tilewright.ops.attention.sharded import sharded_attention
     from tilewright.ops.attention.states import merge_states
+    from tilewright.ops.dense.linear import linear
     from tilewright.ops.descriptors import Status, StatusError, SwiGLUDescriptor, TensorDescriptor
     from tilewright.ops.kv.allocator import PagedKVAllocator
     from tilewright.ops.kv.slots import OutOfPages, alloc_decode, alloc_extend

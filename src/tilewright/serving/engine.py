@@ -125,7 +125,7 @@ class Engine:
     @property
     def matmuls(self) -> str:
         """Says which dense layers run on tilewright's kernels, and which on torch's."""
-        return describe_matmuls(self.device, self.dtype)
+        return describe_matmuls(self.device)
 
     @property
     def preemptions(self) -> int:

@@ -11,6 +11,11 @@ import tilewright.language as tl
 
 
 @tw.jit
+def added(a: Any, b: Any) -> Any:
+    return a + b
+
+
+@tw.jit
 def _gather_rows(table: Any, indices: Any, out: Any, WIDTH: tl.constexpr) -> None:
     row, columns = tl.program_id(0), tl.arange(0, WIDTH)
     tl.store(out + row * WIDTH + columns, tl.load(table + tl.load(indices + row) * WIDTH + columns))

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+import tilewright as tw
 from tilewright import ops
 from tilewright.serving.config import ModelConfig
-from tilewright.serving.kernels import gather_rows
+from tilewright.serving.kernels import added, gather_rows
 from tilewright.serving.limits import Limits
 from tilewright.serving.linear import Linear
 from tilewright.serving.ranks import Ranks
@@ -28,10 +29,17 @@ class Model:
             own.layers, 2, limits.num_pages + 1, limits.page_size, own.kv_heads, own.head_dim
         )
         self._rotary = [table.to(self.device) for table in own.rotary_tables(limits.longest(own) + 1)]
-        self._hidden, self._normed = buffer(rows, own.hidden_size), buffer(rows, own.hidden_size)
-        self._qkv = buffer(rows, own.heads + 2 * own.kv_heads, own.head_dim)
+
+        def scratch(*shape: int) -> torch.Tensor:
+            return tw.scratch((rows, *shape), self.dtype, self.device).data
+
+        self._hidden, self._qkv = (
+            buffer(rows, own.hidden_size),
+            scratch(own.heads + 2 * own.kv_heads, own.head_dim),
+        )
+        self._normed, self._change = scratch(own.hidden_size), scratch(own.hidden_size)
         self._attended = buffer(rows, own.heads, own.head_dim).zero_()  # attention leaves padding rows alone
-        self._gate_up, self._gated = buffer(rows, 2 * own.mlp_size), buffer(rows, own.mlp_size)
+        self._gate_up, self._gated = scratch(2 * own.mlp_size), scratch(own.mlp_size)
         self.logits = buffer(limits.max_batch, own.vocab_size)
 
     def run_layers(self, tokens: Any, positions: Any, slots: Any, attention: Any) -> None:
@@ -57,9 +65,9 @@ class Model:
             self._add(layer.down, gated, hidden)
 
     def _add(self, projection: Linear, x: torch.Tensor, hidden: torch.Tensor) -> None:
-        """Only the first rank keeps the residual, so that the sum over the ranks has it once."""
-        projection(x, hidden, accumulate=self._ranks.index == 0)
-        self._ranks.add_up(hidden)
+        projection(x, change := self._change[: len(x)])
+        self._ranks.add_up(change)
+        ops.elementwise(added, [hidden, change], out=hidden)
 
     def run_head(self, count: int, rows: torch.Tensor | None = None) -> torch.Tensor:
         """The logits that follow these rows of the step; by default, its first ones."""

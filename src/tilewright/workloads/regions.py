@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.buffers import Buffer
 from tilewright.footprints import Footprint, Summand, byte_offsets
 from tilewright.workloads.series import Number, Selection, Series, bounds, select, spacing, value_at
+
+
+@functools.lru_cache(maxsize=4096)
+def _at_zero(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Footprint | None:
+    terms = byte_offsets(shape, strides, itemsize)
+    return None if terms is None else Footprint.of(0, terms)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -48,13 +55,18 @@ class Region:
         """The byte offsets within the largest of the views; None if all are empty."""
         return byte_offsets([bounds(n)[1] for n in self.shape], self.strides, self.array.dtype.itemsize)
 
+    def footprint_at(self, index: Sequence[int]) -> Footprint | None:
+        """Of one task's view, were it as large as any."""
+        shape = tuple(bounds(n)[1] for n in self.shape)
+        own, address = _at_zero(shape, self.strides, self.array.dtype.itemsize), value_at(self.address, index)
+        return own and Footprint(own.low + address, own.high + address, own.dims)
+
     def footprint(self) -> Footprint | None:
         """Covers the views of all tasks, and exactly so where they are evenly spaced and of one shape."""
-        terms, address = self.terms(), self.address
-        if terms is None:
+        if not isinstance(address := self.address, Series):
+            return self.footprint_at(())
+        if (terms := self.terms()) is None:
             return None
-        if not isinstance(address, Series):
-            return Footprint.of(address, terms)
         terms += [(step, 0, extent - 1) for step, extent in zip(address.steps, address.shape)]
         if address.table is not None and (unit := spacing(Series.of(address.shape, address.table))):
             terms.append((unit, int(address.table.min()) // unit, int(address.table.max()) // unit))

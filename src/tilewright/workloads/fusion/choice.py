@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.analysis.spans import Unknown
 from tilewright.backends.base import Backend
 from tilewright.ir import Function, format_function
+from tilewright.workloads.fusion.guests import NO_GUEST
 from tilewright.workloads.fusion.hazards import without_needless_stores
 from tilewright.workloads.fusion.inlining import as_epilogue, as_prologue
 from tilewright.workloads.fusion.joining import in_sequence
@@ -26,7 +28,7 @@ class Machine(NamedTuple):
     """Costs count operations on one lane."""
 
     at_once: int  # programs
-    memory_cost: int  # of a lane that is loaded or stored
+    byte_cost: int  # of memory traffic
     product_cost: float  # of one multiplication in a `dot`
     launch_cost: int
     is_gpu: bool
@@ -37,9 +39,9 @@ def machine_for(backend: Backend, device: str) -> Machine | None:
     from tilewright.backends.cpu import CpuBackend
 
     if backend.target.device == "cuda":
-        return Machine(8 * backend.compute_units(device), 16, 1 / 32, 1 << 25, True)
+        return Machine(8 * backend.compute_units(device), 8, 1 / 32, 1 << 25, True)
     return (
-        Machine(backend.compute_units(device), 4, 0.5, 1 << 17, False)
+        Machine(backend.compute_units(device), 2, 0.5, 1 << 17, False)
         if isinstance(backend, CpuBackend)
         else None
     )
@@ -85,7 +87,12 @@ def _first_of(producer: Launch, consumer: Launch, ways: Iterator[Callable[[], Fu
             reasons.append(str(refusal))
         except RecursionError:
             reasons.append("its expressions are nested too deeply")
-    return next((reason for reason in reasons if "is no elementwise" not in reason), reasons[0])
+    return most_telling(reasons)
+
+
+def most_telling(reasons: Sequence[str]) -> str:
+    """The first that is more than the form of a kernel."""
+    return min(reasons, key=lambda reason: (not reason, NO_GUEST in reason))
 
 
 def _if_cheap(fused: Fused, producer: Launch, consumer: Launch, machine: Machine) -> Fused:
@@ -97,33 +104,25 @@ def _if_cheap(fused: Fused, producer: Launch, consumer: Launch, machine: Machine
 
 def _work(launch: Launch, machine: Machine) -> float:
     """Addresses count for nothing, and an array comes from memory only once."""
-    work, accesses = 0.0, {}
+    work, touched = 0.0, Counter[str]()
     for op in launch.function.walk():
+        if not op.operands or not op.operands[0].shape:
+            continue
+        first = op.operands[0]
+        lanes = first.type.size * launch.execution.visit_count(op)
         if op.traits.accesses:
-            accesses[op] = launch.execution.visit_count(op) * op.pointer.type.size
+            work += lanes
+            touched[launch.array(op)] += lanes * first.dtype.element_ty.itemsize
         elif op.name == "dot":
-            work += (
-                launch.execution.visit_count(op)
-                * op.result.type.size
-                * op.operands[0].shape[-1]
-                * machine.product_cost
-            )
-        elif (
-            (op.traits.computes or op.traits.reduces)
-            and op.operands[0].shape
-            and op.operands[0].dtype.is_floating()
-        ):
-            work += launch.execution.visit_count(op) * op.operands[0].type.size
-    by_array: dict[str, int] = {}
-    for op, lanes in accesses.items():
-        by_array[launch.array(op)] = by_array.get(launch.array(op), 0) + lanes
-    for name, lanes in by_array.items():
-        footprint, size = (
-            launch.places[name].footprint,
-            next(p for p in launch.function.params if p.name == name).dtype.element_ty.itemsize,
+            work += lanes * op.result.shape[-1] * machine.product_cost
+        elif (op.traits.computes or op.traits.reduces) and first.dtype.is_floating():
+            work += lanes
+    for name, size in touched.items():
+        footprint = launch.places[name].footprint
+        work += (
+            min(size, math.prod(last + 1 for _, last in footprint.dims) if footprint else 0)
+            * machine.byte_cost
         )
-        held = math.prod(last + 1 for _, last in footprint.dims) // size if footprint else 0
-        work += lanes + min(lanes, held) * machine.memory_cost
     return work
 
 

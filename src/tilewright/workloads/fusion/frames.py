@@ -76,7 +76,7 @@ class Frame:
         if op.traits.asks_grid or any(c.scalar is value for c in self.guest.coordinates):
             extent = self.guest.launch.grid[op.attrs["axis"]] if op.traits.asks_grid else 0
             if op.name == "num_programs":
-                return b.number(f"programs_{op.attrs['axis']}", extent, types.i32)
+                return b.number(f"programs_{op.attrs['axis']}", extent, types.i32, by_alignment=False)
             if extent > 1 or any(c.scalar is value for c in self.guest.coordinates):
                 raise self._refuse("a value depends on how its programs share the work")
             return b.const(0, types.i32)

@@ -25,52 +25,51 @@ def depend(first: Batch, second: Batch) -> bool:
     )
 
 
-def feeds(first: Batch, second: Batch) -> bool:
-    written = [footprint for footprint, writes in first.footprints if writes]
-    return any(meet(ours, theirs) for ours in written for theirs in second.read)
+def fed_by(first: Batch, read: Sequence[Footprint]) -> list[Footprint]:
+    """Those of these that it writes to."""
+    return [
+        theirs for theirs in read if any(writes and meet(ours, theirs) for ours, writes in first.footprints)
+    ]
 
 
-def launches_of(*batches: Batch) -> list[Launch]:
+def launches_of(*batches: Batch) -> tuple[Launch, ...]:
     """The first task of each."""
-    origin = (0,) * len(batches[0].shape)
-    spots = {
-        x: (address := value_at(x.address, origin), Region(x.array, address, x.shape, x.strides).footprint())
-        for batch in batches
-        for x in batch.bound.arguments
-        if isinstance(x, Region)
-    }
-    starts, end = [], -1  # of each stretch of overlapping arrays
-    stretch_of: dict[Region, int] = {}
-    for x in sorted(spots, key=lambda x: spots[x][1].low if spots[x][1] else spots[x][0]):  # type: ignore[union-attr]
-        address, footprint = spots[x]
-        low, high = (footprint.low, footprint.high) if footprint else (address, address)
-        if low >= end:
-            starts.append(low)
-        stretch_of[x], end = len(starts) - 1, max(end, high)
-    numbers: dict[int, int] = {}
-
-    def argument(x: object, is_integer: bool) -> Place | int | None:
-        if not isinstance(x, Region):
-            return int(x) if is_integer and isinstance(x, int) else None
-        address, footprint = spots[x]
-        shift = (numbers.setdefault(stretch_of[x], len(numbers)) + 1) * _CLUSTER - starts[stretch_of[x]]
-        low, high = x.array.storage
-        is_wide = (high - low) // x.array.dtype.itemsize >= WIDE_SPAN
-        return Place(
-            address + shift,
-            footprint and Footprint(footprint.low + shift, footprint.high + shift, footprint.dims),
-            is_wide,
-        )
-
-    found = []
+    regions = [x for batch in batches for x in batch.bound.arguments if isinstance(x, Region)]
+    places, found = _places(regions, (0,) * len(batches[0].shape)), []
     for batch in batches:
-        function, grid = batch.bound.function, tuple(settled(extent) for extent in batch.bound.grid)
+        function, grid = batch.bound.function, [*map(settled, batch.bound.grid)]
         assert function is not None
-        if any(isinstance(extent, Series) for extent in grid):
-            raise NotFused("its grid differs between tasks")
-        given = zip(batch.bound.arguments, function.params)
-        found.append(Launch(function, tuple(argument(x, not p.dtype.is_floating()) for x, p in given), grid))  # type: ignore[arg-type]
-    return found
+        extents = tuple(extent for extent in grid if isinstance(extent, int))
+        if len(extents) < len(grid):
+            raise NotFused("a grid differs between tasks")
+        arguments = tuple(
+            places[x]
+            if isinstance(x, Region)
+            else x
+            if isinstance(x, int) and not p.dtype.is_floating()
+            else None
+            for x, p in zip(batch.bound.arguments, function.params)
+        )
+        found.append(Launch(function, arguments, extents))
+    return tuple(found)
+
+
+def _places(regions: Sequence[Region], task: Sequence[int]) -> dict[Region, Place]:
+    """Each stretch of overlapping arrays moves to an address of its own, in the order in which they are given."""
+    footprints = {x: x.footprint_at(task) for x in regions}
+    stretches, start, end = {}, 0, 0
+    for x, footprint in sorted(((x, f) for x, f in footprints.items() if f), key=lambda pair: pair[1]):
+        start = start if footprint.low < end else footprint.low
+        stretches[x], end = start, max(end, footprint.high)
+    shifts: dict[int, int] = {}
+    places = dict.fromkeys(regions, Place(0, None, False))
+    for x, own in footprints.items():
+        if own:
+            shift = shifts.setdefault(stretches[x], (len(shifts) + 1) * _CLUSTER - stretches[x])
+            is_wide = own.high - own.low >= WIDE_SPAN * x.array.dtype.itemsize
+            moved = Footprint(own.low + shift, own.high + shift, own.dims)
+            places[x] = Place(value_at(x.address, task) + shift, moved, is_wide)
+    return places
 
 
 def check_tasks_pair_up(first: Batch, second: Batch) -> None:

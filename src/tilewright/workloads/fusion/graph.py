@@ -18,8 +18,9 @@ from tilewright.runtime.compiler import compile_function
 from tilewright.workloads.batches import Batch
 from tilewright.workloads.binding import Bound, view_uses
 from tilewright.workloads.fusion import choice
-from tilewright.workloads.fusion.geometry import check_tasks_pair_up, depend, feeds, launches_of, meet
-from tilewright.workloads.fusion.launches import Fused, Given, NotFused
+from tilewright.workloads.fusion.geometry import check_tasks_pair_up, depend, fed_by, launches_of, meet
+from tilewright.workloads.fusion.guests import is_guest
+from tilewright.workloads.fusion.launches import Fused, Given, Launch, NotFused
 from tilewright.workloads.fusion.liveness import Liveness
 from tilewright.workloads.regions import Region
 
@@ -81,12 +82,14 @@ class Fuser:
         if len(self.pairs) >= _MOST_PAIRS or len(self.kernels) >= _MOST_KERNELS:
             consumer.refusals = ["not fused: the program has reached its limit of different fused kernels"]
             return None
+        read = consumer.read
         for earlier in range(position - 1, max(position - 1 - _LOOK_BACK, -1), -1):
-            if (producer := self.batches[earlier]) and feeds(producer, consumer):
+            if (producer := self.batches[earlier]) and (fed := fed_by(producer, read)):
                 try:
                     return self._fuse(earlier, position)
                 except NotFused as refusal:
                     consumer.refusals = [*consumer.refusals, f"not fused with {producer.title}: {refusal}"]
+                read = [footprint for footprint in read if footprint not in fed]
         return None
 
     def _at(self, position: int) -> Batch:
@@ -98,28 +101,23 @@ class Fuser:
         producer, consumer = self._at(earlier), self._at(later)
         self._check_pair(producer, consumer)
         position, reasons = self._meeting_point(earlier, later), []
-        if position is not None and isinstance(
-            fused := self._attempt(choice.joined, producer, consumer), Fused
-        ):
-            return self._replace(earlier, later, position, fused)
-        reasons.append("a task between them must run between them" if position is None else fused)
-        try:
-            return self._recompute(earlier, later)
-        except _NotScratch:
-            pass
-        except NotFused as refusal:
-            reasons.insert("is no elementwise" in str(refusal), str(refusal))
-        if position is not None and isinstance(
-            fused := self._attempt(choice.sequenced, producer, consumer), Fused
-        ):
-            return self._replace(earlier, later, position, fused)
-        reasons += [] if position is None else [fused]
-        raise NotFused(next((r for r in map(str, reasons) if "is no elementwise" not in r), reasons[0]))
+        launches = () if position is None else self._launches(producer, consumer)
+        for way in (choice.joined, None, choice.sequenced):
+            try:
+                if way is None:
+                    return self._recompute(earlier, later)
+                if position is None:
+                    raise NotFused("another task must run between them")
+                if isinstance(fused := way(*launches, self.machine), str):
+                    raise NotFused(fused)
+                return self._replace(earlier, later, position, fused)
+            except NotFused as refusal:
+                reasons.append(str(refusal))
+        raise NotFused(choice.most_telling([reasons[1], reasons[0], reasons[2]]))
 
-    def _attempt(self, way: Callable[..., Fused | str], producer: Batch, consumer: Batch) -> Fused | str:
-        launches = launches_of(producer, consumer)
-        self.pairs.add(tuple(launches))
-        return way(*launches, self.machine)
+    def _launches(self, producer: Batch, consumer: Batch) -> tuple[Launch, ...]:
+        self.pairs.add(launches := launches_of(producer, consumer))
+        return launches
 
     def _check_pair(self, producer: Batch, consumer: Batch) -> None:
         for batch in (producer, consumer):
@@ -133,7 +131,7 @@ class Fuser:
                     f"{batch.title} makes addresses from integers, prints, or orders its own launch"
                 )
             if any(map(batch.bound.options.get, _OWN_LAUNCH)) or 0 in batch.bound.grid:
-                raise NotFused(f"{batch.title} has an empty grid, or orders its own launch")
+                raise NotFused(f"{batch.title} has a launch option that orders it, or an empty grid")
         if len(producer.calls) + len(consumer.calls) > _MOST_MEMBERS:
             raise NotFused(f"a launch takes at most {_MOST_MEMBERS} calls")
         for name in _MUST_AGREE:
@@ -165,8 +163,8 @@ class Fuser:
         """Each reader of the producer's results computes them for itself, and the producer goes."""
         producer = self._at(earlier)
         written = [use for use in producer.bound.accesses if use.writes]
-        if not all(map(self.liveness.is_scratch, written)):
-            raise _NotScratch
+        if not all(map(self.liveness.is_scratch, written)) or not is_guest(producer.bound.function):
+            raise NotFused("")
         readers: set[int] = set()
         for use in written:
             for position in self.liveness.readers(use, producer.shape, earlier):
@@ -174,7 +172,7 @@ class Fuser:
                 if len(readers) > _MOST_READERS or position > later + _LOOK_BACK:
                     raise NotFused("too many tasks, or too late ones, would have to compute it again")
         if later not in readers:
-            raise _NotScratch
+            raise NotFused("")
         touched = [footprint for footprint, _ in producer.footprints]
         for _, batch in self._between(earlier, max(readers)):
             changes = any(
@@ -185,7 +183,9 @@ class Fuser:
         fused = {}
         for position in sorted(readers):
             self._check_pair(producer, self._at(position))
-            if isinstance(found := self._attempt(choice.recomputed, producer, self._at(position)), str):
+            if isinstance(
+                found := choice.recomputed(*self._launches(producer, self._at(position)), self.machine), str
+            ):
                 raise NotFused(found)
             fused[position] = self._batch(producer, self._at(position), found)
         # What had to follow the producer now follows what that followed.
@@ -236,10 +236,6 @@ class Fuser:
         batch.steps = [*batch.steps, *(f"the scratch '{name}' is never written" for name in dropped)]
         self.kernels.add(function)
         self.liveness.note(position)
-
-
-class _NotScratch(Exception):
-    pass
 
 
 @functools.lru_cache(maxsize=1024)

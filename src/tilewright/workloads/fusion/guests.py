@@ -21,17 +21,30 @@ from tilewright.workloads.fusion.launches import Launch, NotFused
 Position = tuple[int | None, ...]  # the coordinate along each axis of a tile
 
 
+NO_GUEST = "is no elementwise or row kernel"
+
+
 def as_guest(launch: Launch) -> Launch:
-    function = _flattened(launch.function)
-    for op in function.walk():
+    if obstacle := _obstacle(launch.function):
+        raise NotFused(f"{launch.function.name} {NO_GUEST}: it has a `{obstacle.name}`")
+    return replace(launch, function=_flattened(launch.function))
+
+
+def is_guest(function: Function | None) -> bool:
+    return function is not None and _obstacle(function) is None
+
+
+@functools.lru_cache(maxsize=256)
+def _obstacle(function: Function) -> Op | None:
+    for op in _flattened(function).walk():
         is_plain = op.name in ("load", "store") and not op.attrs.get("volatile")
         if (
             op.traits.control
             or op.name == "dot"
             or ((op.traits.accesses or op.traits.ordered) and not is_plain)
         ):
-            raise NotFused(f"{launch.function.name} is no elementwise or row kernel: it has a `{op.name}`")
-    return replace(launch, function=function)
+            return op
+    return None
 
 
 @functools.lru_cache(maxsize=256)

@@ -205,11 +205,8 @@ class _Inliner(Merger):
         guards = {}
         for k, c in enumerate(self.guest.coordinates):
             value = values.setdefault(k, self.const(0, self.index_type))
-            below = (
-                []
-                if constant_of(value) == 0
-                else [self.binary("lt", value, self.number(f"count_{k}", c.count))]
-            )
+            count = self.number(f"count_{k}", c.count, by_alignment=abs(site.strides[k]) == 1)
+            below = [] if constant_of(value) == 0 else [self.binary("lt", value, count)]
             guards[k] = self.all_of([*floors.get(k, ()), *below])
         return values, guards
 

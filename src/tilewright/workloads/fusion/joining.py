@@ -23,7 +23,7 @@ def in_sequence(producer: Launch, consumer: Launch, at_once: int) -> Fused:
     first, second = producer.simplified(), consumer.simplified()
     leaders, count = _leaders(first, second), math.prod(first.grid)
     followers = np.bincount(leaders, minlength=count)
-    if followers.max() > 2 * -(-len(leaders) // at_once) - 1:
+    if followers.max() > -(-len(leaders) // at_once):
         raise NotFused("too few programs would share its work")
     b = _Joiner(first, second)
     b.inline(first.function.body, b.params[0])
@@ -82,7 +82,9 @@ class _Joiner(Merger):
         def run(at: Value) -> list[Value]:
             rest = entry(at)
             for axis, extent in enumerate(self.parts[1].grid):
-                size = self.grid["num_programs", axis] = self.number(f"programs_{axis}", extent, types.i32)
+                size = self.grid["num_programs", axis] = self.number(
+                    f"programs_{axis}", extent, types.i32, by_alignment=False
+                )
                 self.grid["program_id", axis], rest = (
                     self.value("rem", rest, size),
                     self.value("quot", rest, size),

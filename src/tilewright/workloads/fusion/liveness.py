@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -53,17 +54,16 @@ class Liveness:
 
 
 def _overwrites(batch: Batch, region: Region) -> bool:
-    function, origin = batch.bound.function, (0,) * len(batch.shape)
-    ours = Region(region.array, value_at(region.address, origin), region.shape, region.strides).footprint()
-    for use in batch.bound.accesses if function and ours else ():
+    origin = (0,) * len(batch.shape)
+    if batch.bound.function is None or (ours := region.footprint_at(origin)) is None:
+        return False
+    for use in batch.bound.accesses:
         if use.writes and use.region and meet(use.footprint(), region.footprint()):
-            if not isinstance(settled(use.region.address - region.address), Series):
-                start = ours.low - value_at(use.region.address, origin)  # type: ignore[union-attr]
-                try:
-                    if _writes_all(launches_of(batch)[0], use.name, start, ours.high - ours.low):  # type: ignore[union-attr]
-                        return True
-                except NotFused:
-                    return False
+            start = ours.low - value_at(use.region.address, origin)
+            is_alike = not isinstance(settled(use.region.address - region.address), Series)
+            with contextlib.suppress(NotFused):
+                if is_alike and _writes_all(launches_of(batch)[0], use.name, start, ours.high - ours.low):
+                    return True
     return False
 
 

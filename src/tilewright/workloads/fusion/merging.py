@@ -47,11 +47,11 @@ class Merger(Simplifier):
         self.aligned |= {value.name} if is_aligned else set()
         return value
 
-    def number(self, role: str, n: int, dtype: ElementType | None = None) -> Value:
+    def number(self, role: str, n: int, dtype: ElementType | None = None, by_alignment: bool = True) -> Value:
         """An argument, so that another size needs no compile."""
         dtype = dtype or self.index_type
         if (role, n, dtype) not in self._numbers:
-            self._numbers[role, n, dtype] = self.parameter(role, dtype, n, n % 16 == 0)
+            self._numbers[role, n, dtype] = self.parameter(role, dtype, n, by_alignment and n % 16 == 0)
         return self._numbers[role, n, dtype]
 
     def function(self, leader: int) -> Function:
