@@ -25,13 +25,16 @@ NAMES = [
     "onchip_memory",
     "gpu_ops",
     "cpu_workloads",
+    "cpu_fusion",
     "cpu_attention",
     "gpu_kernels",
     "gpu_hopper",
     "gpu_workloads",
+    "gpu_fusion",
     "gpu_planner",
     "gpu_attention",
     "cpu_serving",
+    "gpu_steps",
     "gpu_serving",
 ]
 

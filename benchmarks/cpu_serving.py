@@ -77,7 +77,7 @@ def run() -> Iterator[Row]:
         generation.check_agreement(engine, model, MIXED[:2])
         yield from compare(f"{name}, batch 1", engine, model, SINGLE, 5, 4)
         # Where torch has no fast bfloat16 matmul, the peer takes minutes over these prompts.
-        if "torch" in engine.matmuls:
+        if dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported():
             yield from compare(f"{name}, 16 prompts of 16 to 512", engine, model, MIXED, 3, 2)
         yield Row(name, "compiles after loading", tw.cache_info().compiles - compiles, at_most=0)
 

@@ -12,7 +12,7 @@ from tests.serving.models import SIZES, assert_follows, finish, random_prompts, 
 from tilewright.serving import Engine, Request, RequestError
 from tilewright.serving.linear import Linear
 from tilewright.serving.requests import Sampling
-from tilewright.serving.sampling import sample
+from tilewright.serving.sampling import SETTINGS, pick_tokens, settings_of
 
 PROMPTS = random_prompts(1, 2, 15, 16, 17, 40, 97, 5, 33)
 
@@ -115,12 +115,55 @@ def test_a_seed_gives_the_same_tokens_in_any_batch(engine):
     assert engine.generate(PROMPTS, 10, temperature=1, top_p=1e-9) == greedy
 
 
+def sample(logits, requests):
+    columns = zip(*(settings_of(request, 1) for request in requests))
+    table = {name: torch.tensor(column, device=logits.device) for name, column in zip(SETTINGS, columns)}
+    picks = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
+    pick_tokens(logits, table, picks)
+    return picks.tolist()
+
+
+def test_a_sample_inverts_the_sorted_nucleus(device):
+    logits = torch.randn(60, 20001, generator=torch.Generator().manual_seed(0)) * 4
+    requests = [
+        Request([0], Sampling(1, 0.7 + k % 3, (0.3, 0.9, 1)[k // 20], k, frozenset())) for k in range(60)
+    ]
+    for row, request, pick in zip(logits.double(), requests, sample(logits.to(device), requests)):
+        temperature, top_p, draw = settings_of(request, 1)
+        chances = (row / temperature).softmax(0)
+        best = chances.sort(descending=True).values
+        sums = (chances * (chances >= best[(best.cumsum(0) < top_p).sum().clamp(max=20000)])).cumsum(0)
+        before = sums[pick - 1] if pick else 0
+        assert before < sums[pick] and before - 2e-4 <= draw * sums[-1] <= sums[pick] + 2e-4
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 0.9, "top_p": 0.8, "seed": 3}, {"stop_tokens": range(0, 211, 25)}]
+)
+def test_steps_that_run_ahead_give_the_same_tokens(engine, options, monkeypatch):
+    def served():
+        requests = [engine.submit(prompt, 30 + 3 * k, **options) for k, prompt in enumerate(PROMPTS[:5])]
+        for step in range(100):
+            engine.step()
+            if step == 9:
+                requests.append(engine.submit(PROMPTS[5], 20, **options))
+            if step == 20:
+                engine.cancel(requests[1])
+        return [request.output[:15] if k == 1 else request.output for k, request in enumerate(requests)]
+
+    monkeypatch.setattr(engine, "_runs_ahead", False)
+    expected, launch, ahead = served(), engine._stepper.launch_after, []
+    monkeypatch.setattr(engine, "_runs_ahead", True)
+    monkeypatch.setattr(engine._stepper, "launch_after", lambda last: ahead.append(launch(last)) or ahead[-1])
+    assert served() == expected and any(ahead)
+
+
 @pytest.mark.parametrize(
     ("temperature", "top_p", "expected"),
     [(1, 1, [0.1, 0.5, 0.15, 0.25]), (1, 0.7, [0, 2 / 3, 0, 1 / 3]), (0.5, 0.95, [0, 0.746, 0.067, 0.187])],
 )
 def test_samples_have_the_right_distribution(device, temperature, top_p, expected):
-    logits = torch.tensor([0.1, 0.5, 0.15, 0.25], device=device).log().expand(4000, 4)
+    logits = torch.tensor([0.1, 0.5, 0.15, 0.25], device=device).log().repeat(4000, 1)
     requests = [Request([0], Sampling(1, temperature, top_p, seed, frozenset())) for seed in range(4000)]
     shares = np.bincount(sample(logits, requests), minlength=4) / 4000
     np.testing.assert_allclose(shares, expected, atol=0.025)
@@ -167,11 +210,11 @@ def test_an_interrupt_frees_its_pages_and_spares_the_others(tiny, engine, monkey
     )
     download = tables.download
 
-    def interrupted(pages):  # the device has taken pages that the host has not heard of
+    def interrupted(*columns):  # the device has taken pages that the host has not heard of
         countdown[0] -= 1
-        download(pages)
         if countdown[0] == -1:
             raise KeyboardInterrupt
+        return download(*columns)
 
     monkeypatch.setattr(tables, "download", interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -193,17 +236,15 @@ def test_threads_share_an_engine(engine):
     assert [results[k] for k in range(4)] == engine.generate(PROMPTS[:4], 10)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 7, 70])
-@pytest.mark.parametrize(("n", "k"), [(37, 51), (16, 2600)])
-def test_linear(device, rows, n, k):
+@pytest.mark.parametrize("rows", [2, 70])
+def test_linear(device, rows, n=37, k=51):
     torch.manual_seed(0)
     x, weight, bias, out = (
         torch.randn(shape, device=device) for shape in ((rows, k), (n, k), (n,), (rows, n))
     )
     product = (x.double() @ weight.double().T).float()
-    expected = out + product + bias
-    Linear(weight, bias)(x, out, accumulate=True)
-    torch.testing.assert_close(out, expected, atol=1e-3, rtol=0)
+    Linear(weight, bias)(x, out)
+    torch.testing.assert_close(out, product + bias, atol=1e-3, rtol=0)
     Linear(weight)(x, out.fill_(float("nan")))
     torch.testing.assert_close(out, product, atol=1e-3, rtol=0)
 

@@ -23,9 +23,8 @@ from tilewright.serving.linear import describe_matmuls
 from tilewright.serving.model import Model
 from tilewright.serving.ranks import Ranks
 from tilewright.serving.requests import Request, Sampling, token_ids
-from tilewright.serving.sampling import sample
-from tilewright.serving.scheduler import Scheduler, Work
-from tilewright.serving.steps import Stepper
+from tilewright.serving.scheduler import Scheduler
+from tilewright.serving.steps import Flight, Stepper
 from tilewright.serving.tokenizer import Tokenizer
 from tilewright.serving.weights import Reader, Weights, random_reader
 
@@ -93,22 +92,17 @@ class Engine:
             self._model = Model(config, weights, self.limits, ranks)
             self._stepper = Stepper(self._model, self.limits)
             self._scheduler = Scheduler(self.limits, self._stepper.allocator)
+            self._flight: Flight | None = None  # a step that was launched before the last one had ended
+            self._runs_ahead = self.device.type == "cuda" and ranks.count == 1
             with display.status("Compiling kernels, unless they are cached"):
-                self._compile_kernels()
+                self._stepper.compile_kernels()
         self.weight_bytes, self.kv_pool_bytes = weights.nbytes, self._model.kv_pool.nbytes
 
-    def _compile_kernels(self) -> None:
-        """A prompt and a decode step take every kernel that any later step needs."""
-        if min(self.limits.longest(self.config), self.limits.max_step_tokens) >= 2:
-            self._scheduler.requests.append(Request([0, 0], Sampling(1, 0, 1, 0, frozenset())))
-            self.step()
-        self._stepper.rehearse(1)
-
     def warm_up(self) -> None:
-        """Records the decode step for every batch size now, rather than when each is first met."""
+        """Records the steps of every size now, rather than when each is first met."""
         with self._lock, self._on_device():
-            for size in self._stepper.decode_sizes:
-                self._stepper.rehearse(size)
+            self._land()
+            self._stepper.warm_up()
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -125,7 +119,7 @@ class Engine:
     @property
     def matmuls(self) -> str:
         """Says which dense layers run on tilewright's kernels, and which on torch's."""
-        return describe_matmuls(self.device)
+        return describe_matmuls(self.device, self.dtype)
 
     @property
     def preemptions(self) -> int:
@@ -199,11 +193,16 @@ class Engine:
     def step(self) -> list[Request]:
         """Advances the batch, and returns the requests that gained a token. A prompt may take several steps."""
         with self._lock, self._on_device(), self._restarting():
-            if not (work := self._scheduler.next_work()):
-                return []
-            picks = self._stepper.run(work)
-            gained = self._append_tokens(work, picks)
+            flight, self._flight = self._flight, None
+            if flight is None:
+                if not (work := self._scheduler.next_work()):
+                    return []
+                flight = self._stepper.launch(work)
+            if self._runs_ahead and flight.picks is None and self._scheduler.would_repeat(flight.work):
+                self._flight = self._stepper.launch_after(flight)
+            gained = self._append_tokens(flight)
             if any(request.finish_reason for request in gained):
+                self._land()
                 self._scheduler.drop_finished()
             return gained
 
@@ -212,21 +211,27 @@ class Engine:
         with self._lock, self._on_device(), self._restarting():
             for request in requests:
                 request.finish_reason = request.finish_reason or "cancelled"
+            self._land()
             self._scheduler.drop_finished()
 
-    def _append_tokens(self, work: Work, picks: list[int]) -> list[Request]:
-        ready = {
-            row: request for row, (request, _) in enumerate(work) if request.cached == len(request.tokens)
-        }
-        if drawn := [row for row, request in ready.items() if request.sampling.temperature]:
-            for row, token in zip(drawn, sample(self._model.logits[drawn], [ready[row] for row in drawn])):
-                picks[row] = token
-        picks = self._ranks.agree(picks)
-        for row, request in ready.items():
-            if request.logits is not None:
-                request.logits[len(request.output) :] = [self._model.logits[row].to(torch.float32, copy=True)]
-            request.append(picks[row])
-        return list(ready.values())
+    def _land(self) -> None:
+        """Learns the pages of the step that runs ahead. Its tokens wait for the next `step`."""
+        if self._flight:
+            self._flight.land(self.limits.page_size)
+            if all(request.finish_reason for request, _ in self._flight.work):
+                self._flight = None
+
+    def _append_tokens(self, flight: Flight) -> list[Request]:
+        picks, gained = self._ranks.agree(flight.land(self.limits.page_size)), []
+        for row, (request, _) in enumerate(flight.work):
+            if request.cached == len(request.tokens) and not request.finish_reason:
+                if request.logits is not None:
+                    request.logits[len(request.output) :] = [
+                        self._model.logits[row].to(torch.float32, copy=True)
+                    ]
+                request.append(picks[row])
+                gained.append(request)
+        return gained
 
     def _sampling(
         self, max_new_tokens: int, temperature: float = 0.0, top_p: float = 1.0, seed: int | None = None,
@@ -273,6 +278,7 @@ class Engine:
         try:
             yield
         except BaseException:
+            self._flight = None
             self._scheduler.restart()
             self._scheduler.drop_finished()
             raise

@@ -10,15 +10,17 @@ import torch
 import tilewright as tw
 from tilewright import ops
 
-_GPU_MOST_ROWS = 16
+
+def _most_rows(device: torch.device, dtype: torch.dtype) -> int | None:
+    """For our kernels. They have no use for AMX's matrix units."""
+    if device.type != "cpu":
+        return 16
+    return 32 if dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported() else None
 
 
-def describe_matmuls(device: torch.device) -> str:
-    return (
-        "tilewright's"
-        if device.type == "cpu"
-        else f"tilewright's for up to {_GPU_MOST_ROWS} rows, torch's for more"
-    )
+def describe_matmuls(device: torch.device, dtype: torch.dtype) -> str:
+    most = _most_rows(device, dtype)
+    return f"tilewright's for up to {most} rows, torch's for more" if most else "tilewright's"
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,9 @@ class Linear:
     bias: torch.Tensor | None = None
 
     def __call__(self, x: torch.Tensor, out: torch.Tensor) -> None:
-        if x.is_cpu or len(x) <= _GPU_MOST_ROWS:
+        if len(x) <= (_most_rows(x.device, x.dtype) or len(x)):
             ops.linear(x, self.weight, self.bias, out)
             return
         matmul = functools.partial(torch.addmm, self.bias) if self.bias is not None else torch.mm
         call = functools.partial(matmul, x, self.weight.T, out=out)
-        tw.host_task(call, [x], [out], args=(), name="matmul", capturable=True)
+        tw.host_task(call, [x], [out], args=(), name="matmul", exclusive=True, capturable=True)

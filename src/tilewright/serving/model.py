@@ -1,4 +1,4 @@
-"""The transformer. It only launches kernels on fixed buffers, so the same code runs at once or is recorded."""
+"""The transformer. It is plain ops on fixed buffers, which a workload records and may fuse."""
 
 from __future__ import annotations
 
@@ -42,8 +42,10 @@ class Model:
         self._gate_up, self._gated = scratch(2 * own.mlp_size), scratch(own.mlp_size)
         self.logits = buffer(limits.max_batch, own.vocab_size)
 
-    def run_layers(self, tokens: Any, positions: Any, slots: Any, attention: Any) -> None:
-        """`attention` holds this step's plan."""
+    def run_layers(
+        self, tokens: Any, positions: Any, slots: Any, attention: Any, layers: int | None = None
+    ) -> None:
+        """`attention` holds this step's plan. With `layers`, only the first so many run."""
         own, eps = self.config, self.config.norm_eps
         buffers = (self._hidden, self._normed, self._qkv, self._attended, self._gate_up, self._gated)
         hidden, normed, qkv, attended, gate_up, gated = (buffer[: len(tokens)] for buffer in buffers)
@@ -51,7 +53,7 @@ class Model:
         gate, up = gate_up.chunk(2, 1)
 
         gather_rows(self.weights.embeddings, tokens, hidden)
-        for layer, (k_cache, v_cache) in zip(self.weights.layers, self.kv_pool):
+        for layer, (k_cache, v_cache) in zip(self.weights.layers[:layers], self.kv_pool):
             ops.rms_norm(hidden, layer.attention_norm, eps, out=normed)
             layer.qkv(normed, qkv.flatten(1))
             ops.rope(q, k, positions, *self._rotary)

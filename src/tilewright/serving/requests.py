@@ -67,9 +67,9 @@ class Request:
     def output(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
-    def draw(self) -> float:
-        """The next token's uniform number. It doesn't depend on the batch, or on steps that were retried."""
-        return random.Random(f"{self._seed} {len(self.tokens)}").random()
+    def draw(self, position: int) -> float:
+        """A token's uniform number. It doesn't depend on the batch, or on steps that were retried."""
+        return random.Random(f"{self._seed} {position}").random()
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

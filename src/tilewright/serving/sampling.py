@@ -1,33 +1,110 @@
-"""Temperature and top-p sampling, with torch, on the device that holds the logits."""
+"""Picks each row's token where the logits lie, as the last task of a step."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
+import tilewright as tw
+import tilewright.language as tl
 from tilewright.serving.requests import Request
 
+SETTINGS = ("temperature", "top_p", "draw")
 _COLDEST = 1e-30  # a lower temperature would be 0 in float32
+_NEVER = tl.constexpr(float("-inf"))
 
 
-def sample(logits: torch.Tensor, requests: Sequence[Request]) -> list[int]:
-    """One token for each row, by inverting its distribution at the request's own uniform number."""
-    settings = [(max(r.sampling.temperature, _COLDEST), r.sampling.top_p, r.draw()) for r in requests]
-    temperature, top_p, draw = torch.tensor(settings, dtype=torch.float32, device=logits.device).T[..., None]
-    logits = logits.float()
-    chances = torch.softmax((logits - logits.amax(1, keepdim=True)) / temperature, 1)
-    if any(request.sampling.top_p < 1 for request in requests):
-        chances *= chances >= _least_in_nucleus(chances, top_p)
-    totals = chances.cumsum(1, dtype=torch.float64)
-    picks = torch.searchsorted(totals, (1 - draw.double()).clamp(min=1e-12) * totals[:, -1:])
-    return picks.clamp(max=logits.shape[1] - 1).flatten().tolist()
+def settings_of(request: Request, position: int) -> tuple[float, ...]:
+    """For the token at this position."""
+    own = request.sampling
+    if not own.temperature:
+        return (0.0,) * len(SETTINGS)
+    return max(own.temperature, _COLDEST), own.top_p, max(1 - request.draw(position), 1e-12)
 
 
-def _least_in_nucleus(chances: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
-    """The chance of the last of the fewest tokens that add up to `top_p`, or 0 where that is 1."""
-    # Tokens below this floor add up to less than 1 - top_p, so they need no sorting.
-    floor = torch.where(top_p < 1, (1 - top_p) / chances.shape[1], 1)
-    best = chances.topk(max(int((chances >= floor).sum(1).max()), 1)).values
-    last = (best.cumsum(1) < top_p).sum(1, keepdim=True).clamp(max=best.shape[1] - 1)
-    return torch.where(top_p < 1, best.gather(1, last), 0)
+@tw.jit
+def _block(row: Any, start: Any, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    at = start + tl.arange(0, BLOCK)
+    return tl.load(row + at, at < WIDTH, _NEVER).to(tl.float32)
+
+
+@tw.jit
+def _best(row: Any, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    """The largest logit, and the first place that has it."""
+    best, starts = tl.full([BLOCK], _NEVER, tl.float32), tl.zeros([BLOCK], tl.int32)
+    for start in tl.range(0, WIDTH, BLOCK, num_stages=3):
+        logits = _block(row, start, WIDTH, BLOCK)
+        starts = tl.where(logits > best, start, starts)
+        best = tl.where(logits > best, logits, best)
+    peak = tl.max(best)
+    return peak, tl.min(tl.where(best == peak, starts + tl.arange(0, BLOCK), WIDTH - 1))
+
+
+@tw.jit
+def _weights(row: Any, start: Any, heat: Any, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    """Chances, scaled so that the largest is 1. `heat` is the largest logit and the temperature."""
+    return tl.exp((_block(row, start, WIDTH, BLOCK) - heat[0]) / heat[1])
+
+
+@tw.jit
+def _mass_from(row: Any, heat: Any, least: Any, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    """The sum of the weights from `least` up, the smallest of them, and the largest of the others."""
+    mass, smallest, below = (
+        tl.zeros([BLOCK], tl.float32),
+        tl.full([BLOCK], 1, tl.float32),
+        tl.zeros([BLOCK], tl.float32),
+    )
+    for start in range(0, WIDTH, BLOCK):
+        weights = _weights(row, start, heat, WIDTH, BLOCK)
+        mass += tl.where(weights >= least, weights, 0)
+        smallest = tl.minimum(smallest, tl.where(weights >= least, weights, 1))
+        below = tl.maximum(below, tl.where(weights >= least, 0, weights))
+    return tl.sum(mass), tl.min(smallest), tl.max(below)
+
+
+@tw.jit
+def _nucleus(row: Any, heat: Any, top_p: Any, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    """The smallest weight of the fewest tokens that add up to `top_p`, and their sum. It bisects, with no sort."""
+    total = _mass_from(row, heat, 0.0, WIDTH, BLOCK)[0]
+    low, high, mass = 0.0, tl.where(top_p < 1, 1.0, 0.0), total
+    while low < high:
+        middle = (low.to(tl.int32, bitcast=True) + high.to(tl.int32, bitcast=True) + 1) // 2
+        # Tokens below this floor add up to less than the rest, so the search starts there.
+        least = middle.to(tl.float32, bitcast=True) if low > 0 else tl.minimum((1 - top_p) / WIDTH, high)
+        kept, smallest, below = _mass_from(row, heat, least, WIDTH, BLOCK)
+        if kept >= top_p * total:
+            low, mass = smallest, kept
+        else:
+            high = below if low > 0 else 0.0
+    return low, mass
+
+
+@tw.jit
+def _pick(logits: Any, settings: Any, picks: Any, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row = logits + tl.program_id(0).to(tl.int64) * WIDTH
+    temperature, top_p, draw = [tl.load(column + tl.program_id(0)) for column in settings]
+    peak, pick = _best(row, WIDTH, BLOCK)
+    if temperature > 0:
+        least, mass = _nucleus(row, (peak, temperature), top_p, WIDTH, BLOCK)
+        left, start = draw * mass, 0
+        while (
+            left > 0 and start < WIDTH
+        ):  # inverts the distribution; if rounding leaves some, the last token takes it
+            weights = _weights(row, start, (peak, temperature), WIDTH, BLOCK)
+            weights = tl.where(weights >= least, weights, 0)
+            sums, places = tl.cumsum(weights), start + tl.arange(0, BLOCK)
+            reached = tl.min(tl.where((weights > 0) & (sums >= left), places, WIDTH))
+            last = tl.max(tl.where(weights > 0, places, -1))
+            pick = reached if reached < WIDTH else last if last >= 0 else pick
+            left, start = 0.0 if reached < WIDTH else left - tl.max(sums), start + BLOCK
+    tl.store(picks + tl.program_id(0), pick)
+
+
+def pick_tokens(logits: torch.Tensor, table: Mapping[str, torch.Tensor], picks: torch.Tensor) -> None:
+    """With a temperature of 0, the first of a row's largest logits."""
+    settings = tuple(table[name][: len(logits)] for name in SETTINGS)
+    _pick[(len(logits),)](
+        logits, settings, picks, logits.shape[1], 512 if logits.is_cpu else 8192, num_warps=16
+    )

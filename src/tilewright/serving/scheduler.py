@@ -47,6 +47,17 @@ class Scheduler:
             budget, free = budget - work[-1][1], free - needed
         return work
 
+    def would_repeat(self, work: Work) -> bool:
+        """Whether, unless a stop token comes, this step is followed by one that decodes the same requests."""
+        if len(work) < min(len(self.requests), self._limits.max_batch) or self.free_pages < 2 * len(work):
+            return False
+        return all(
+            request.cached + count == len(request.tokens)
+            and len(request.tokens) + 1 < request.prompt_length + request.sampling.max_new_tokens
+            and request.logits is None  # the next step would overwrite them
+            for request, count in work
+        )
+
     def drop_finished(self) -> None:
         if finished := [request for request in self.requests if request.finish_reason]:
             self._release(*finished)

@@ -1,10 +1,11 @@
-"""Runs one step of a batch. A step of decode alone is one workload, recorded once for each batch size."""
+"""Runs the steps of a batch as workloads, each recorded once for a class of sizes."""
 
 from __future__ import annotations
 
 import bisect
-import itertools
 from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,82 +13,120 @@ import torch
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.serving.kernels import list_pages, pick_best
+from tilewright.serving.kernels import list_pages
 from tilewright.serving.limits import Limits
 from tilewright.serving.model import Model
+from tilewright.serving.sampling import SETTINGS, pick_tokens, settings_of
 from tilewright.serving.scheduler import Work
+from tilewright.serving.tables import Tables
+
+_KINDS_OF_LAYER = 3  # that fusion tells apart: the first, the last and the others
 
 
-class _Tables:
-    """A step's integers, in one buffer with a twin on the host, so that each way takes one copy."""
-
-    def __init__(self, limits: Limits, device: torch.device) -> None:
-        sizes = dict.fromkeys(("tokens", "positions", "places"), limits.max_step_tokens)
-        by_request = ("before", "lengths", "last_loc", "last_rows", "qo_indptr", "kv_indptr", "picks")
-        sizes |= dict.fromkeys(by_request, limits.max_batch + 1) | {"pages": limits.num_pages}
-        # Aligned starts keep every view in one class of kernel variant.
-        *starts, total = itertools.accumulate((-(-size // 16) * 16 for size in sizes.values()), initial=0)
-        self._starts = dict(zip(sizes, starts))
-        self._host = torch.zeros(total, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._device = self._host.to(device)
-        spans = {name: slice(start, start + sizes[name]) for name, start in self._starts.items()}
-        self.host = {name: self._host.numpy()[span] for name, span in spans.items()}
-        self.device = {name: self._device[span] for name, span in spans.items()}
-
-    def upload(self, pages: int) -> None:
-        if self._device is not self._host:
-            end = self._starts["pages"] + pages
-            self._device[:end].copy_(self._host[:end], non_blocking=True)
-
-    def download(self, pages: int) -> None:
-        """Waits for the step, and fetches `picks` and `pages`."""
-        if self._device is not self._host:
-            span = slice(self._starts["picks"], self._starts["pages"] + pages)
-            self._host[span].copy_(self._device[span])
+def _sizes_up_to(most: int, steps: Sequence[int]) -> list[int]:
+    """`steps` divide each doubling."""
+    sizes = {1, 2, 3, *(step << shift for step in steps for shift in range(most.bit_length()))}
+    return [*sorted(size for size in sizes if size < most), most]
 
 
-def _decode_sizes(max_batch: int) -> list[int]:
-    sizes = {1, 2, 3, *(base << shift for base in (2, 3) for shift in range(1, max_batch.bit_length()))}
-    return [*sorted(size for size in sizes if size < max_batch), max_batch]
+def _padded(count: int, sizes: Sequence[int]) -> int:
+    return sizes[bisect.bisect_left(sizes, count)]
+
+
+@dataclass
+class Flight:
+    """A step that was launched. Once it has landed, the requests know their pages."""
+
+    work: Work
+    starts: list[int]  # of each request's list of pages
+    results: dict[str, Any]
+    done: Any  # a GPU's event
+    picks: list[int] | None = None
+
+    def land(self, page_size: int) -> list[int]:
+        """The token after each request's."""
+        if self.picks is None:
+            if self.done:
+                self.done.synchronize()
+            for (request, count), start in zip(self.work, self.starts):
+                request.cached += count
+                if (held := -(-request.cached // page_size)) > len(request.pages):
+                    request.pages = array("i", self.results["pages"][start : start + held].tobytes())
+            self.picks = self.results["tokens"][: len(self.work)].tolist()
+        return self.picks
 
 
 class Stepper:
     def __init__(self, model: Model, limits: Limits) -> None:
-        self._model, self._limits, self._tables = model, limits, _Tables(limits, model.device)
-        self.allocator = ops.PagedKVAllocator(limits.num_pages + 1, limits.page_size, model.device)
-        own, batch = model.config, limits.max_batch
-        heads = (own.heads, own.kv_heads, own.head_dim, limits.page_size, model.dtype, model.device)
+        self._model, self._limits, device, batch = model, limits, model.device, limits.max_batch
+        self._on_gpu = device.type == "cuda"
+        # A step that runs ahead keeps the columns from "tokens" on, which the last one has left.
+        columns = (
+            *SETTINGS,
+            "positions",
+            "places",
+            "lengths",
+            "tokens",
+            "last_loc",
+            "qo_indptr",
+            "kv_indptr",
+        )
+        self._tables = Tables(
+            dict.fromkeys(columns, batch + 1) | {"pages": limits.num_pages + batch}, device, SETTINGS
+        )
+        chunks = dict.fromkeys(("before", "last_rows"), batch)
+        self._chunks = Tables(
+            chunks | dict.fromkeys(("tokens", "positions", "places"), limits.max_step_tokens), device
+        )
+        self._slots = torch.empty(limits.max_step_tokens, dtype=torch.int64, device=device)
+        self.allocator = ops.PagedKVAllocator(limits.num_pages + 1, limits.page_size, device)
+        own = model.config
+        heads = (own.heads, own.kv_heads, own.head_dim, limits.page_size, model.dtype, device)
         self._mixed_attention = ops.PagedAttention(*heads, max_batch=batch, max_tokens=limits.max_step_tokens)
         self._decode_attention = ops.PagedAttention(*heads, max_batch=batch, max_tokens=batch)
-        self.decode_sizes = _decode_sizes(batch)
-        self._programs: dict[int, Any] = {}
+        self._batch_sizes = _sizes_up_to(batch, (4, 6))
+        # Padding costs a CPU as much as tokens do.
+        self._chunk_sizes = _sizes_up_to(limits.max_step_tokens, (4, 6) if self._on_gpu else (4, 5, 6, 7))
+        self._programs: dict[tuple[str, int], tw.Program] = {}
 
-    def run(self, work: Work) -> list[int]:
-        """Caches the tokens, and returns the likeliest one after each request's. Logits stay in the model."""
-        tokens, host = sum(count for _, count in work), self._tables.host
-        decodes = tokens == len(work)
-        size = self.decode_sizes[bisect.bisect_left(self.decode_sizes, len(work))] if decodes else len(work)
-        starts = self._describe(work, size - len(work))
-        if decodes:
-            self._decode_program(size).execute()
+    def launch(self, work: Work) -> Flight:
+        """Caches the tokens, and picks the one after each request's. Logits stay in the model."""
+        tokens, size = sum(count for _, count in work), _padded(len(work), self._batch_sizes)
+        if tokens == len(work):
+            starts = self._describe(work, size)
+            self._program(self._decode, size).execute()
         else:
-            self._extend(size)
-        self._tables.download(starts[-1])
-        for (request, count), start, end in zip(work, starts, starts[1:]):
-            request.cached += count
-            if end - start > len(request.pages):
-                request.pages = array("i", host["pages"][start:end].tobytes())
-        return host["picks"][: len(work)].tolist()
+            rows = _padded(tokens, self._chunk_sizes)
+            starts = self._describe(work, self._limits.max_batch, rows)
+            self._allocate(len(work), rows)
+            self._program(self._extend, rows).execute()
+            self._program(self._conclude, size).execute()
+        return self._flight(work, starts)
 
-    def rehearse(self, size: int) -> None:
-        """Runs a decode step of padding alone. The second run of a program captures its CUDA graph."""
-        self._describe([], size)
-        for _ in range(2):
-            self._decode_program(size).execute()
-        self._tables.download(0)
+    def launch_after(self, last: Flight) -> Flight | None:
+        """The next decode step of the same requests, from the tokens and pages that `last` is about to give them."""
+        page_size, size = self._limits.page_size, _padded(len(last.work), self._batch_sizes)
+        rows = []
+        for (request, count), start, end in zip(last.work, last.starts, last.starts[1:]):
+            page, place = divmod(position := len(request.tokens), page_size)
+            if count > 1 or start + page >= end:
+                return None
+            rows.append(
+                (*settings_of(request, position + 1), position, -1 if place else start + page, position + 1)
+            )
+        rows += [(0,) * len(rows[0])] * (size - len(rows))
+        self._tables.upload(dict(zip((*SETTINGS, "positions", "places", "lengths"), zip(*rows))))
+        self._program(self._decode, size).execute()
+        return self._flight(last.work, last.starts)
 
-    def _describe(self, work: Work, padding: int) -> list[int]:
-        """Fills the tables, leaving room for the pages that the step will open. Returns `kv_indptr`."""
+    def _flight(self, work: Work, starts: list[int]) -> Flight:
+        results = self._tables.download("tokens", "pages", starts[-1])
+        return Flight(
+            work, starts, results, torch.cuda.current_stream().record_event() if self._on_gpu else None
+        )
+
+    def _describe(self, work: Work, size: int, chunk_rows: int = 0) -> list[int]:
+        """Fills the tables, with room for the pages that this step opens, and for one more. Returns `kv_indptr`."""
         page_size, pages = self._limits.page_size, array("i")
         tokens: list[int] = []
         positions: list[int] = []
@@ -100,56 +139,97 @@ class Stepper:
             positions += range(before, after)
             places += [-1 if at % page_size else start + at // page_size for at in range(before, after)]
             pages += request.pages
-            pages.extend([0] * (-(-after // page_size) - len(request.pages)))
-            rows.append((before, after, last_loc, len(tokens) - 1))
+            pages.extend([0] * (-(-after // page_size) + 1 - len(request.pages)))
+            rows.append((*settings_of(request, after), after, last_loc, before, len(tokens) - 1))
             qo_indptr.append(len(tokens))
             kv_indptr.append(len(pages))
 
-        columns = dict(zip(("before", "lengths", "last_loc", "last_rows"), zip(*rows, *[(0,) * 4] * padding)))
-        nothing = [0] * padding
-        contents: dict[str, Any] = {
-            **columns,
-            "tokens": tokens + nothing,
-            "positions": positions + nothing,
-            "places": places + nothing,
-            "qo_indptr": qo_indptr + qo_indptr[-1:] * padding,
-            "kv_indptr": kv_indptr + kv_indptr[-1:] * padding,
-            "pages": np.asarray(pages),
-        }
-        for name, values in contents.items():
-            self._tables.host[name][: len(values)] = values
-        self._tables.upload(len(pages))
+        padding, nothing = size - len(work), [0] * ((chunk_rows or size) - len(tokens))
+        *by_request, before, last_rows = zip(*rows, *[(0,) * (len(SETTINGS) + 4)] * padding)
+        by_token = {"tokens": tokens + nothing, "positions": positions + nothing, "places": places + nothing}
+        contents: dict[str, Any] = dict(zip((*SETTINGS, "lengths", "last_loc"), by_request))
+        contents["qo_indptr"] = qo_indptr + qo_indptr[-1:] * padding
+        contents["kv_indptr"] = kv_indptr + kv_indptr[-1:] * padding
+        self._tables.upload(contents | {"pages": np.asarray(pages)} | ({} if chunk_rows else by_token))
+        if chunk_rows:
+            self._chunks.upload({"before": before, "last_rows": last_rows} | by_token)
         return kv_indptr
 
-    def _extend(self, batch: int) -> None:
-        """Any mix of prompt chunks and decoding requests, launched from Python."""
-        device, host = self._tables.device, self._tables.host
+    def _allocate(self, batch: int, rows: int) -> None:
+        """How many slots there are differs from step to step, so this is no part of a workload."""
+        device, host = self._tables.device | self._chunks.device, self._tables.host | self._chunks.host
         slots = self.allocator.alloc_extend(
             *(device[name][:batch] for name in ("before", "lengths", "last_loc")),
             *(host[name][:batch] for name in ("before", "lengths")),
         )
-        self._forward(self._mixed_attention, slots, batch, device["last_rows"][:batch])
+        self._slots[: len(slots)], self._slots[len(slots) : rows] = slots, 0
 
-    def _decode_program(self, batch: int) -> Any:
-        @tw.workload
-        def decode_step() -> None:
-            lengths, last_loc = (self._tables.device[name][:batch] for name in ("lengths", "last_loc"))
-            self._forward(self._decode_attention, self.allocator.alloc_decode(lengths, last_loc), batch, None)
+    def _decode(self, batch: int, layers: int | None = None) -> None:
+        table = {name: column[:batch] for name, column in self._tables.device.items()}
+        slots = self.allocator.alloc_decode(table["lengths"], table["last_loc"])
+        list_pages(
+            slots, table["places"], self._tables.device["pages"], self._limits.page_size, table["last_loc"]
+        )
+        self._plan(self._decode_attention, batch)
+        self._model.run_layers(table["tokens"], table["positions"], slots, self._decode_attention, layers)
+        pick_tokens(self._model.run_head(batch), table, table["tokens"])
 
-        if batch not in self._programs:
-            tasks = decode_step()  # a GPU launches a graph soonest when it is one straight line
-            self._programs[batch] = (
-                tasks.streams(1) if self._model.device.type == "cuda" else tasks
-            ).compile()
-        return self._programs[batch]
+    def _extend(self, rows: int, layers: int | None = None) -> None:
+        """Any mix of prompt chunks and decoding requests."""
+        table, slots = (
+            {name: column[:rows] for name, column in self._chunks.device.items()},
+            self._slots[:rows],
+        )
+        list_pages(slots, table["places"], self._tables.device["pages"], self._limits.page_size)
+        self._plan(self._mixed_attention, self._limits.max_batch)
+        self._model.run_layers(table["tokens"], table["positions"], slots, self._mixed_attention, layers)
 
-    def _forward(
-        self, attention: Any, slots: torch.Tensor, batch: int, last_rows: torch.Tensor | None
-    ) -> None:
-        model, table = self._model, self._tables.device
-        tokens, positions, places = (table[name][: len(slots)] for name in ("tokens", "positions", "places"))
-        list_pages(slots, places, table["pages"], self._limits.page_size)
+    def _conclude(self, batch: int, layers: int | None = None) -> None:
+        logits = self._model.run_head(batch, self._chunks.device["last_rows"][:batch])
+        pick_tokens(logits, self._tables.device, self._tables.device["tokens"][:batch])
+
+    def _plan(self, attention: ops.PagedAttention, batch: int) -> None:
+        table = self._tables.device
         indptrs = table["qo_indptr"][: batch + 1], table["kv_indptr"][: batch + 1]
-        attention.plan(*indptrs, table["pages"], table["lengths"][:batch], window=model.config.window)
-        model.run_layers(tokens, positions, slots, attention)
-        pick_best(model.run_head(batch, last_rows), table["picks"][:batch])
+        attention.plan(*indptrs, table["pages"], table["lengths"][:batch], window=self._model.config.window)
+
+    def _program(self, step: Callable[..., None], size: int) -> tw.Program:
+        if (step.__name__, size) not in self._programs:
+            self._programs[step.__name__, size] = self._compile(step, size)
+        return self._programs[step.__name__, size]
+
+    def _compile(self, step: Callable[..., None], size: int, layers: int | None = None) -> tw.Program:
+        @tw.workload
+        def tasks() -> None:
+            step(size, layers)
+
+        if self._on_gpu:  # it launches a graph soonest when that is one straight line
+            return tasks().named(step.__name__).streams(1).compile()
+        # A CPU starts a task in under a microsecond, so fusion would only add to the time of loading.
+        return tasks().named(step.__name__).compile(fuse=False)
+
+    def _every_step(self) -> list[tuple[Callable[..., None], int]]:
+        steps = [(step, size) for step in (self._decode, self._conclude) for size in self._batch_sizes]
+        return [*steps, *((self._extend, rows) for rows in self._chunk_sizes[1:])]
+
+    def _rehearse(self, run: Callable[[], None]) -> None:
+        """On padding alone."""
+        self._describe([], self._limits.max_batch, self._limits.max_step_tokens)
+        self._describe([], self._limits.max_batch)
+        self._slots.zero_()
+        run()
+        self._flight([], [0]).land(1)
+
+    def compile_kernels(self) -> None:
+        """All that any step needs. A GPU builds a kernel when it first runs, so there they run too."""
+        for step, size in self._every_step():
+            program = self._compile(step, size, _KINDS_OF_LAYER if self._on_gpu else 1)
+            if self._on_gpu:
+                self._rehearse(program.execute)
+
+    def warm_up(self) -> None:
+        """The second run of a program captures its CUDA graph."""
+        for step, size in self._every_step():
+            program = self._program(step, size)
+            for _ in range(2 * self._on_gpu):
+                self._rehearse(program.execute)

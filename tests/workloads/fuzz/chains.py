@@ -316,7 +316,7 @@ def compare(seed, target):
     """The fused program's explanation. Raises if its results differ. A GPU's third run replays a graph."""
     chain, rng = Chain(seed), random.Random(seed)
     schedule = rng.choice([*[lambda tasks: tasks] * 12, *schedules_for(seed).values()])
-    pretended = mock.patch.object(plan, "machine_for", lambda *_: Machine(2, 2, 0.5, 1 << 17, False))
+    pretended = mock.patch.object(plan, "machine_for", lambda *_: Machine.cpu(2))
     with pretended if target == "cpu_sim" else mock.patch.dict({}):
         fused, plain = Run(chain, target, schedule), Run(chain, target, lambda tasks: tasks, fuse=False)
         for rows, shift in [(ROWS, 0), (rng.choice([1, 4, 8]), rng.choice([0, 0, 1]))]:

@@ -23,8 +23,7 @@ def on_cpu(m: int, n: int, k: int) -> Tiling:
     if m <= CPU_FEW_ROWS and k <= _CPU_LONGEST:
         columns = 48 if k < 1024 and n % 96 == 0 else 32
         return Tiling(kernels.linear_streamed, (cdiv(n, columns), 1), (columns,), {})
-    block = next((size for size in (256, 192, 160, 128) if k % size == 0), min(k, 128))
-    return Tiling(kernels.linear_tiles, (cdiv(n, 64), cdiv(m, 128)), (64, 128, block), {})
+    return Tiling(kernels.linear_tiles, (cdiv(n, 64), cdiv(m, 64)), (64, 64, cdiv(k, cdiv(k, 2048))), {})
 
 
 def on_gpu(m: int, n: int, k: int, itemsize: int, multiprocessors: int) -> Tiling:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,17 +21,27 @@ from tilewright.workloads.fusion.merging import with_params
 from tilewright.workloads.fusion.pairing import as_paired_epilogue
 
 _MOST_OPS = 2000  # of two kernels together
-_SPARE_SHARE = 0.25  # of a consumer's own work, that it may spend on computing its input again
+_UNKNOWN_TRIPS = 64  # of a loop that data decide
+_SPARE_SHARE = 0.25  # of their time apart, which makes up for how rough the costs are
 
 
 class Machine(NamedTuple):
     """Costs count operations on one lane."""
 
+    units: int  # threads or multiprocessors
     at_once: int  # programs
     byte_cost: int  # of memory traffic
     product_cost: float  # of one multiplication in a `dot`
-    launch_cost: int
+    launch_cost: int  # to each unit
     is_gpu: bool
+
+    @staticmethod
+    def cpu(threads: int) -> Machine:
+        return Machine(threads, threads, 2, 0.5, 1 << 16, False)
+
+    @staticmethod
+    def gpu(multiprocessors: int) -> Machine:
+        return Machine(multiprocessors, 8 * multiprocessors, 8, 1 / 32, 1 << 18, True)
 
 
 def machine_for(backend: Backend, device: str) -> Machine | None:
@@ -39,31 +49,21 @@ def machine_for(backend: Backend, device: str) -> Machine | None:
     from tilewright.backends.cpu import CpuBackend
 
     if backend.target.device == "cuda":
-        return Machine(8 * backend.compute_units(device), 8, 1 / 32, 1 << 25, True)
-    return (
-        Machine(backend.compute_units(device), 2, 0.5, 1 << 17, False)
-        if isinstance(backend, CpuBackend)
-        else None
-    )
+        return Machine.gpu(backend.compute_units(device))
+    return Machine.cpu(backend.compute_units(device)) if isinstance(backend, CpuBackend) else None
 
 
 @functools.lru_cache(maxsize=1024)
 def joined(producer: Launch, consumer: Launch, machine: Machine) -> Fused | str:
     """One launch that does all that both do, or why there is none."""
-    return _first_of(producer, consumer, _ways(producer, consumer, machine))
-
-
-def _ways(producer: Launch, consumer: Launch, machine: Machine) -> Iterator[Callable[[], Fused]]:
-    yield lambda: as_epilogue(producer, consumer)
-    yield lambda: _if_cheap(as_prologue(producer, consumer, stores=True), producer, consumer, machine)
-    yield lambda: as_paired_epilogue(producer, consumer)
+    ways = (as_epilogue, functools.partial(as_prologue, stores=True), as_paired_epilogue)
+    return _first_of(ways, producer, consumer, machine)
 
 
 @functools.lru_cache(maxsize=1024)
 def recomputed(producer: Launch, consumer: Launch, machine: Machine) -> Fused | str:
     """The consumer with no need of the producer, whose stores it does not make."""
-    ways = [lambda: _if_cheap(as_prologue(producer, consumer, stores=False), producer, consumer, machine)]
-    return _first_of(producer, consumer, iter(ways))
+    return _first_of([functools.partial(as_prologue, stores=False)], producer, consumer, machine)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -73,16 +73,25 @@ def sequenced(producer: Launch, consumer: Launch, machine: Machine) -> Fused | s
         op.name == "dot" for part in (producer, consumer) for op in part.function.walk()
     ):
         return "a product is faster in a kernel of its own"
-    return _first_of(producer, consumer, iter([lambda: in_sequence(producer, consumer, machine.at_once)]))
+    return _first_of([functools.partial(in_sequence, at_once=machine.at_once)], producer, consumer, None)
 
 
-def _first_of(producer: Launch, consumer: Launch, ways: Iterator[Callable[[], Fused]]) -> Fused | str:
+def _first_of(
+    ways: Sequence[Callable[[Launch, Launch], Fused]],
+    producer: Launch,
+    consumer: Launch,
+    machine: Machine | None,
+) -> Fused | str:
+    """With a machine, it must be no slower there."""
     if sum(1 for part in (producer, consumer) for _ in part.function.walk()) > _MOST_OPS:
         return f"together they have more than {_MOST_OPS:,} operations"
     reasons = []
     for way in ways:
         try:
-            return way()
+            fused = way(producer, consumer)
+            if machine:
+                _check_cost(fused, producer, consumer, machine)
+            return fused
         except (NotFused, Unknown) as refusal:
             reasons.append(str(refusal))
         except RecursionError:
@@ -95,11 +104,11 @@ def most_telling(reasons: Sequence[str]) -> str:
     return min(reasons, key=lambda reason: (not reason, NO_GUEST in reason))
 
 
-def _if_cheap(fused: Fused, producer: Launch, consumer: Launch, machine: Machine) -> Fused:
-    both, own = _work(fused.launch(producer, consumer), machine), _work(consumer.simplified(), machine)
-    if both > _work(producer, machine) + own * (1 + _SPARE_SHARE) + machine.launch_cost:
-        raise NotFused("computing its input again in each program would cost more than it saves")
-    return fused
+def _check_cost(fused: Fused, producer: Launch, consumer: Launch, machine: Machine) -> None:
+    launches = (fused.launch(producer, consumer), producer.simplified(), consumer.simplified())
+    both, first, second = (_work(x, machine) / min(math.prod(x.grid), machine.units) for x in launches)
+    if both > (first + second) * (1 + _SPARE_SHARE) + machine.launch_cost:
+        raise NotFused("doing its work again, or in fewer programs, would cost more than it saves")
 
 
 def _work(launch: Launch, machine: Machine) -> float:
@@ -109,7 +118,10 @@ def _work(launch: Launch, machine: Machine) -> float:
         if not op.operands or not op.operands[0].shape:
             continue
         first = op.operands[0]
-        lanes = first.type.size * launch.execution.visit_count(op)
+        try:
+            lanes = first.type.size * launch.execution.visit_count(op)
+        except Unknown:
+            lanes = first.type.size * math.prod(launch.grid) * _UNKNOWN_TRIPS
         if op.traits.accesses:
             work += lanes
             touched[launch.array(op)] += lanes * first.dtype.element_ty.itemsize

@@ -19,6 +19,7 @@ from tilewright.workloads.fusion.launches import NotFused
 from tilewright.workloads.fusion.merging import STAGE, Merger
 
 _FREE = 1 << 20  # plus an extent: the coordinate of a reduction along an axis that the link does not have
+_LARGEST_ROWS = 1 << 14  # lanes
 
 
 def summed(b: Merger, terms: Iterable[Sequence[Value]], dtype: ElementType) -> Value:
@@ -196,6 +197,8 @@ class Frame:
         if len(long_axes(given.shape)) > 1:
             raise self._refuse("each lane would need a row of its own")
         count = given.type.size
+        if count > 1 and count * extent > _LARGEST_ROWS:
+            raise self._refuse(f"{count} of its rows make too large a tile")
         shape = (count, extent) if count > 1 else (extent,)
 
         def column(x: Value) -> Value:

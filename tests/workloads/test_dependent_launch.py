@@ -1,0 +1,65 @@
+"""What a GPU would launch, compiled here for sm_90."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import tilewright as tw
+from tests.workloads.test_fusion import add, normal, scale
+from tilewright import ops
+from tilewright.ops.dense import linear, tilings
+from tilewright.runtime import context
+from tilewright.workloads import plan, program
+from tilewright.workloads.fusion.choice import Machine
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Gives the PTX and the options of each launch of a workload, whose arrays are taken to be on a GPU."""
+    for module in (program, context):
+        monkeypatch.setattr(module, "target_for", lambda *_: "cuda")
+    monkeypatch.setattr(tilings, "on_cpu", lambda m, n, k: tilings.on_gpu(m, n, k, 2, 132))
+    monkeypatch.setattr(plan, "machine_for", lambda *_: Machine.gpu(132))
+    linear._plan.cache_clear()
+
+    def launches(body, **options):
+        executor = tw.workload(body)().streams(1).compile(**options)._prepared()
+        binaries = [
+            step.record.executable.binary for steps in executor._segments for step in steps if step.record
+        ]
+        return [(binary.asm["ptx"], binary.metadata.launch_pdl) for binary in binaries]
+
+    yield launches
+    linear._plan.cache_clear()
+
+
+def test_only_what_no_task_writes_is_loaded_before_the_wait(launched):
+    x, y, gain, weight = (
+        normal(*shape, dtype=torch.bfloat16) for shape in ((1, 1024), (1, 1024), (1024,), (1024, 1024))
+    )
+    normed = tw.scratch((1, 1024), torch.bfloat16)
+
+    def layers():
+        for source, out in ((x, y), (y, x), (x, y)):
+            ops.linear(ops.rms_norm(source, gain, out=normed), weight, out=out)
+
+    (first, is_dependent), (second, _), (last, _) = found = launched(layers)
+    assert not is_dependent and "griddepcontrol.wait" not in first and all(pdl for _, pdl in found[1:])
+    assert "launch_dependents" in first and "launch_dependents" not in last
+    before, after = second.split("griddepcontrol.wait")
+    assert "st.global" not in before and "evict_first" in before and "evict_first" not in after
+    assert before.count("ld.global.v4") == after.count("ld.global.v4") == 1  # the gain; the input
+    assert not any(pdl for _, pdl in launched(layers, fuse=False))
+
+
+def test_a_launch_after_a_host_task_is_an_ordinary_one(launched):
+    x, y = normal(512), normal(512)
+
+    def tasks():
+        scale[(4,)](x, y, 512, 2.0, 128)
+        tw.host_task(print, writes=[y], args=(), capturable=True)
+        add[(2,)](y[:256], y[256:], x, 256, 128)
+        add[(1,)](x[:128], x[128:], y, 128, 128, enable_fp_fusion=False)
+
+    assert [pdl for _, pdl in launched(tasks)] == [False, False, True]
