@@ -1,3 +1,4 @@
+import itertools
 import json
 import tracemalloc
 
@@ -157,7 +158,7 @@ def test_scratch_tensors_share_memory_by_liveness():
     tracemalloc.start()
     chain = [x, *(tw.scratch(n, np.float32) for _ in range(20)), x]
     program = tw.workload(
-        lambda: [scale[(256,)](a, b, n, 2.0, 4096) for a, b in zip(chain, chain[1:])]
+        lambda: [scale[(256,)](*pair, n, 2.0, 4096) for pair in itertools.pairwise(chain)]
     )().compile(fuse=False)
     program.execute()
     held = tracemalloc.get_traced_memory()[0]

@@ -95,8 +95,15 @@ class Engine:
             self._flight: Flight | None = None  # a step that was launched before the last one had ended
             self._runs_ahead = self.device.type == "cuda" and ranks.count == 1
             with display.status("Compiling kernels, unless they are cached"):
-                self._stepper.compile_kernels()
+                self._compile_kernels()
         self.weight_bytes, self.kv_pool_bytes = weights.nbytes, self._model.kv_pool.nbytes
+
+    def _compile_kernels(self) -> None:
+        """A prompt takes those of the allocator too."""
+        self._stepper.compile_kernels()
+        if min(self.limits.longest(self.config), self.limits.max_step_tokens) >= 2:
+            self._scheduler.requests.append(Request([0, 0], Sampling(1, 0, 1, 0, frozenset())))
+            self.step()
 
     def warm_up(self) -> None:
         """Records the steps of every size now, rather than when each is first met."""

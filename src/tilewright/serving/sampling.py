@@ -68,7 +68,9 @@ def _mass_from(row: Any, heat: Any, least: Any, WIDTH: tl.constexpr, BLOCK: tl.c
 def _nucleus(row: Any, heat: Any, top_p: Any, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
     """The smallest weight of the fewest tokens that add up to `top_p`, and their sum. It bisects, with no sort."""
     total = _mass_from(row, heat, 0.0, WIDTH, BLOCK)[0]
-    low, high, mass = 0.0, tl.where(top_p < 1, 1.0, 0.0), total
+    low: Any = 0.0
+    high: Any = tl.where(top_p < 1, 1.0, 0.0)
+    mass = total
     while low < high:
         middle = (low.to(tl.int32, bitcast=True) + high.to(tl.int32, bitcast=True) + 1) // 2
         # Tokens below this floor add up to less than the rest, so the search starts there.

@@ -145,14 +145,14 @@ class Stepper:
             kv_indptr.append(len(pages))
 
         padding, nothing = size - len(work), [0] * ((chunk_rows or size) - len(tokens))
-        *by_request, before, last_rows = zip(*rows, *[(0,) * (len(SETTINGS) + 4)] * padding)
+        *by_request, befores, last_rows = zip(*rows, *[(0,) * (len(SETTINGS) + 4)] * padding)
         by_token = {"tokens": tokens + nothing, "positions": positions + nothing, "places": places + nothing}
         contents: dict[str, Any] = dict(zip((*SETTINGS, "lengths", "last_loc"), by_request))
         contents["qo_indptr"] = qo_indptr + qo_indptr[-1:] * padding
         contents["kv_indptr"] = kv_indptr + kv_indptr[-1:] * padding
         self._tables.upload(contents | {"pages": np.asarray(pages)} | ({} if chunk_rows else by_token))
         if chunk_rows:
-            self._chunks.upload({"before": before, "last_rows": last_rows} | by_token)
+            self._chunks.upload({"before": befores, "last_rows": last_rows} | by_token)
         return kv_indptr
 
     def _allocate(self, batch: int, rows: int) -> None:

@@ -1,7 +1,7 @@
 """Random chains of kernels over aliased views and scratch tensors, fused against unfused.
 
-`python -m tests.workloads.fuzz.chains FIRST COUNT [TARGET]`. On `cpu_sim` they are fused as for `cpu`, so that its checks
-of races and bounds see the fused kernels.
+`python -m tests.workloads.fuzz.chains FIRST COUNT [TARGET]`. On `cpu_sim` they are fused as for `cpu`, so that its
+checks of races and bounds see the fused kernels.
 """
 
 import random

@@ -1,4 +1,4 @@
-"""The kernels of `linear`. Each program takes COLUMNS outputs along the grid's first axis, so that fusion can pair them.
+"""The kernels of `linear`. The grid's first axis goes through the outputs, so that fusion can pair programs.
 
 `x` and `out` are each (array, row stride, step along a row), and so is `weight`, whose rows are the outputs.
 """

@@ -27,7 +27,7 @@ from tilewright.workloads.regions import Region
 _LOOK_BACK = 16  # batches, for a producer
 _MOST_MEMBERS = 8  # calls in one launch
 _MOST_READERS = 4  # that each compute a producer again
-_MOST_PAIRS, _MOST_KERNELS = 512, 48  # different ones in a program; they bound its compile time
+_MOST_PAIRS, _MOST_KERNELS = 128, 32  # different ones in a program; they bound its compile time
 _MUST_AGREE = (
     "enable_fp_fusion",
     "enable_reflect_ftz",
@@ -79,9 +79,6 @@ class Fuser:
         consumer = self.batches[position]
         assert consumer is not None
         consumer.refusals = []
-        if len(self.pairs) >= _MOST_PAIRS or len(self.kernels) >= _MOST_KERNELS:
-            consumer.refusals = ["not fused: the program has reached its limit of different fused kernels"]
-            return None
         read = consumer.read
         for earlier in range(position - 1, max(position - 1 - _LOOK_BACK, -1), -1):
             if (producer := self.batches[earlier]) and (fed := fed_by(producer, read)):
@@ -116,7 +113,14 @@ class Fuser:
         raise NotFused(choice.most_telling([reasons[1], reasons[0], reasons[2]]))
 
     def _launches(self, producer: Batch, consumer: Batch) -> tuple[Launch, ...]:
-        self.pairs.add(launches := launches_of(producer, consumer))
+        launches = launches_of(producer, consumer)
+        if launches not in self.pairs and (
+            len(self.pairs) >= _MOST_PAIRS or len(self.kernels) >= _MOST_KERNELS
+        ):
+            raise NotFused(
+                f"a program has at most {_MOST_KERNELS} fused kernels, from {_MOST_PAIRS} different pairs"
+            )
+        self.pairs.add(launches)
         return launches
 
     def _check_pair(self, producer: Batch, consumer: Batch) -> None:

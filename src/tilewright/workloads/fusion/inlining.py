@@ -164,7 +164,7 @@ class _Inliner(Merger):
         stores = [op for op in self.guest.launch.accesses if op.traits.writes]
         for store, operands in zip(stores, [frame.prepare_store(store) for store in stores]):
             self.loc = store.loc
-            self.append("store", operands, **store.attrs | {STAGE: self.stages[store]})
+            self.append("store", operands, (), **store.attrs | {STAGE: self.stages[store]})
 
     def _frame(self, site: Site, links: Mapping[Op, Value]) -> Frame:
         self.loc, function = self.guest.link.loc, self.guest.launch.function
