@@ -137,15 +137,31 @@ class Execution:
             self._spans[access] = self.values_of(self.facts.forms[access.pointer], access)
         return self._spans[access]
 
-    def values_of(
-        self, form: Affine, access: Op, slacks: Sequence[Affine] = (), masked: bool = True
-    ) -> Spans:
+    def values_of(self, form: Affine, access: Op, slacks: Sequence[Affine] = ()) -> Spans:
         """The values that a form takes at those lanes of an access where its mask holds and each slack is positive."""
+        axes = {axis: axis for axis in long_axes(access.pointer.shape)}
+        more = (Condition(access.pointer, axes, slack) for slack in slacks)
+        return self._values(form, access, [*self.facts.view(access).conditions, *more], (1, -1))
+
+    def bounds(self, form: Affine, access: Op, masked: bool = True) -> tuple[int, int]:
+        """A half-open range that holds 0, and the values that a form takes at the lanes of an access."""
+        values = self._values(form, access, self.facts.view(access).conditions * masked, (1, -1, 0))
+        return int(values.start.min(initial=0)), int(values.stop.max(initial=0))
+
+    def _values(
+        self, form: Affine, access: Op, conditions: Sequence[Condition], steps: Sequence[int]
+    ) -> Spans:
+        """One span for each row along an axis that has one of these steps."""
         block, shape = self.facts.order.block_of[access], access.pointer.shape
-        axes = {axis: axis for axis in long_axes(shape)}
-        conditions = [*self.facts.view(access).conditions] if masked else []
-        conditions += [Condition(access.pointer, axes, slack) for slack in slacks]
-        along, step = self._contiguous_axis(form, conditions, block, shape)
+        plain = (
+            (axis, np.unique(self._form(stride, block, (1,))).tolist())
+            for axis in sorted(long_axes(shape), key=lambda axis: -shape[axis])
+            if (stride := form.stride(axis)) is not None
+            and all(not c.varies_along(axis) or c.ends(axis) or c.starts(axis) for c in conditions)
+        )
+        along, step = next(
+            ((axis, *own) for axis, own in plain if len(own) == 1 and own[0] in steps), (None, 1)
+        )
         visits = self._enter(block)
         rows = (visits.count, *(1 if axis == along else n for axis, n in enumerate(shape)))
         _check_count(math.prod(rows))
@@ -164,22 +180,12 @@ class Execution:
             else:
                 low = np.maximum(low, 1 - slack)
         origin = self._form(form, block, rows)
-        first = origin + low if step > 0 else origin - high + 1
+        first = origin + low * step if step >= 0 else origin - high + 1
+        size = high - low if step else np.minimum(high - low, 1)
         visit = np.arange(visits.count).reshape(-1, *(1,) * len(shape))
-        first, size, visit = (np.broadcast_to(x, rows).ravel() for x in (first, high - low, visit))
+        first, size, visit = (np.broadcast_to(x, rows).ravel() for x in (first, size, visit))
         kept = size > 0
         return Spans(first[kept], (first + size)[kept], visit[kept], exact)
-
-    def _contiguous_axis(
-        self, form: Affine, conditions: Sequence[Condition], block: Block, shape: tuple[int, ...]
-    ) -> tuple[int | None, int]:
-        for axis in sorted(long_axes(shape), key=lambda axis: -shape[axis]):
-            if (stride := form.stride(axis)) is not None:
-                steps = np.unique(self._form(stride, block, (1,))).tolist()
-                plain = all(not c.varies_along(axis) or c.ends(axis) or c.starts(axis) for c in conditions)
-                if plain and steps in ([1], [-1]):
-                    return axis, steps[0]
-        return None, 1
 
     def _slack(self, condition: Condition, block: Block, rows: tuple[int, ...]) -> Array:
         if condition.slack is not None:

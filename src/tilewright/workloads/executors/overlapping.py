@@ -20,7 +20,7 @@ from tilewright.runtime.compiler import compile_function
 from tilewright.workloads.executors.streams import Step
 from tilewright.workloads.plan import BatchPlan
 
-_EARLY_BYTES = 256 * 32  # for each warp, which holds them in its registers while it waits
+_EARLY_BYTES = 320 * 32  # for each warp, which holds them in its registers while it waits
 
 
 def has_dependent_launch(arch: str) -> bool:

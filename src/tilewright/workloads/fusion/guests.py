@@ -139,10 +139,10 @@ class Guest:
         return self.launch.execution.uniform(scalar) is None
 
     def _end(self, form: Affine, access: Op) -> int:
-        values = self.launch.execution.values_of(form, access)
-        if values.start.min(initial=0) < 0:
+        low, end = self.launch.execution.bounds(form, access)
+        if low < 0:
             raise NotFused(f"{self.launch.function.name} counts its elements from below 0")
-        return int(values.stop.max(initial=0))
+        return end
 
     def stays_inside(self, access: Op, position: Position) -> bool:
         """Whether an access has no lane outside the box."""

@@ -55,9 +55,7 @@ class Site:
         return self.inside.size < own.size or not self.guest.launch.bytes(self.link).covers(own)
 
     def can_be_negative(self, index: Index) -> bool:
-        return bool(
-            self.host.execution.values_of(index.form, self.access, masked=False).start.min(initial=0) < 0
-        )
+        return self.host.execution.bounds(index.form, self.access, masked=False)[0] < 0
 
     def whole_row(self, k: int) -> int | None:
         """The host's axis that is coordinate k, if each of its tiles has all of that as the guest's has."""
