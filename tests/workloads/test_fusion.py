@@ -11,7 +11,7 @@ import tilewright.language as tl
 from tests.workloads.fuzz import chains
 from tilewright import DType, In, Out, P, Tensor, Tile, ops
 from tilewright.tolerances import assert_close
-from tilewright.workloads.fusion import inlining, joining
+from tilewright.workloads.fusion import graph, inlining, joining
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -176,6 +176,18 @@ def test_a_host_task_sees_its_scratch():
         ]
     )
     assert seen == [16] * 3
+
+
+def test_a_fused_kernel_that_does_not_compile_leaves_the_tasks_apart(monkeypatch):
+    def refuse(*_):
+        raise tw.CompileError("too large")
+
+    monkeypatch.setattr(graph, "compile_function", refuse)
+    x, y = np.ones(8, np.float64), np.ones(8, np.float64)
+    program = run(lambda: [scale[(1,)](x, y, 8, 2.0, 8), scale[(1,)](y, x, 8, 1.0, 8)])
+    assert (
+        (x == 8).all() and program.stats.launches == 2 and "does not compile: too large" in program.explain()
+    )
 
 
 def test_bad_scratch():

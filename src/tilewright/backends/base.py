@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 Grid = tuple[int, int, int]
 Argument = Buffer | int | float | bool
 Options = Mapping[str, Any]  # launch and compile options; a back end ignores those that it doesn't know
+# While this is set, a back end may leave its slowest step to `Executable.build`, as the kernel may never run.
+is_deferring = ContextVar("tilewright_is_deferring", default=False)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Executable(ABC):
     @abstractmethod
     def files(self) -> dict[str, str]:
         """What `tilewright emit` writes, by file name."""
+
+    def build(self) -> Any:
+        """Does what `is_deferring` left undone."""
+        return None
 
     def native_entry(self, device: str) -> NativeEntry | None:
         """A faster way to launch on this device, valid while this object lives."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 from tilewright.backends import get_backend
 from tilewright.backends.base import Executable, Options
@@ -11,6 +14,7 @@ from tilewright.errors import recursion_reported
 from tilewright.ir import Function
 from tilewright.passes import dumps
 
+T = TypeVar("T")
 _counter_lock = threading.Lock()
 _compiles = 0
 
@@ -33,3 +37,11 @@ def compile_function(function: Function, target: str, options: Options) -> Execu
     with _counter_lock:
         _compiles += 1
     return executable
+
+
+def side_by_side(jobs: Iterable[Callable[[], T]]) -> list[T]:
+    """Compiles mostly wait for another process."""
+    if len(jobs := list(jobs)) < 2:
+        return [job() for job in jobs]
+    with ThreadPoolExecutor() as pool:
+        return [done.result() for done in [pool.submit(contextvars.copy_context().run, job) for job in jobs]]

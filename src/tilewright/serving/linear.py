@@ -12,15 +12,16 @@ from tilewright import ops
 
 
 def _most_rows(device: torch.device, dtype: torch.dtype) -> int | None:
-    """For our kernels. They have no use for AMX's matrix units."""
+    """For our kernels. A GPU's step is no faster with them from two rows on, and they have no use for AMX."""
     if device.type != "cpu":
-        return 16
+        return 1
     return 32 if dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported() else None
 
 
 def describe_matmuls(device: torch.device, dtype: torch.dtype) -> str:
     most = _most_rows(device, dtype)
-    return f"tilewright's for up to {most} rows, torch's for more" if most else "tilewright's"
+    rows = "one row" if most == 1 else f"up to {most} rows"
+    return f"tilewright's for {rows}, torch's for more" if most else "tilewright's"
 
 
 @dataclass(frozen=True)

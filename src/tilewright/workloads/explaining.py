@@ -8,10 +8,10 @@ from tilewright.workloads.batches import Batch
 from tilewright.workloads.plan import BatchPlan
 
 
-def explanation(name: str, plan: BatchPlan, was_asked: bool, launches: int, dependent: int) -> str:
+def explanation(name: str, plan: BatchPlan, unfused: str | None, launches: int, dependent: int) -> str:
     lines = [f"{name}: {plan.task_count:,} tasks in {launches:,} launches on {plan.target}"]
     if plan.machine is None:
-        lines.append(f"Nothing is fused, as {'that is for cpu and GPUs' if was_asked else 'fuse=False'}.")
+        lines.append(f"Nothing is fused, as {unfused or 'that is for cpu and GPUs'}.")
     if dependent:
         lines.append(f"{dependent:,} are dependent launches.")
     if plan.scratch_count:

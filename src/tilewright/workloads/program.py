@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.backends import get_target
+from tilewright.backends.base import is_deferring
 from tilewright.backends.dispatch import Dispatch
 from tilewright.backends.gpu.devices import find_gpu
 from tilewright.callsite import calling_line
-from tilewright.errors import Error, LaunchError, located
+from tilewright.errors import CompileError, Error, LaunchError, located
 from tilewright.runtime.arguments import check_options
 from tilewright.runtime.context import target_for
 from tilewright.workloads.dispatching import dispatch_of
@@ -74,6 +75,7 @@ class Program:
         self._sources = Sources(root)
         with located(calling_line()):
             self.target = target_for(target, self._sources.device())
+        self._unfused: str | None = None  # why
         self._lock = threading.Lock()
         self._executor: Executor | None = None
         self._last: Executor | None = None
@@ -94,34 +96,40 @@ class Program:
             return f"cuda:{gpu.index}"
         return device or target.device
 
-    def _plan(self, values: Mapping[Source, Any]) -> BatchPlan:
+    def _executor_for(self, values: Mapping[Source, Any]) -> Executor:
+        self._unfused = None if self._fuse else "fuse=False"
+        token = is_deferring.set(True)
+        try:
+            if self._fuse:
+                try:
+                    return executor_for(self._plan(values, fuse=True))
+                except CompileError as error:  # if a task's own kernel is at fault, it comes again
+                    self._unfused = f"a fused kernel does not compile: {error.message.splitlines()[0]}"
+            return executor_for(self._plan(values, fuse=False))
+        finally:
+            is_deferring.reset(token)
+
+    def _plan(self, values: Mapping[Source, Any], fuse: bool) -> BatchPlan:
         with refusing_deep_nests(loc := calling_line()), located(loc):
-            return BatchPlan(
-                self._root,
-                dict(values).__getitem__,
-                self._schedule,
-                self.target,
-                self._device(),
-                self._options,
-                self._fuse,
-            )
+            read, device = dict(values).__getitem__, self._device()
+            return BatchPlan(self._root, read, self._schedule, self.target, device, self._options, fuse)
 
     def _prepared(self) -> Executor:
         if self._sources.refresh() or self._executor is None:
             self._executor = None
             with located(calling_line()):
                 self._sources.allocate(self._device())
-            plan = self._plan(self._sources.values)
-            if self._require_hardware and (runs_on := _runs_on(plan)) != "hardware":
+            executor = self._executor_for(self._sources.values)
+            if self._require_hardware and (runs_on := _runs_on(executor.plan)) != "hardware":
                 problem = f"the target '{self.target}' has no device here (it has: {runs_on})"
                 raise LaunchError(f"{problem}, and require_hardware is set", calling_line())
-            self._executor = executor_for(plan)
+            self._executor = executor
         return self._executor
 
     def _compile_ahead(self) -> None:
         """Compiles with stand-ins for the symbols. What is wrong shows once they have values."""
         with contextlib.suppress(Error):
-            executor_for(self._plan({s: 1 if x is None else x for s, x in self._sources.values.items()}))
+            self._executor_for({s: 1 if x is None else x for s, x in self._sources.values.items()})
 
     def bind(self, changes: Mapping[Any, Any] | None = None, /, **named: Any) -> Program:
         """Changes this program's sizes, lengths, tensors and symbols, by name or by object."""
@@ -203,7 +211,7 @@ class Program:
         """What was fused, and why the rest was not."""
         executor = self._prepared()
         return explanation(
-            self.name, executor.plan, self._fuse, executor.launches, executor.dependent_launches
+            self.name, executor.plan, self._unfused, executor.launches, executor.dependent_launches
         )
 
     def files(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.backends.base import Argument, Executable, Grid, NativeEntry, Options
+from tilewright.backends.base import Argument, Executable, Grid, NativeEntry, Options, is_deferring
 from tilewright.backends.gpu.choice import choose
 from tilewright.backends.gpu.devices import Gpu, find_gpu, is_installed
 from tilewright.backends.gpu.driver import LoadedKernel, find_driver, parameter_count
@@ -39,9 +39,19 @@ class GpuExecutable(Executable):
         self._loaded: dict[str, LoadedKernel | None] = {}
         self._by_triton: dict[int, Any] = {}
         self.runs_on = "hardware" if gpu else "source only"
-        self.binary = None
-        if target.triton_backend and is_installed("triton"):
-            self.binary = self._binary_for(gpu) if gpu else self.program.binary(target.arch, target.warp_size)
+        self._built_for = gpu
+        if not is_deferring.get():
+            self.build()
+
+    def build(self) -> Any:
+        if not self.target.triton_backend or not is_installed("triton"):
+            return None
+        gpu, target = self._built_for, self.target
+        return self._binary_for(gpu) if gpu else self.program.binary(target.arch, target.warp_size)
+
+    @property
+    def binary(self) -> Any:
+        return self.build()
 
     def files(self) -> dict[str, str]:
         stem, stages = self.program.module.kernel, self.binary.asm if self.binary else {}

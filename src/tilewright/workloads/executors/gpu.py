@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.backends.gpu.devices import find_gpu
 from tilewright.errors import LaunchError
+from tilewright.runtime.compiler import side_by_side
 from tilewright.workloads.executors.base import Executor
 from tilewright.workloads.executors.overlapping import has_dependent_launch, overlap_launches
 from tilewright.workloads.executors.streams import Step, steps_of
@@ -26,6 +27,9 @@ class GpuExecutor(Executor):
         steps = steps_of(plan)
         if plan.machine and has_dependent_launch(self._gpu.arch if self._gpu else target.arch):
             self.dependent_launches = overlap_launches(steps, plan)
+        side_by_side(
+            executable.build for executable in {step.record.executable for step in steps if step.record}
+        )
         self.launches = sum(step.tasks > 0 for step in steps)
         self._segments = [list(group) for _, group in itertools.groupby(steps, lambda step: step.capturable)]
         self._side_streams: dict[int, Any] = {}

@@ -85,18 +85,20 @@ def _first_of(
     """With a machine, it must be no slower there."""
     if sum(1 for part in (producer, consumer) for _ in part.function.walk()) > _MOST_OPS:
         return f"together they have more than {_MOST_OPS:,} operations"
-    reasons = []
+    reasons, dividing = [], None
     for way in ways:
         try:
             fused = way(producer, consumer)
             if machine:
                 _check_cost(fused, producer, consumer, machine)
-            return fused
+            if not fused.divides:
+                return fused
+            dividing = dividing or fused
         except (NotFused, Unknown) as refusal:
             reasons.append(str(refusal))
         except RecursionError:
             reasons.append("its expressions are nested too deeply")
-    return most_telling(reasons)
+    return dividing or most_telling(reasons)
 
 
 def most_telling(reasons: Sequence[str]) -> str:

@@ -49,6 +49,7 @@ class Frame:
     rows: Mapping[int, int]  # for the coordinates that a tile has all of, as the guest's has: the axis
     live: Value | None = None  # the lanes that matter, all of which lie in the box
     links: Mapping[Op, Value] = field(default_factory=dict)  # loads whose values the host has
+    undivided: tuple[tuple[int, ...], Value] | None = None  # strides, and the offset that they give
     known: dict[tuple[Value, Position], Value] = field(default_factory=dict)
 
     def _refuse(self, reason: str) -> NotFused:
@@ -109,6 +110,9 @@ class Frame:
         ]
         if dtype.is_ptr() and (base is None or base.op):
             raise self._refuse("it chooses or loads a pointer")
+        layout = self.guest.layout(form.without_base()[1], position) if base and self.undivided else None
+        if layout and self.undivided and layout.strides == self.undivided[0]:
+            terms = [[self.undivided[1]], *[[b.number("start", layout.start)]] * bool(layout.start)]
         total = summed(b, terms, counting)
         return b.lanewise("addptr", self.params[base], total) if base else total
 

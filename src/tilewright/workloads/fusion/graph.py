@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 from tilewright.backends.base import Executable
 from tilewright.buffers import describe
 from tilewright.ir import Function
-from tilewright.runtime.compiler import compile_function
+from tilewright.runtime.compiler import compile_function, side_by_side
 from tilewright.workloads.batches import Batch
 from tilewright.workloads.binding import Bound, view_uses
 from tilewright.workloads.fusion import choice
@@ -257,10 +256,11 @@ def _compile(batches: Sequence[Batch], target: str) -> None:
     missing = {
         key: bound for key, bound in wanted.items() if key[1] not in _executables.setdefault(key[0], {})
     }
-    with ThreadPoolExecutor() as pool:
-        made = pool.map(lambda key: compile_function(key[0], target, missing[key].options), missing)
-        for (function, variant), executable in zip(missing, made):
-            _executables[function][variant] = executable
+    jobs = (
+        functools.partial(compile_function, key[0], target, bound.options) for key, bound in missing.items()
+    )
+    for (function, variant), executable in zip(missing, side_by_side(jobs)):
+        _executables[function][variant] = executable
     for batch in batches:
         function, variant = key_of(batch.bound)
         batch.bound = replace(batch.bound, executable=_executables[function][variant])

@@ -139,7 +139,9 @@ class _Inliner(Merger):
         if self.borrowed:
             hoist(self.body, lambda op: op in self.borrowed and not op.has_effects)
         function = remove_dead_code(self.function(self.leader))
-        fused = Fused(function, tuple(self.sources), self.host.grid, how, self.leader)
+        sites = [*self.instead.values(), *(site for site, _ in self.after.values())]
+        divides = any(site.indices is None for site in sites)
+        fused = Fused(function, tuple(self.sources), self.host.grid, how, self.leader, divides)
         return replace(fused, function=checked(fused.launch(*self.parts)))
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -178,6 +180,7 @@ class _Inliner(Merger):
         return Frame(
             self, self.guest, dict(zip(function.params, self.params[1 - self.leader])), self.stages, shape,
             coordinates, guards, rows, None if constant_of(live) is True else self.broadcast(live, shape), links,
+            None if site.indices else (site.strides, self._index(site.offset, site)),
         )  # fmt: skip
 
     def _row(self, site: Site, k: int) -> int | None:

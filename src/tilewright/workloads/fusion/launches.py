@@ -107,6 +107,7 @@ class Fused:
     grid: tuple[int, ...]
     how: str
     leader: int = 0  # the launch whose options it keeps
+    divides: bool = False  # to find a lane's row
 
     def launch(self, *parts: Launch) -> Launch:
         given = [x for part in parts for x in part.arguments]
