@@ -67,6 +67,15 @@ def test_a_walk_stores_in_place_only_what_it_will_not_read(isa, wide):
         agrees(moved, (1,), numbers(2048), *(int(x) + (x == 1) for x in scalars), wide)
 
 
+def test_a_walk_whose_mask_is_loaded_reads_the_old_values():
+    @tw.jit
+    def spread(x, limits):
+        i = tl.arange(0, 256)
+        tl.store(x + i, tl.load(x + i // 16, tl.load(limits + i // 64) * 40 + i < 300, 3))
+
+    agrees(spread, (1,), numbers(256), numbers(4, np.int32))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
 def test_writes_by_runs(isa, dtype):
     @tw.jit

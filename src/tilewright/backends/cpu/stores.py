@@ -51,14 +51,16 @@ def walks_into_stores(tiles: Tiles, block: Block) -> dict[Op, Op]:
 
 
 def _takes_walk(tiles: Tiles, op: Op, source: Op) -> bool:
-    access = RowAccess(tiles, op)
+    access, loads = RowAccess(tiles, op), loads_of(tiles, source)
+    reads = (x.made_by("load") for x, _ in tiles.plan.leaves([(x, True) for x in source.operands]))
     return (
         [k for k, x in enumerate(op.operands) if x is source.result] == [1]
         and access.is_certain
         and access.stride == access.row_count == 1
         and access.extent >= _WORTH_A_PROOF
         and not access.has_lower_bound
-        and all(load.cone for load in loads_of(tiles, source))
+        and all(load.cone for load in loads)
+        and {load.op for load in loads} >= tiles.plan.lazy.intersection(reads)
     )
 
 

@@ -15,8 +15,8 @@ from tilewright.ir import Op, Value
 
 def loads_of(tiles: Tiles, op: Op) -> list[RowAccess]:
     """Those that are made in the walk that computes an op's result."""
-    loads = (load for load in tiles.walks.shared.get(op, [op]) if load in tiles.plan.lazy or load is op)
-    return [RowAccess(tiles, load) for load in loads]
+    loads = [load for load in tiles.walks.shared.get(op, ()) if load in tiles.plan.lazy]
+    return [RowAccess(tiles, load) for load in loads + [op] * (op.name == "load")]
 
 
 def walk(tiles: Tiles, op: Op) -> None:
