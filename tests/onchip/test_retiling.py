@@ -198,6 +198,14 @@ def test_work_across_lanes(tmp_path, name, size):
         np.testing.assert_array_equal(ours, theirs)
 
 
+def test_a_pointer_that_is_made_after_an_early_return(tmp_path):
+    lines = ["if True:", "    if n < 0:", "        return", "    source = x_ptr + n"]
+    lines += [f"i = tl.arange(0, {N})", "tl.store(out_ptr + i, tl.load(source + i))"]
+    retiled_agrees(
+        kernel_of("x_ptr, out_ptr, n", lines, tmp_path), (1,), [normal(N + 3), normal(N), 3], tmp_path
+    )
+
+
 def test_halves_of_one_row_in_place(tmp_path):
     lines = [
         f"i = tl.arange(0, {N})",

@@ -43,18 +43,25 @@ class ProgramFootprint:
 def footprint_of(function: Function) -> ProgramFootprint:
     roots: dict[str | None, list[Value]] = {p.name: [p] for p in _pointers(function.params)}
     becomes: dict[Value, list[Value]] = {}
+    nulls: list[Value] = []
     for op in function.walk():
         flows = [(op.operands, [*op.results, *(p for region in op.regions for p in region.params)])]
         for sources, names in op.slots if op.traits.control else flows:
             if made := _pointers(names):
                 for source in _pointers(sources):
                     becomes.setdefault(source, []).extend(made)
-                if not _pointers(sources):
+                if (
+                    op.name == "const" and op.attrs["value"] == 0
+                ):  # as a path that returns early leaves behind
+                    nulls += made
+                elif not _pointers(sources):
                     roots.setdefault(None, []).extend(made)
     origins: dict[Value, Origins] = {}
     for name, values in roots.items():
         for value in closure(values, lambda v: becomes.get(v, ())):
             origins[value] = origins.get(value, frozenset()) | {name}
+    for value in closure(nulls, lambda v: becomes.get(v, ())):
+        origins.setdefault(value, frozenset([None]))
     assembly = [op for op in function.walk() if op.name in ("ptx", "ptx_effect") and "[" in op.attrs["text"]]
     return ProgramFootprint(origins, [op for op in function.walk() if op.traits.accesses], assembly)
 
