@@ -8,18 +8,28 @@ import re
 import runpy
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 _FEATURES = ("auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
 _UB_BYTES, _BLOCK_BYTES = 196608, 32
+_SECONDS = 110  # less than the caller waits, which could end this process but not the compiler
+_DEADLINE = time.monotonic() + _SECONDS
 
 
 def tool(name: str, *arguments: str) -> str:
     import ascendnpuir  # type: ignore[import-not-found]
 
     program = Path(ascendnpuir.__file__).parent / "bin" / name
-    return subprocess.run([str(program), *arguments], capture_output=True, text=True, errors="replace").stderr
+    left = _DEADLINE - time.monotonic()
+    try:
+        result = subprocess.run(
+            [program, *arguments], capture_output=True, text=True, errors="replace", timeout=left
+        )
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"{name} gave no answer within {_SECONDS} s") from None
+    return result.stderr
 
 
 def to_linalg(job: dict[str, Any]) -> str:
