@@ -116,4 +116,6 @@ def _describe_tensor(x: Any) -> Buffer:
         has_memory = False
     if not has_memory and x.numel():
         raise LaunchError(f"this {type(x).__name__} has no memory: it is fake, or a wrapper, or was freed")
+    if x.is_neg():
+        raise LaunchError("this view is negated lazily, so its memory has the other sign; call resolve_neg()")
     return Buffer(x, x.data_ptr(), dtype, tuple(x.shape), x.stride(), str(x.device))

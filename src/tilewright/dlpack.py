@@ -71,11 +71,15 @@ def borrow(exporter: Any) -> BorrowedArray:
     name, pointer = capsule_pointer(capsule)
     if name == b"dltensor_versioned":
         managed = _VersionedTensor.from_address(pointer)
+        if managed.version[0] != 1:  # the rest may then be laid out otherwise
+            raise LaunchError(f"DLPack {managed.version[0]} is not supported, only version 1")
         tensor, readonly = managed.tensor, bool(managed.flags & 3)
     else:
         tensor, readonly = _Tensor.from_address(pointer), False
     if tensor.device_type not in _DEVICES:
         raise LaunchError(f"arrays on DLPack's device type {tensor.device_type} are not supported")
+    if tensor.lanes != 1:
+        raise LaunchError(f"DLPack arrays with {tensor.lanes} lanes in an element are not supported")
     shape = tuple(tensor.shape[: tensor.ndim])
     dense = tuple(math.prod(shape[axis + 1 :]) for axis in range(tensor.ndim))
     return BorrowedArray(

@@ -57,7 +57,7 @@ def make_case(
     return Case(*(x.to(device, dtype) for x in case.layer), *(x.to(device) for x in case.batch))
 
 
-def reference(case, causal=True, window=None, sm_scale=None, softcap=None, sinks=None):
+def reference(case, causal=True, window=None, sm_scale=None, softcap=None, sinks=None, tree_mask=None):
     """The output and the LSE."""
     q, k_cache, v_cache = case.layer
     (tokens, heads, size), group = q.shape, q.shape[1] // k_cache.shape[2]
@@ -74,6 +74,10 @@ def reference(case, causal=True, window=None, sm_scale=None, softcap=None, sinks
             scores = softcap * torch.tanh(scores / softcap)
         behind = torch.arange(keys - (end - start), keys)[:, None, None] - torch.arange(keys)
         hidden = ((behind < 0) & causal) | (behind >= (window or 2**40))
+        if tree_mask is not None:
+            hidden = torch.nn.functional.pad(
+                ~tree_mask[start:end, None, : end - start], (keys - (end - start), 0)
+            )
         scores = scores.masked_fill(hidden, -torch.inf)
         lse[start:end] = scores.logsumexp(-1)
         if sinks is not None:

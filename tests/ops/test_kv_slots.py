@@ -164,3 +164,17 @@ def test_a_last_slot_that_the_output_cannot_hold():
         alloc_extend(before, after, last_loc, pages, np.zeros(1, np.int32), 16)
     with pytest.raises(ValueError, match="last_loc holds"):
         alloc_decode(after, last_loc, pages, np.zeros(1, np.int32), 16)
+
+
+def test_a_shared_page_is_free_when_its_last_owner_frees_it():
+    pool = tw.ops.PagedKVAllocator(10, 4)
+    slots = pool.alloc_extend(np.array([0]), np.array([10]), np.array([-1]))
+    for _ in range(2):
+        pool.share(slots[:5])
+    pool.share([-1, 0, 39])  # no page, a reserved one and a free one
+    counts = []
+    for _ in range(4):
+        pool.free(slots)
+        counts.append(pool.available_pages)
+    assert counts == [7, 7, 9, 9]
+    assert len(set(pool.alloc_extend(np.array([0]), np.array([36]), np.array([-1])))) == 36

@@ -27,9 +27,9 @@ def batch(queries, contexts, page, device="cpu", dtype=torch.int32, bases=(0, 0)
     return {name: torch.tensor(column, dtype=dtype, device=device) for name, column in zip(INPUTS, columns)}
 
 
-def buffers(requests, max_qlen, chosen, cus, device="cpu"):
+def buffers(requests, max_qlen, chosen, cus, device="cpu", total=None):
     info = tw.ops.get_ps_metadata_info_v1(
-        requests, chosen["num_heads_k"], max_qlen, chosen["qlen_granularity"], cus
+        requests, chosen["num_heads_k"], max_qlen, chosen["qlen_granularity"], cus, total_qlen=total
     )
     made = {"work_metadata_ptrs": torch.empty(info[0][0], dtype=info[0][1], device=device)}
     for name, (shape, dtype) in zip(OUTPUTS, info[1:]):
@@ -65,7 +65,7 @@ def dealt_one_by_one(inputs, chosen, cus):
             (line[p] for p in positions), key=lambda e: e[0]
         ):
             xs = [x for _, x in run]
-            place = -1 if len(xs) == count else next(partials)
+            place = -1 if len(xs) == count and not chosen.get("need_lse") else next(partials)
             if place >= 0:
                 groups.setdefault((start, end), []).append(place)
             pages = [kv[b] + xs[0] * step, min(kv[b] + (xs[-1] + 1) * step, kv[b + 1])]
@@ -92,7 +92,9 @@ def test_reference_plans(device, shared):
         cus, max_qlen = chosen.pop("cu_num"), chosen.pop("max_qlen")
         inputs = {name: torch.tensor(chosen.pop(name), dtype=torch.int32, device=device) for name in INPUTS}
         made = buffers(len(inputs["context_lens"]), max_qlen, chosen, cus, device)
-        assert {name: list(x.shape) for name, x in made.items()} == case["shapes"], case["name"]
+        shapes = {name: list(x.shape) for name, x in made.items()}
+        assert shapes.pop("reduce_partial_map") >= case["shapes"].pop("reduce_partial_map")  # for need_lse
+        assert shapes == case["shapes"], case["name"]
         tw.ops.get_ps_metadata_v1(**inputs, **made, **chosen, num_cus=cus)
         assert_plan(made, case["expected"])
 
@@ -108,7 +110,8 @@ def test_random_plans_at_the_finest_granularities(device, seeds):
         queries, contexts = draw.integers(0, 20, requests), draw.integers(0, 30, requests)
         dtype, bases = (torch.int32, torch.int64)[seed % 2], draw.integers(0, 9, 2)
         inputs = batch(queries, contexts, page, device, dtype, bases, spare=seed % 3)
-        made = buffers(requests, max(queries, default=0), chosen, cus, device)
+        chosen["need_lse"], total = seed % 4 >= 2, int(queries.sum()) if seed % 5 < 2 else None
+        made = buffers(requests, max(queries, default=0), chosen, cus, device, total)
         tw.ops.get_ps_metadata_v1(**inputs, **made, **chosen, num_cus=cus)
         assert_plan(made, dealt_one_by_one(inputs, chosen, cus))
 
@@ -164,7 +167,6 @@ DATA_FAULTS = [
     ("change", "error", "message"),
     [
         *((change, ValueError, message) for change, message in DATA_FAULTS),
-        ({"need_lse": True}, ValueError, "need_lse"),
         ({"kvlen_granularity": 6}, ValueError, "power of two"),
         ({"block_size": 3}, ValueError, "must divide"),
         ({"qlen_granularity": 0}, ValueError, "qlen_granularity must be at least 1"),

@@ -115,3 +115,35 @@ def test_training_compiles_as_one_graph(device):
 )
 def test_registration(imports):
     subprocess.run([sys.executable, "-c", f"import {imports}; torch.ops.tilewright.swiglu"], check=True)
+
+
+def test_gradients_turn_back_through_rope_and_stop_at_a_cache():
+    x = torch.ones(1, 2, 2, requires_grad=True)
+    both, turn = x * 1, (torch.zeros(1, dtype=torch.int32), torch.zeros(1, 1), torch.ones(1, 1))
+    torch.ops.tilewright.rope(both[:, :1], both[:, 1:], *turn)
+    both[0, 0, 0].backward(retain_graph=True)
+    assert x.grad.tolist() == [[[0, -1], [0, 0]]]
+    caches = torch.zeros(1, 1, 2, 2), torch.zeros(1, 1, 2, 2)
+    torch.ops.tilewright.write_kv(both, both, *caches, turn[0])
+    with pytest.raises(RuntimeError, match="write_kv has no gradient"):
+        caches[0].sum().backward()
+
+
+def test_backward_notices_an_output_that_it_had_saved():
+    x, weight = torch.ones(4), torch.ones(4, requires_grad=True)
+    loss = (x * weight).sum()
+    tw.ops.softmax(x, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_tensors_that_are_not_what_their_memory_holds_are_refused():
+    z = torch.ones(4, dtype=torch.complex64)
+    for _ in range(3):  # so that the native launcher knows this class of argument
+        tw.ops.softmax(z.imag)
+    with pytest.raises(tw.LaunchError, match="resolve_neg"):
+        tw.ops.softmax(z.conj().imag)
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(4)
+    with pytest.raises(tw.LaunchError, match="has no memory"):
+        tw.ops.softmax(fake, out=fake)

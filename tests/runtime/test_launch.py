@@ -11,6 +11,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
+from tilewright import dlpack
 from tilewright.runtime.kernel import Launchable
 
 FACTOR = tl.constexpr(2)
@@ -107,6 +108,27 @@ def test_any_dlpack_exporter(scale):
     x = np.ones(8, np.float32)
     scale[(1,)](Exporter(x[4:]), Exporter(x[2:]), 2)
     assert x.tolist() == [1, 1, 2, 2, 1, 1, 1, 1]
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="exports no versioned DLPack")
+@pytest.mark.parametrize(("field", "cause"), [("lanes", "2 lanes"), ("version", "DLPack 2")])
+def test_dlpack_that_we_cannot_read_is_refused(scale, field, cause):
+    x = np.ones(8, np.float32)
+
+    class Exporter:
+        __dlpack_device__ = x.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            capsule = x.__dlpack__(**options)
+            managed = dlpack._VersionedTensor.from_address(dlpack.capsule_pointer(capsule)[1])
+            if field == "lanes":
+                managed.tensor.lanes = 2
+            else:
+                managed.version[0] = 2
+            return capsule
+
+    with pytest.raises(tw.LaunchError, match=cause):
+        scale[(1,)](Exporter(), x, 2)
 
 
 def test_a_handle_launches_again_on_other_arguments(scale):

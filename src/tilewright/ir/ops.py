@@ -345,7 +345,9 @@ def _histogram(op: Op) -> list[TileType]:
 
 def _multiply(op: Op, a: Array, b: Array, acc: Array) -> Array:
     wide = np.float32 if arithmetic.is_narrow_float(op.result.dtype) else acc.dtype
-    return (np.matmul(a.astype(wide), b.astype(wide)) + acc.astype(wide)).astype(acc.dtype)
+    # BLAS orders a row's sum by the row's place. In float64, that does not show in the result.
+    exact = np.float64 if op.result.dtype.is_floating() else wide
+    return (np.matmul(a.astype(exact), b.astype(exact)).astype(wide) + acc.astype(wide)).astype(acc.dtype)
 
 
 @define("dot", _multiply)

@@ -75,6 +75,8 @@ def layout_of(name: str, x: Any) -> Layout:
     elif (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
         if not (x.is_cpu or x.is_cuda) or x.layout is not torch.strided:
             raise ValueError(f"{name} must be dense and on a CPU or GPU, not {x.layout} on '{x.device}'")
+        if type(x) is not torch.Tensor:
+            arguments.describe_argument(name, x)  # it may have no memory
         layout = _layout(x.shape, x.stride(), x.dtype, x.device)
     elif hasattr(x, "scratch_view"):
         if not is_recording() or not (view := x.scratch_view()):
@@ -129,12 +131,15 @@ def overlap(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
 
 
 def check_output(name: str, out: Any, layout: Layout) -> None:
+    """For each array that an op is about to write."""
     if layout.overlaps_itself:
         raise ValueError(
             f"{name} overlaps itself: its shape is {layout.shape} and its strides {layout.strides}"
         )
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ValueError(f"{name} is read-only")
+    if hasattr(out, "_version"):  # a backward pass that saved it must notice
+        sys.modules["torch"].autograd.graph.increment_version(out)
 
 
 def one_device(**layouts: Layout | None) -> str:
@@ -153,6 +158,15 @@ def integer(name: str, value: Any, least: int = 1, most: int = types.i32.highest
             f"{name} must be {f'at least {least}' if number < least else f'at most {most}'}, not {number}"
         )
     return number
+
+
+def positive(name: str, value: Any) -> float:
+    """A scale, by which a kernel may multiply and divide in float32."""
+    if not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 1e-18 <= value <= 1e18:
+        raise ValueError(f"{name} must be from 1e-18 to 1e18, not {value}")
+    return float(value)
 
 
 def empty(shape: Shape, dtype: ScalarType, device: str, is_torch: bool = False) -> Any:

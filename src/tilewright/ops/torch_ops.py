@@ -68,8 +68,16 @@ def rope(
 
 
 @_op(writes=("k_cache", "v_cache"))
-def write_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    ops.write_kv(k, v, k_cache, v_cache, slots)
+def write_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> None:
+    ops.write_kv(k, v, k_cache, v_cache, slots, k_scale, v_scale)
 
 
 @_op(writes=("out_indices",))
@@ -108,26 +116,51 @@ def get_ps_metadata_v1(
 
 @_op(_attended)
 def paged_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor, kv_indptr: Tensor, kv_indices: Tensor,
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor, kv_indptr: Tensor | None, kv_indices: Tensor,
     context_lens: Tensor, causal: bool = True, window: int | None = None, sm_scale: float | None = None,
-    softcap: float | None = None, sinks: Tensor | None = None,
+    softcap: float | None = None, sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
+    tree_mask: Tensor | None = None, batch_invariant: bool = False,
 ) -> Tensor:  # fmt: skip
-    return ops.paged_attention(
-        q, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, context_lens, causal=causal, window=window,
-        sm_scale=sm_scale, softcap=softcap, sinks=sinks,
-    )  # fmt: skip
+    return ops.paged_attention(**locals())
 
 
 @_op(lambda q, *rest: (_attended(q, *rest), _lse_like(q)))
 def paged_attention_with_lse(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor, kv_indptr: Tensor, kv_indices: Tensor,
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor, kv_indptr: Tensor | None, kv_indices: Tensor,
     context_lens: Tensor, causal: bool = True, window: int | None = None, sm_scale: float | None = None,
-    softcap: float | None = None, sinks: Tensor | None = None,
+    softcap: float | None = None, sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
+    tree_mask: Tensor | None = None, batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    return ops.paged_attention(
-        q, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, context_lens, causal=causal, window=window,
-        sm_scale=sm_scale, softcap=softcap, sinks=sinks, return_lse=True,
-    )  # fmt: skip
+    return ops.paged_attention(**locals(), return_lse=True)
+
+
+@_op(writes=("order",))
+def _plan_attention(
+    handle: int, order: Tensor, qo_indptr: Tensor, kv_indptr: Tensor | None, kv_indices: Tensor,
+    context_lens: Tensor, causal: bool, window: int | None, validate: bool,
+) -> None:  # fmt: skip
+    """`order` stands for the plan, which keeps the runs behind it."""
+    from tilewright.ops.attention.paged import BY_HANDLE
+
+    batch = (qo_indptr, kv_indptr, kv_indices, context_lens)
+    BY_HANDLE[handle].plan(*batch, causal=causal, window=window, validate=validate)
+
+
+@_op(writes=("out", "lse"))
+def _run_attention(
+    handle: int, order: Tensor, kv_indices: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor,
+    lse: Tensor | None, owns_out: bool, sm_scale: float | None, softcap: float | None, sinks: Tensor | None,
+    k_scale: float, v_scale: float, tree_mask: Tensor | None, window: int | None,
+) -> None:  # fmt: skip
+    from tilewright.ops.attention.paged import BY_HANDLE, Options
+
+    options = Options(sm_scale, softcap, sinks, k_scale, v_scale, tree_mask, window)
+    BY_HANDLE[handle]._launch(kv_indices, q, k_cache, v_cache, out, lse, owns_out, options)
+
+
+@_op(lambda x, weight, *_: x.new_empty((*x.shape[:-1], len(weight))))
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return ops.linear(x, weight, bias)
 
 
 @_op(lambda outs, lses: (_like(outs[0]), _lse_like(outs[0])))
@@ -167,6 +200,55 @@ def _silu_and_mul_gradient(ctx: Any, grad: Tensor) -> Tensor:
 def _rms_norm_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return *_rms_norm_backward(grad, *ctx.saved_tensors, *ctx.numbers), None
 
+
+class _Overwritten(torch.autograd.Function):
+    """Tells autograd that an op is about to change `x` in place. Without `undo`, no gradient passes that."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, name: str, undo: Any, *sources: Tensor) -> Tensor:
+        ctx.mark_dirty(x)
+        ctx.name, ctx.undo = name, undo
+        ctx.save_for_backward(*sources if undo else ())
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        if ctx.undo is None or any(ctx.needs_input_grad[3:]):
+            raise RuntimeError(f"tilewright's {ctx.name} has no gradient for these inputs")
+        return ctx.undo(grad, *ctx.saved_tensors), *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _note_write(x: Tensor, name: str, undo: Any, *sources: Tensor) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *sources)):
+        _Overwritten.apply(x, name, undo, *sources)
+
+
+def _rope_for_autograd(
+    q: Tensor, k: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
+) -> None:
+    def turned_back(grad: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        grad = grad.clone(memory_format=torch.contiguous_format)
+        rope(grad, grad.new_empty((len(grad), 0, grad.shape[2])), positions, cos, -sin, interleaved)
+        return grad
+
+    for x in (q, k):
+        _note_write(x, "rope", turned_back, positions, cos, sin)
+    with torch._C._AutoDispatchBelowAutograd():
+        rope(q, k, positions, cos, sin, interleaved)
+
+
+def _write_kv_for_autograd(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> None:
+    _note_write(k_cache, "write_kv", None, k)
+    _note_write(v_cache, "write_kv", None, v)
+    with torch._C._AutoDispatchBelowAutograd():
+        write_kv(k, v, k_cache, v_cache, *rest)
+
+
+# torch takes no backward formula for a custom op that writes in place, and would pass gradients through unchanged.
+_library = torch.library.Library("tilewright", "FRAGMENT")
+for _key in ("AutogradCPU", "AutogradCUDA"):
+    _library.impl("rope", _rope_for_autograd, _key)
+    _library.impl("write_kv", _write_kv_for_autograd, _key)
 
 swiglu.register_autograd(_swiglu_gradients, setup_context=_save_inputs)
 silu_and_mul.register_autograd(_silu_and_mul_gradient, setup_context=_save_inputs)

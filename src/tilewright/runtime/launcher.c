@@ -47,6 +47,7 @@ struct {
     Object *recorder, *chosen_target, *ndarray, *tensor, *parameter;
     int (*describe_tensor)(Object *, DlTensor *);
     Object *descriptor, *descriptor_fields[5];  // Triton's class; base, shape, strides, padding and block_shape
+    Object *is_negated;  // torch's method; DLPack leaves that flag out
 } shared;
 
 enum { MAX_PARAMETERS = 128, MAX_CLASSES = 256, MAX_TARGET_NAME = 64 };
@@ -85,6 +86,9 @@ static Class class_of_argument(Object *x, int is_declared, int64_t *slot) {
     if (x->type == shared.tensor || x->type == shared.parameter) {
         DlTensor tensor;
         if (shared.describe_tensor(x, &tensor)) return PyErr_Clear(), UNKNOWN;
+        Object *is_negated = PyObject_CallFunctionObjArgs(shared.is_negated, x, NULL);
+        Py_DecRef(is_negated);
+        if (is_negated != &_Py_FalseStruct) return PyErr_Clear(), UNKNOWN;
         uint64_t span = 1, is_empty = 0;
         for (int axis = 0; axis < tensor.rank; axis++) {
             span += (tensor.shape[axis] - 1) * tensor.strides[axis];

@@ -45,6 +45,7 @@ class _Shared(ctypes.Structure):
         ),
         *((name, ctypes.c_void_p) for name in ("describe_tensor", "descriptor")),
         ("descriptor_fields", ctypes.c_void_p * 5),
+        ("is_negated", ctypes.c_void_p),
     )
 
 
@@ -84,7 +85,7 @@ def _introduce_torch(torch: Any) -> None:
         api = _ExchangeApi.from_address(capsule_pointer(capsule)[1])
         if api.major == 1 and api.describe_tensor:
             shared = _Shared.in_dll(library, "shared")
-            shared.describe_tensor = api.describe_tensor
+            shared.describe_tensor, shared.is_negated = api.describe_tensor, id(torch._C.TensorBase.is_neg)
             shared.tensor, shared.parameter = id(torch.Tensor), id(torch.nn.Parameter)
             library.new_layout_key.restype = ctypes.py_object
             layout_key = library.new_layout_key()

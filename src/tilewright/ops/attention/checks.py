@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from tilewright.ops.planner.batches import check_index_array, count_requests, re
 
 BATCH = ("qo_indptr", "kv_indptr", "context_lens")
 FLOATS = (types.fp16, types.bf16, types.fp32)
-_LARGEST_HEAD = 256
+_LARGEST_KEY, _LARGEST_VALUE = 576, 512
 
 
 class Heads(NamedTuple):
@@ -42,8 +43,8 @@ def check_heads(
     heads = Heads(
         integer("num_qo_heads", qo_heads),
         integer("num_kv_heads", kv_heads),
-        integer("head_dim", k_size, most=_LARGEST_HEAD),
-        integer("v_head_dim", v_size, most=_LARGEST_HEAD),
+        integer("head_dim", k_size, most=_LARGEST_KEY),
+        integer("v_head_dim", v_size, most=_LARGEST_VALUE),
         integer("page_size", page_size),
         scalar,
         _device_name(str(device)),
@@ -82,10 +83,23 @@ def _check_device(heads: Heads, name: str, layout: Layout) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def check_batch(heads: Heads, max_batch: int, kv_indices: Layout, *batch: Layout) -> int:
+def check_batch(
+    heads: Heads,
+    max_batch: int,
+    kv_indices: Layout,
+    qo_indptr: Layout,
+    kv_indptr: Layout | None,
+    lengths: Layout,
+) -> int:
     """Returns the number of requests."""
-    requests = count_requests(BATCH, batch)
-    check_index_array("kv_indices", kv_indices)
+    batch = (qo_indptr, kv_indptr or qo_indptr, lengths)
+    requests, shape, strides = count_requests(BATCH, batch), kv_indices.shape, kv_indices.strides
+    if kv_indptr:
+        check_index_array("kv_indices", kv_indices)
+    elif len(shape) != 2 or shape[0] < requests or strides[0] < 0:
+        raise ValueError(f"with no kv_indptr, kv_indices must be [{requests} requests, pages], not {shape}")
+    else:
+        check_index_array("each row of kv_indices", replace(kv_indices, shape=shape[1:], strides=strides[1:]))
     for name, layout in zip(("kv_indices", *BATCH), (kv_indices, *batch)):
         _check_device(heads, name, layout)
     if requests > max_batch:
@@ -98,9 +112,13 @@ class Needs(NamedTuple):
 
     tokens: int
     pages: int
+    most_queries: int
 
 
 def check_batch_data(heads: Heads, max_tokens: int, kv_indices: Any, batch: tuple[Any, ...]) -> Needs:
+    if batch[1] is None:
+        batch = (batch[0], np.arange(len(batch[0])) * kv_indices.shape[1], batch[2])
+        kv_indices = arrays.to_host(kv_indices).ravel()
     qo_indptr, kv_indptr, context_lens = read_batch(BATCH, batch, heads.page_size)
     if (tokens := qo_indptr[-1] - qo_indptr[0]) > max_tokens:
         raise ValueError(f"the batch has {tokens} query tokens, but max_tokens is {max_tokens}")
@@ -112,10 +130,14 @@ def check_batch_data(heads: Heads, max_tokens: int, kv_indices: Any, batch: tupl
     pages = arrays.to_host(kv_indices)[places]
     if pages.min(initial=0) < 0:
         raise ValueError(f"kv_indices[{places[pages.argmin()]}] is the page {pages.min()}, outside the cache")
-    return Needs(int(qo_indptr[-1]), int(pages.max(initial=-1)) + 1)
+    return Needs(int(qo_indptr[-1]), int(pages.max(initial=-1)) + 1, int(np.diff(qo_indptr).max(initial=0)))
 
 
-def check_needs(needs: Needs, q: Layout, k_cache: Layout) -> None:
+def check_needs(needs: Needs, q: Layout, k_cache: Layout, tree_mask: Layout | None) -> None:
+    if tree_mask and needs.most_queries > tree_mask.shape[1]:
+        raise ValueError(
+            f"a request has {needs.most_queries} new tokens, but tree_mask has {tree_mask.shape[1]} columns"
+        )
     if needs.tokens > q.shape[0]:
         raise ValueError(f"qo_indptr ends at {needs.tokens}, but q has {q.shape[0]} tokens")
     if needs.pages > k_cache.shape[0]:
@@ -126,7 +148,13 @@ def check_needs(needs: Needs, q: Layout, k_cache: Layout) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def check_layer(
-    heads: Heads, q: Layout, k_cache: Layout, v_cache: Layout, out: Layout | None, sinks: Layout | None
+    heads: Heads,
+    q: Layout,
+    k_cache: Layout,
+    v_cache: Layout,
+    out: Layout | None,
+    sinks: Layout | None,
+    tree_mask: Layout | None,
 ) -> None:
     check_ranks(q, k_cache, v_cache)
     tokens, slots = q.shape[0], (k_cache.shape[0], heads.page_size, heads.kv_heads)
@@ -142,8 +170,19 @@ def check_layer(
         _check_device(heads, name, layout)
         if layout.shape != shape:
             raise ValueError(f"{name} has the shape {layout.shape}, but must have {shape}: [{meaning}]")
-        if not (layout.dtype.is_floating() if name == "sinks" else layout.dtype is heads.dtype):
+        is_fp8_cache = name.endswith("cache") and layout.dtype is types.fp8e4nv
+        if not (
+            layout.dtype.is_floating() if name == "sinks" else layout.dtype is heads.dtype or is_fp8_cache
+        ):
             raise TypeError(f"{name} has the dtype {layout.dtype.long_name}, not {heads.dtype.long_name}")
+    if tree_mask:
+        _check_device(heads, "tree_mask", tree_mask)
+        if tree_mask.dtype is not types.i1:
+            raise TypeError(f"tree_mask must be bool, not {tree_mask.dtype.long_name}")
+        if len(tree_mask.shape) != 2 or tree_mask.shape[0] != tokens:
+            raise ValueError(
+                f"tree_mask must be [{tokens} tokens, new tokens of a request], not {tree_mask.shape}"
+            )
     if sinks and not sinks.is_contiguous:
         raise ValueError(f"sinks must be contiguous, but its stride is {sinks.strides[0]}")
 

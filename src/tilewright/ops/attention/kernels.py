@@ -64,7 +64,7 @@ def _locate(first_token: Any, row: Any, kv_head: Any, tokens: Any, GROUP: tl.con
 @jit
 def _finish(state: Any, token: Any, head: Any, live: Any, results: Any, sinks: Any) -> None:
     acc, peak, mass = state
-    out, token_stride, head_stride, dim_stride, lse, heads = results
+    out, token_stride, head_stride, dim_stride, lse, heads, v_scale = results
     shrink: Any = 1.0
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
@@ -72,6 +72,8 @@ def _finish(state: Any, token: Any, head: Any, live: Any, results: Any, sinks: A
         shrink = tl.exp2(peak - _finite(top))
         mass = mass * shrink + tl.exp2(sink - _finite(top))
         peak = top
+    if v_scale is not None:
+        shrink *= v_scale
     rows = out + token * token_stride + head * head_stride
     places = rows[:, None] + tl.arange(0, acc.shape[1])[None, :] * dim_stride
     tl.store(places, acc * tl.where(mass == 0, 0.0, shrink / mass)[:, None], live[:, None])
@@ -95,20 +97,24 @@ def _page_numbers(page_list: Any, listed: Any, block: Any, KEYS: tl.constexpr, P
 
 
 @jit
-def _places(cache: Any, page: Any, slot: Any, SIZE: tl.constexpr) -> Any:
+def _places(cache: Any, page: Any, slot: Any, SIZE: tl.constexpr, FIRST: tl.constexpr = 0) -> Any:
     head, page_stride, slot_stride, dim_stride = cache
     rows = page * page_stride + slot * slot_stride
-    return head + rows[:, None] + tl.arange(0, SIZE)[None, :] * dim_stride
+    return head + rows[:, None] + tl.arange(FIRST, FIRST + SIZE)[None, :] * dim_stride
 
 
 @jit
 def _attend_blocks(
-    q_places: Any, live: Any, keys: Any, values: Any, pages: Any, start: Any, stop: Any, bounds: Any,
-    scale: Any, softcap: Any, RISING: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
+    queries: Any, live: Any, keys: Any, values: Any, pages: Any, start: Any, stop: Any, bounds: Any, tree: Any,
+    scale: Any, softcap: Any, RISING: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
     KEYS: tl.constexpr, PEEL: tl.constexpr, SPECIALIZED: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """The running softmax of one tile over the blocks of keys from `start` to `stop`."""
+    """The running softmax of one tile over the blocks of keys from `start` to `stop`.
+
+    With no `values`, those are the first features of the keys. Long keys are taken in two parts, to need no padding.
+    """
     ROWS: tl.constexpr = live.shape[0]
+    MAIN: tl.constexpr = V_SIZE if values is None or max(V_SIZE, 256) < K_SIZE else K_SIZE
     page_list, listed, last_page = pages
     low, high, common_low, common_high, row_low, row_high = bounds  # what any, every and each row sees
     lanes = tl.arange(0, KEYS)
@@ -118,7 +124,11 @@ def _attend_blocks(
     # Page numbers load one step ahead, so that the loads of keys and values don't wait for them.
     # A warp-specialised kernel runs ahead by itself, and copies a page at once if it can see the pages.
     coming = _page_numbers(page_list, listed, start, KEYS, PAGE)
-    q = tl.load(q_places, live[:, None], eviction_policy="evict_first")
+    q = tl.load(
+        queries[0] + tl.arange(0, MAIN)[None, :] * queries[1], live[:, None], eviction_policy="evict_first"
+    )
+    if MAIN < K_SIZE:
+        q_rest = tl.load(queries[0] + tl.arange(MAIN, K_SIZE)[None, :] * queries[1], live[:, None])
     acc = tl.zeros([ROWS, V_SIZE], tl.float32)
     peak, mass = tl.full([ROWS], NEVER, tl.float32), tl.zeros([ROWS], tl.float32)
     tl.assume(start < stop)  # or ptxas, wary of the zeros in acc, serialises every matrix instruction
@@ -134,10 +144,13 @@ def _attend_blocks(
             wanted = (lanes >= low - first) & (lanes < high - first)
         else:
             wanted = _within(lanes, low - first, high - first)
-        k = tl.load(_places(keys, page, slot, q.shape[1]))
-        v = tl.load(_places(values, page, slot, V_SIZE), wanted[:, None])
+        k = tl.load(_places(keys, page, slot, MAIN), wanted[:, None] if values is None else None).to(q.dtype)
+        v = k if values is None else tl.load(_places(values, page, slot, V_SIZE), wanted[:, None]).to(q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="tf32x3")
+        if MAIN < K_SIZE:
+            k_rest = tl.load(_places(keys, page, slot, K_SIZE - MAIN, MAIN)).to(q.dtype)
+            scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="tf32x3")
         if softcap is not None:
             scores = tl.tanh(scores * (scale / softcap))
         elif not RISING:
@@ -145,6 +158,12 @@ def _attend_blocks(
         if not PEEL or (first < common_low) | (first + KEYS > common_high):
             seen = _within(lanes[None, :], (row_low - first)[:, None], (row_high - first)[:, None])
             scores = tl.where(seen, scores, NEVER)
+        if tree is not None:
+            mask_rows, step, older, new_tokens = tree
+            if first + KEYS > older:
+                new = (first + lanes - older)[None, :]
+                chosen = tl.load(mask_rows + new * step, live[:, None] & _within(new, 0, new_tokens))
+                scores = tl.where((new < 0) | (chosen != 0), scores, NEVER)
 
         top = tl.maximum(peak, tl.max(scores, 1) * factor)
         weights = tl.exp2(scores * factor - _finite(top)[:, None])
@@ -175,18 +194,23 @@ def _attend_item(
 ) -> None:  # fmt: skip
     table, width, partials, tiles, causal, window = plan
     first_item, first_cut, end_item, end_cut = share
-    kv_indices, last_page, tokens, q, k, v = inputs
+    kv_indices, last_page, tokens, q, k, v, own_window, tree_mask = inputs
     kv_head, tile = item // tiles, table + item % tiles
     first_token, first_row = _read(tile + FIRST_TOKEN * width), _read(tile + FIRST_ROW * width)
     queries, context = _read(tile + QUERIES * width), _read(tile + CONTEXT * width)
     first_page = _read(tile + FIRST_PAGE * width)
     pages = (kv_indices + first_page, _read(tile + END_PAGE * width) - first_page, last_page)
-    keys, values = (k[0] + kv_head * k[3], k[1], k[2], k[4]), (v[0] + kv_head * v[3], v[1], v[2], v[4])
+    keys = (k[0] + kv_head * k[3], k[1], k[2], k[4])
+    values = None if v[0] is None else (v[0] + kv_head * v[3], v[1], v[2], v[4])
 
     row = first_row + tl.arange(0, ROWS)
     token, head, live = _locate(first_token, row, kv_head, tokens, GROUP)
     live &= row < queries * GROUP
-    q_places = (q[0] + token * q[1] + head * q[2])[:, None] + tl.arange(0, K_SIZE)[None, :] * q[3]
+    q_rows = ((q[0] + token * q[1] + head * q[2])[:, None], q[3])
+    tree = None
+    if tree_mask is not None:  # it takes the place of the causal rule
+        mask, row_stride, step, new_tokens = tree_mask
+        tree, causal = ((mask + token * row_stride)[:, None], step, context - queries, new_tokens), 0
 
     last_query = tl.minimum((first_row + ROWS - 1) // GROUP, queries - 1)
     low, common_high = visible_keys(first_row // GROUP, queries, context, causal, window)
@@ -194,13 +218,18 @@ def _attend_item(
     skipped = tl.where(item == first_item, first_cut, 0)
     start = low // KEYS + skipped
     stop = tl.where(item == end_item, low // KEYS + end_cut, tl.cdiv(high, KEYS))
+    if own_window is not None:  # cuts count from the plan's window, and no share may take another's block
+        window = own_window
+        low = visible_keys(first_row // GROUP, queries, context, causal, window)[0]
+        common_low = visible_keys(last_query, queries, context, causal, window)[0]
+        start = tl.maximum(start, tl.minimum(low // KEYS, stop - 1))
 
     own_query = tl.minimum(row // GROUP, last_query)
     row_low, row_high = visible_keys(own_query, queries, context, causal, window)
     bounds = (low, high, common_low, common_high, row_low, row_high)
     state = _attend_blocks(
-        q_places, live, keys, values, pages, start, tl.maximum(stop, start + 1), bounds, scale, softcap,
-        RISING, V_SIZE, PAGE, KEYS, PEEL, SPECIALIZED,
+        q_rows, live, keys, values, pages, start, tl.maximum(stop, start + 1), bounds, tree, scale, softcap,
+        RISING, K_SIZE, V_SIZE, PAGE, KEYS, PEEL, SPECIALIZED,
     )  # fmt: skip
 
     if (skipped > 0) | (item == end_item):
@@ -214,10 +243,16 @@ def _attend_item(
         _finish(state, token, head, live, results, sinks)
 
 
-@jit(do_not_specialize=["programs", "kv_indices", "sinks", "width", "tokens", "last_page", "tickets"])
+@jit(
+    do_not_specialize=[
+        *("programs", "kv_indices", "sinks", "width", "tokens"),
+        *("last_page", "tickets", "window", "tree_mask"),
+    ]
+)
 def attend(
     table: Any, partials: Any, tickets: Any, programs: Any, kv_indices: Any, q: Any, k_cache: Any, v_cache: Any,
-    out: Any, lse: Any, sinks: Any, scale: Any, softcap: Any, width: Any, tokens: Any, last_page: Any,
+    out: Any, lse: Any, sinks: Any, scale: Any, softcap: Any, v_scale: Any, window: Any, tree_mask: Any,
+    width: Any, tokens: Any, last_page: Any,
     q_token_stride: Any, q_head_stride: Any, q_dim_stride: Any, k_page_stride: Any, k_slot_stride: Any,
     k_head_stride: Any, k_dim_stride: Any, v_page_stride: Any, v_slot_stride: Any, v_head_stride: Any,
     v_dim_stride: Any, out_token_stride: Any, out_head_stride: Any, out_dim_stride: Any, RISING: tl.constexpr,
@@ -242,9 +277,9 @@ def attend(
     inputs = (
         kv_indices, last_page, tokens, (q, q_token_stride, q_head_stride, q_dim_stride),
         (k_cache, k_page_stride, k_slot_stride, k_head_stride, k_dim_stride),
-        (v_cache, v_page_stride, v_slot_stride, v_head_stride, v_dim_stride),
+        (v_cache, v_page_stride, v_slot_stride, v_head_stride, v_dim_stride), window, tree_mask,
     )  # fmt: skip
-    results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS)
+    results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS, v_scale)
     if tickets is None:
         for item in tl.range(first_item, stop, step, disable_licm=True):
             _attend_item(item, plan, share, inputs, results, sinks, scale, softcap, *SIZES)
@@ -298,12 +333,12 @@ def _merge_groups(
 @jit(do_not_specialize=["sinks", "width", "tokens", "owns_out"])
 def merge_partials(
     decode_table: Any, decode_partials: Any, prefill_table: Any, prefill_partials: Any, out: Any, lse: Any,
-    sinks: Any, width: Any, tokens: Any, owns_out: Any, out_token_stride: Any, out_head_stride: Any,
+    sinks: Any, v_scale: Any, width: Any, tokens: Any, owns_out: Any, out_token_stride: Any, out_head_stride: Any,
     out_dim_stride: Any, HEADS: tl.constexpr, GROUP: tl.constexpr, V_SIZE: tl.constexpr, DECODE: tl.constexpr,
     PREFILL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also marks the tokens of no request as empty, but leaves them alone in an `out` of the caller's."""
-    results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS)
+    results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS, v_scale)
     gdc_wait()
     before = tl.minimum(tl.maximum(_read(decode_table + BATCH_START), 0), tokens)
     end = tl.minimum(tl.maximum(_read(decode_table + BATCH_END), before), tokens)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
+import itertools
+import sys
+import weakref
 from typing import Any, NamedTuple
 
 from tilewright.ir import types
@@ -10,6 +14,22 @@ from tilewright.ops.arrays import address_of, integer, layout_of
 from tilewright.ops.attention import checks, kernels, planning
 from tilewright.ops.attention.tilings import Tiling, tilings_for
 from tilewright.ops.planner.tiles import NO_LIMIT
+
+# A traced graph names its object by a number.
+BY_HANDLE: weakref.WeakValueDictionary[int, PagedAttention] = weakref.WeakValueDictionary()
+_handles = itertools.count()
+
+
+class Options(NamedTuple):
+    """Of one layer."""
+
+    sm_scale: float | None
+    softcap: float | None
+    sinks: Any
+    k_scale: float
+    v_scale: float
+    tree_mask: Any
+    window: int | None
 
 
 class _Phase(NamedTuple):
@@ -26,8 +46,9 @@ class _Phase(NamedTuple):
 class PagedAttention:
     """Call `plan` once per step, then `run` once per layer.
 
-    Both only launch kernels, on a workspace that is made here, so they can be captured in a CUDA graph or
-    recorded in a workload. One object serves one stream at a time. `num_cus` defaults to the device's.
+    Both only launch kernels, on a workspace that is made here, so they can be captured in a CUDA graph, recorded
+    in a workload or traced by torch.compile. One object serves one stream at a time. `num_cus` defaults to the
+    device's. With `batch_invariant`, a request's bits depend on neither its batch nor how its prompt was chunked.
     """
 
     def __init__(
@@ -43,6 +64,7 @@ class PagedAttention:
         max_tokens: int,
         v_head_dim: int | None = None,
         num_cus: int | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         v_size = head_dim if v_head_dim is None else v_head_dim
         self._heads = heads = checks.check_heads(
@@ -51,11 +73,13 @@ class PagedAttention:
         self.max_batch = integer("max_batch", max_batch, 0)
         self.max_tokens = integer("max_tokens", max_tokens, 0, NO_LIMIT // heads.qo_heads)
         units = arrays.compute_units(heads.device) if num_cus is None else integer("num_cus", num_cus)
-        tilings = tilings_for(heads.device, heads.group, heads.k_size, heads.v_size, heads.dtype)
+        tilings = tilings_for(
+            heads.device, heads.group, heads.k_size, heads.v_size, heads.dtype, batch_invariant
+        )
 
         # With no more tokens than requests, prefill is too unlikely to be worth a launch in every run.
         rows = self.max_tokens * heads.group
-        decode_only = self.max_tokens <= self.max_batch or rows <= tilings.most_decode_rows
+        decode_only = batch_invariant or self.max_tokens <= self.max_batch or rows <= tilings.most_decode_rows
         kinds = (tilings.decode,) if decode_only else (tilings.decode, tilings.prefill)
         capacity = self.max_batch + rows // min(tiling.rows for tiling in kinds)
         self._width = max(capacity, planning.TOTALS, *(units * tiling.programs for tiling in kinds)) + 1
@@ -80,6 +104,12 @@ class PagedAttention:
         )
         self._kv_indices: Any = None
         self._needs: checks.Needs | None = None
+        self._window, self._is_invariant = NO_LIMIT, batch_invariant
+        self._torch: Any = sys.modules.get("torch")
+        if self._torch:
+            importlib.import_module("tilewright.ops.torch_ops")
+            self._handle, self._order = next(_handles), self._torch.zeros(1, device=heads.device)
+            BY_HANDLE[self._handle] = self
 
     def _phase(self, tiling: Tiling, units: int, table: Any) -> _Phase:
         heads, programs = self._heads, units * tiling.programs
@@ -106,21 +136,40 @@ class PagedAttention:
         window: int | None = None,
         validate: bool = False,
     ) -> None:
-        """Shares out one step's work. `run` reads `kv_indices` in place, so leave it as it is until then."""
-        heads, batch = self._heads, (qo_indptr, kv_indptr, context_lens)
-        listed = layout_of("kv_indices", kv_indices)
-        requests = checks.check_batch(heads, self.max_batch, listed, *map(layout_of, checks.BATCH, batch))
-        window = (
-            NO_LIMIT if window is None else min(integer("window", window, most=types.i64.highest), NO_LIMIT)
-        )
-        needs = None
-        if (validate or heads.device == "cpu") and not arrays.is_recording():
-            needs = checks.check_batch_data(heads, self.max_tokens, kv_indices, batch)
-        planning.plan_attention[(len(self._phases),)](
-            self._tables, *batch, requests, min(listed.shape[0], NO_LIMIT), 1 if causal else 0, window,
-            *self._plan_sizes, 512, num_warps=16,
+        """Shares out one step's work. `run` reads `kv_indices` in place, so leave it as it is until then.
+
+        With no `kv_indptr`, `kv_indices` is a block table: [requests, pages].
+        """
+        if self._torch and self._torch.compiler.is_compiling():
+            self._torch.ops.tilewright._plan_attention(
+                self._handle,
+                self._order,
+                qo_indptr,
+                kv_indptr,
+                kv_indices,
+                context_lens,
+                causal,
+                window,
+                validate,
+            )
+            self._kv_indices = kv_indices
+            return
+        heads, listed = self._heads, layout_of("kv_indices", kv_indices)
+        requests = checks.check_batch(
+            heads, self.max_batch, listed, layout_of("qo_indptr", qo_indptr), _layout_if("kv_indptr", kv_indptr),
+            layout_of("context_lens", context_lens),
         )  # fmt: skip
-        self._kv_indices, self._needs = kv_indices, needs
+        window, needs = _window(window), None
+        if (validate or heads.device == "cpu") and not arrays.is_recording():
+            needs = checks.check_batch_data(
+                heads, self.max_tokens, kv_indices, (qo_indptr, kv_indptr, context_lens)
+            )
+        planning.plan_attention[(len(self._phases),)](
+            self._tables, qo_indptr, (listed.strides[0], listed.shape[1]) if kv_indptr is None else kv_indptr,
+            context_lens, requests, min(listed.shape[0], NO_LIMIT), 1 if causal else 0, window, *self._plan_sizes,
+            512, num_warps=16,
+        )  # fmt: skip
+        self._kv_indices, self._needs, self._window = kv_indices, needs, window
 
     def run(
         self,
@@ -133,66 +182,111 @@ class PagedAttention:
         sinks: Any = None,
         out: Any = None,
         return_lse: bool = False,
+        k_scale: float = 1.0,
+        v_scale: float = 1.0,
+        tree_mask: Any = None,
+        window: int | None = None,
     ) -> Any:
-        """The output [tokens, qo_heads, v_head_dim], or (output, LSE) with `return_lse`."""
-        heads = self._heads
+        """The output [tokens, qo_heads, v_head_dim], or (output, LSE) with `return_lse`.
+
+        `window` is this layer's, at most the plan's. The caches hold their values divided by the two scales.
+        """
         if self._kv_indices is None:
             raise ValueError("there is no plan yet: call plan before run")
+        heads, owns_out = self._heads, out is None
+        options = Options(sm_scale, softcap, sinks, k_scale, v_scale, tree_mask, window)
+        if self._torch and self._torch.compiler.is_compiling():
+            out = q.new_empty((q.shape[0], heads.qo_heads, heads.v_size)) if owns_out else out
+            lse = q.new_empty(q.shape[:2], dtype=self._torch.float32) if return_lse else None
+            self._torch.ops.tilewright._run_attention(
+                self._handle, self._order, self._kv_indices, q, k_cache, v_cache, out, lse, owns_out, *options
+            )
+        else:
+            queries = layout_of("q", q)
+            rows = (*queries.shape[:1], heads.qo_heads)
+            out = (
+                arrays.empty((*rows, heads.v_size), heads.dtype, heads.device, queries.is_torch)
+                if owns_out
+                else out
+            )
+            lse = arrays.empty(rows, types.fp32, heads.device, queries.is_torch) if return_lse else None
+            self._launch(self._kv_indices, q, k_cache, v_cache, out, lse, owns_out, options)
+        return (out, lse) if return_lse else out
+
+    def _launch(
+        self,
+        kv_indices: Any,
+        q: Any,
+        k_cache: Any,
+        v_cache: Any,
+        out: Any,
+        lse: Any,
+        owns_out: bool,
+        options: Options,
+    ) -> None:
+        heads, sinks, tree_mask = self._heads, options.sinks, options.tree_mask
         queries, keys, values = (
             layout_of("q", q),
             layout_of("k_cache", k_cache),
             layout_of("v_cache", v_cache),
         )
-        given = None if out is None else layout_of("out", out)
-        checks.check_layer(
-            heads, queries, keys, values, given, None if sinks is None else layout_of("sinks", sinks)
-        )
-        scale = heads.k_size**-0.5 if sm_scale is None else checks.number("sm_scale", sm_scale)
-        softcap = None if softcap is None else checks.number("softcap", softcap, positive=True)
+        results, tree = layout_of("out", out), _layout_if("tree_mask", tree_mask)
+        checks.check_layer(heads, queries, keys, values, results, _layout_if("sinks", sinks), tree)
         tokens, pages = queries.shape[0], keys.shape[0]
         if self._needs is not None:
-            checks.check_needs(self._needs, queries, keys)
+            checks.check_needs(self._needs, queries, keys, tree)
         elif tokens > self.max_tokens:
             raise ValueError(f"q has {tokens} tokens, but max_tokens is {self.max_tokens}")
         if tokens and not pages:
             raise ValueError("the cache has no pages")
-        if given:
-            arrays.check_output("out", out, given)
+        if not owns_out:
+            arrays.check_output("out", out, results)
             checks.check_out_apart(
-                (given, queries, keys, values), *map(address_of, (out, q, k_cache, v_cache))
+                (results, queries, keys, values), *map(address_of, (out, q, k_cache, v_cache))
             )
-            out_strides = given.strides
-        else:
-            out = arrays.empty(
-                (tokens, heads.qo_heads, heads.v_size), heads.dtype, heads.device, queries.is_torch
-            )
-            out_strides = (heads.qo_heads * heads.v_size, heads.v_size, 1)
-        lse = None
-        if return_lse:
-            lse = arrays.empty((tokens, heads.qo_heads), types.fp32, heads.device, queries.is_torch)
+        scale, softcap, v_scale, window = self._numbers(options, values)
+        if heads.v_size < heads.k_size and (values.strides, values.dtype) == (keys.strides, keys.dtype):
+            v_cache = None if address_of(v_cache) == address_of(k_cache) else v_cache
+        if not tokens:
+            return
+        layer = (
+            kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap, v_scale, window,
+            tree and (tree_mask, *tree.strides, tree.shape[1]), self._width, tokens, pages - 1, *queries.strides,
+            *keys.strides, *values.strides, *results.strides, scale > 0,
+        )  # fmt: skip
+        for (tiling, programs, table, partials, tickets, constants), grid in zip(
+            self._phases, self._grids(tokens)
+        ):
+            kernels.attend[(grid,)](
+                table, partials, tickets, programs, *layer, *constants, num_warps=tiling.warps,
+                num_stages=tiling.stages, specialize=tiling.specialized,
+                launch_pdl=table is not self._phases[0].table,
+            )  # fmt: skip
+        kernels.merge_partials[(self._merge_programs,)](
+            *self._merge_buffers, out, lse, sinks, v_scale, self._width, tokens, int(owns_out), *results.strides,
+            *self._merge_sizes, launch_pdl=True,
+        )  # fmt: skip
 
-        if tokens:
-            layer = (
-                self._kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap, self._width, tokens,
-                pages - 1, *queries.strides, *keys.strides, *values.strides, *out_strides, scale > 0,
-            )  # fmt: skip
-            for (tiling, programs, table, partials, tickets, constants), grid in zip(
-                self._phases, self._grids(tokens)
-            ):
-                kernels.attend[(grid,)](
-                    table, partials, tickets, programs, *layer, *constants, num_warps=tiling.warps,
-                    num_stages=tiling.stages, specialize=tiling.specialized,
-                    launch_pdl=table is not self._phases[0].table,
-                )  # fmt: skip
-            kernels.merge_partials[(self._merge_programs,)](
-                *self._merge_buffers, out, lse, sinks, self._width, tokens, 0 if given else 1, *out_strides,
-                *self._merge_sizes, launch_pdl=True,
-            )  # fmt: skip
-        return (out, lse) if return_lse else out
+    def _numbers(self, options: Options, values: arrays.Layout) -> tuple[Any, ...]:
+        """The scores' scale and cap, the output's scale and the layer's window, as the kernels take them."""
+        given, size = options.sm_scale, self._heads.k_size
+        scale = size**-0.5 if given is None else checks.number("sm_scale", given)
+        if options.k_scale != 1:
+            scale = checks.number("sm_scale * k_scale", scale * arrays.positive("k_scale", options.k_scale))
+        softcap = (
+            None if options.softcap is None else checks.number("softcap", options.softcap, positive=True)
+        )
+        is_scaled = options.v_scale != 1 or values.dtype is types.fp8e4nv
+        window = None if options.window is None else _window(options.window)
+        if window and window > self._window:
+            raise ValueError(f"window is {window}, but must be at most the plan's {self._window}")
+        return scale, softcap, arrays.positive("v_scale", options.v_scale) if is_scaled else None, window
 
     def _grids(self, tokens: int) -> tuple[int, int]:
         """Prefill gets a program for each item that an uncut plan may have. An empty grid still compiles."""
         decode, prefill, rows = self._phases[0], self._phases[-1], tokens * self._heads.group
+        if self._is_invariant:
+            return self._heads.kv_heads * (min(tokens, self.max_batch) + rows // decode.tiling.rows), 0
         if rows <= self._most_decode_rows:
             return decode.programs, 0
         if prefill.tiling.specialized:
@@ -206,6 +300,14 @@ class PagedAttention:
         if self._kv_indices is None:
             raise ValueError("there is no plan yet: call plan before draw_plan")
         return draw_plan([(p.tiling, p.programs, arrays.to_host(p.table)) for p in self._phases], self._units)
+
+
+def _layout_if(name: str, x: Any) -> arrays.Layout | None:
+    return None if x is None else layout_of(name, x)
+
+
+def _window(window: int | None) -> int:
+    return NO_LIMIT if window is None else min(integer("window", window, most=types.i64.highest), NO_LIMIT)
 
 
 def paged_attention(
@@ -225,6 +327,10 @@ def paged_attention(
     out: Any = None,
     return_lse: bool = False,
     validate: bool = False,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    tree_mask: Any = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """Plans and runs in one call, on a workspace of its own. For many layers, use `PagedAttention`."""
     queries, keys, values = layout_of("q", q), layout_of("k_cache", k_cache), layout_of("v_cache", v_cache)
@@ -234,10 +340,12 @@ def paged_attention(
     attention = PagedAttention(
         qo_heads, kv_heads, k_size, page_size, queries.dtype, queries.device,
         max_batch=lengths.shape[0] if lengths.shape else 0, max_tokens=tokens, v_head_dim=values.shape[3],
+        batch_invariant=batch_invariant,
     )  # fmt: skip
     attention.plan(
         qo_indptr, kv_indptr, kv_indices, context_lens, causal=causal, window=window, validate=validate
     )
     return attention.run(
-        q, k_cache, v_cache, sm_scale=sm_scale, softcap=softcap, sinks=sinks, out=out, return_lse=return_lse
-    )
+        q, k_cache, v_cache, sm_scale=sm_scale, softcap=softcap, sinks=sinks, out=out, return_lse=return_lse,
+        k_scale=k_scale, v_scale=v_scale, tree_mask=tree_mask,
+    )  # fmt: skip

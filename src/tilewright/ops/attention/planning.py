@@ -96,6 +96,7 @@ def plan_attention(
     """Program 0 plans the decode rows, and program 1 the rest.
 
     Each kind has (rows, keys, overhead, margin). Items are small if SMALL of the dearest fit in a share.
+    With SMALL of 0, nothing is ever cut.
     """
     decodes = tl.program_id(0) == 0
     table = tables + tl.program_id(0) * TABLE_ROWS * width
@@ -114,7 +115,7 @@ def plan_attention(
     batch_start, batch_end = tl.load(qo_indptr).to(tl.int64), tl.load(qo_indptr + requests).to(tl.int64)
     # `run` sizes its grid by the full tiles that q could hold, so there must be many of those too.
     many = heads * (batch_end - batch_start) * GROUP >= SMALL // 2 * programs * tile_rows
-    uncut = ~decodes & many & (dearest * SMALL * programs <= heads * units)
+    uncut = (SMALL == 0) | (~decodes & many & (dearest * SMALL * programs <= heads * units))
     _cut_shares(table, width, tiles, units, heads, programs, uncut, GROUP, tile_rows, overhead, margin, BLOCK)
     tl.store(table + TILES, tiles)
     tl.store(table + UNCUT, uncut)

@@ -38,7 +38,19 @@ class Tilings:
     small_item: int = 8  # prefill is left uncut if a share holds this many of its dearest item
 
 
-def tilings_for(device: str, group: int, k_size: int, v_size: int, dtype: ScalarType) -> Tilings:
+def tilings_for(
+    device: str, group: int, k_size: int, v_size: int, dtype: ScalarType, is_invariant: bool
+) -> Tilings:
+    tilings = _fastest(device, group, k_size, v_size, dtype)
+    if not is_invariant:
+        return tilings
+    # One kernel takes every row, and no item is cut, so that a row's sums always have one order.
+    # On a CPU, a taller tile's product would take a short cut when few of its rows are live.
+    rows = 8 if device == "cpu" else max(min(tilings.prefill.rows, 64), tilings.decode.rows)
+    return replace(tilings, decode=replace(tilings.decode, rows=rows), small_item=0)
+
+
+def _fastest(device: str, group: int, k_size: int, v_size: int, dtype: ScalarType) -> Tilings:
     target = get_target(context.choose_target(device))
     if not isinstance(target, GpuTarget):
         return _for_cpu(group)
@@ -46,7 +58,8 @@ def tilings_for(device: str, group: int, k_size: int, v_size: int, dtype: Scalar
     from tilewright.backends.gpu.devices import find_gpu
 
     gpu = find_gpu(target, device)
-    sizes = next_power_of_2(k_size), next_power_of_2(v_size)
+    main = v_size if k_size > max(v_size, 256) else 0
+    sizes = (main and next_power_of_2(main)) + next_power_of_2(k_size - main), next_power_of_2(v_size)
     plain = for_gpu(group, *sizes, dtype.itemsize, gpu.shared_bytes if gpu else 64 << 10)
     if gpu and not why_never_specialized(gpu.arch) and dtype.itemsize == 2 and max(sizes) <= 256:
         return for_hopper(plain, *sizes)
@@ -76,6 +89,9 @@ def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: i
         prefill = replace(prefill, rows=32 if large else 64, keys=32, warps=4, stages=2)
     elif large:
         prefill = replace(prefill, stages=2)
+    if v_size > 256:  # the sums of 64 rows fill eight warps' registers
+        decode = replace(decode, keys=32, stages=2, warps=8 if rows > _SMALLEST_TILE else 4)
+        prefill = replace(prefill, rows=min(prefill.rows, 64), keys=32, warps=8, merge=(8, 1))
     decode, prefill = (_fitted(t, k_size, v_size, itemsize, shared_bytes) for t in (decode, prefill))
     return Tilings(decode, prefill, most_decode_rows=max(rows, group), merge_programs=4)
 

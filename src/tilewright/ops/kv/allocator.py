@@ -46,7 +46,7 @@ class PagedKVAllocator:
         self._device = "cpu" if str(device).startswith("cpu") else str(device)
         self._free = self._on_device(np.arange(self.num_pages, dtype=np.int32))
         self._cursor = self._on_device(np.array([self.reserved_pages], np.int64))  # `_free` starts here
-        self._owned = self._on_device(np.zeros(self.num_pages, np.int32))
+        self._owned, self._named = (self._on_device(np.zeros(self.num_pages, np.int32)) for _ in range(2))
         self._device = layout_of("device", self._free).device
         self._surely_free = self.num_pages - self.reserved_pages  # `free` may have added to it unseen
         self._is_replayed = False  # once a call is in a graph, only the device knows the count
@@ -95,15 +95,22 @@ class PagedKVAllocator:
         self._surely_free -= pages
         return out
 
+    def share(self, slots: Any) -> None:
+        """Gives one more owner to each page that these slots lie in. Slots are ignored as in `free`."""
+        self._change_owners("slots", slots, self.page_size, 1)
+
     def free(self, slots: Any) -> None:
-        """Takes back the pages that these slots lie in. Free or reserved pages and negative slots are ignored."""
-        self._release("slots", slots, self.page_size)
+        """Takes one owner from each page that these slots lie in. A page with none left is free.
+
+        Free or reserved pages and negative slots are ignored.
+        """
+        self._change_owners("slots", slots, self.page_size, -1)
 
     def free_pages(self, ids: Any) -> None:
-        """Gives back pages by their ids."""
-        self._release("ids", ids, 1)
+        """The same, for pages by their ids."""
+        self._change_owners("ids", ids, 1, -1)
 
-    def _release(self, name: str, numbers: Any, per_page: int) -> None:
+    def _change_owners(self, name: str, numbers: Any, per_page: int, change: int) -> None:
         if isinstance(numbers, list | tuple | range):
             numbers = np.array(numbers, None if len(numbers) else np.int64)
         layout = layout_of(name, numbers)
@@ -114,16 +121,13 @@ class PagedKVAllocator:
             if layout.device != "cpu":
                 raise ValueError(f"{name} is on {layout.device}, but the allocator is on {self._device}")
             numbers, step = self._on_device(to_host(numbers).copy()), 1
-        kernels.release_pages[(cdiv(len(numbers), _RELEASE_BLOCK),)](
-            numbers,
-            step,
-            len(numbers),
-            self._free,
-            self._cursor,
-            self._owned,
-            self.num_pages,
-            per_page,
-            _RELEASE_BLOCK,
+        grid, named = (
+            (cdiv(len(numbers), _RELEASE_BLOCK),),
+            (numbers, step, len(numbers), self.num_pages, self._named),
+        )
+        kernels.name_pages[grid](*named, per_page, _RELEASE_BLOCK)
+        kernels.change_owners[grid](
+            *named, self._free, self._cursor, self._owned, change, per_page, _RELEASE_BLOCK
         )
 
     def _on_device(self, array: Any) -> Any:

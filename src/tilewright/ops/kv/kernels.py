@@ -2,7 +2,7 @@
 
 None trusts its data: whatever the lengths say, nothing outside the arrays is touched, and a
 token for which no page is left gets the slot -1. With a `cursor`, the free pages are those from
-there on, and `owned` marks the others.
+there on, and `owned` counts the owners of the others.
 """
 
 from __future__ import annotations
@@ -146,17 +146,35 @@ def decode_slots(
             tl.store(owned + page, 1, mask=exists)
 
 
-@jit(do_not_specialize=["numbers", "count", "page_count"])
-def release_pages(
-    numbers: Any, step: Any, count: Any, free_pages: Any, cursor: Any, owned: Any, page_count: Any,
-    PER_PAGE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Of all the lanes that name a page, only the one that clears its mark puts it back."""
+@jit
+def _pages_of(
+    numbers: Any, step: Any, count: Any, page_count: Any, PER_PAGE: tl.constexpr, BLOCK: tl.constexpr
+) -> Any:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     number = tl.load(numbers + at * step, mask=at < count, other=-1)
-    page = number // PER_PAGE
-    known = (number >= 0) & (page < page_count)
-    mine = known & (tl.atomic_xchg(owned + page, 0, mask=known, sem="relaxed") != 0)
-    freed = tl.cumsum(mine.to(tl.int32))
+    return number // PER_PAGE, (number >= 0) & (number // PER_PAGE < page_count)
+
+
+@jit(do_not_specialize=["numbers", "count", "page_count"])
+def name_pages(
+    numbers: Any, step: Any, count: Any, page_count: Any, named: Any, PER_PAGE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:  # fmt: skip
+    page, known = _pages_of(numbers, step, count, page_count, PER_PAGE, BLOCK)
+    tl.store(named + page, 1, mask=known)
+
+
+@jit(do_not_specialize=["numbers", "count", "page_count", "change"])
+def change_owners(
+    numbers: Any, step: Any, count: Any, page_count: Any, named: Any, free_pages: Any, cursor: Any, owned: Any,
+    change: Any, PER_PAGE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Of all the lanes that name a page, only the one that clears its mark counts. A free page stays as it is."""
+    page, known = _pages_of(numbers, step, count, page_count, PER_PAGE, BLOCK)
+    owners = tl.load(
+        owned + page, mask=known & (tl.atomic_xchg(named + page, 0, mask=known, sem="relaxed") != 0)
+    )
+    tl.store(owned + page, owners + change, mask=owners > 0)
+    is_freed = (owners > 0) & (owners + change == 0)
+    freed = tl.cumsum(is_freed.to(tl.int32))
     end = tl.atomic_add(cursor, -tl.max(freed), sem="relaxed")
-    tl.store(free_pages + end - tl.max(freed) + freed - 1, page, mask=mine)
+    tl.store(free_pages + end - tl.max(freed) + freed - 1, page, mask=is_freed)

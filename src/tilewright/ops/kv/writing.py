@@ -7,6 +7,7 @@ from typing import Any
 
 import tilewright.language as tl
 from tilewright.decorator import jit
+from tilewright.ir import types
 from tilewright.ops.arrays import (
     Layout,
     check_apart,
@@ -14,19 +15,33 @@ from tilewright.ops.arrays import (
     holds_host_data,
     layout_of,
     one_device,
+    positive,
     to_host,
 )
 from tilewright.runtime.sizes import cdiv
 
 _HEADS = 8  # for one program
+_LARGEST_FP8 = 448.0
 
 
 @jit
 def _copy(
-    source: Any, cache: Any, own: Any, paged: Any, page: Any, place: Any, heads: Any, D: tl.constexpr
+    source: Any,
+    cache: Any,
+    own: Any,
+    paged: Any,
+    page: Any,
+    place: Any,
+    heads: Any,
+    scale: Any,
+    D: tl.constexpr,
 ) -> None:
     head, feature = (tl.program_id(1) * _HEADS + tl.arange(0, _HEADS))[:, None], tl.arange(0, D)[None, :]
     tile = tl.load(source + tl.program_id(0) * own[0] + head * own[1] + feature * own[2], mask=head < heads)
+    if scale is not None:
+        tile = tl.div_rn(tile.to(tl.float32), scale)
+        if cache.dtype.element_ty == tl.float8e4nv:
+            tile = tl.clamp(tile, -_LARGEST_FP8, _LARGEST_FP8, propagate_nan=tl.PropagateNan.ALL)
     tl.store(
         cache + page * paged[0] + place * paged[1] + head * paged[2] + feature * paged[3],
         tile,
@@ -36,13 +51,13 @@ def _copy(
 
 @jit(do_not_specialize=["slots", "slot_count"])
 def write_slots(
-    k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, slot_step: Any, slot_count: Any, heads: Any,
-    strides: Any, PAGE: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
+    k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, scales: Any, slot_step: Any, slot_count: Any,
+    heads: Any, strides: Any, PAGE: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     slot = tl.load(slots + tl.program_id(0) * slot_step)
     if slot >= 0 and slot < slot_count:
-        _copy(k, k_cache, strides[0], strides[2], slot // PAGE, slot % PAGE, heads, K_SIZE)
-        _copy(v, v_cache, strides[1], strides[3], slot // PAGE, slot % PAGE, heads, V_SIZE)
+        _copy(k, k_cache, strides[0], strides[2], slot // PAGE, slot % PAGE, heads, scales[0], K_SIZE)
+        _copy(v, v_cache, strides[1], strides[3], slot // PAGE, slot % PAGE, heads, scales[1], V_SIZE)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,7 +74,7 @@ def _plan(k: Layout, v: Layout, k_cache: Layout, v_cache: Layout, slots: Layout)
                 f"{name} must be [tokens, heads, d] and {name}_cache [pages, page_size, heads, d], "
                 f"not {new.shape} and {cache.shape}"
             )
-        if new.dtype is not cache.dtype:
+        if new.dtype is not cache.dtype and not (cache.dtype is types.fp8e4nv and new.dtype.is_floating()):
             raise TypeError(f"{name} is {new.dtype.long_name}, but {name}_cache is {cache.dtype.long_name}")
     if k.shape[:2] != v.shape[:2] or k_cache.shape[:3] != v_cache.shape[:3]:
         raise ValueError(
@@ -80,8 +95,13 @@ def _plan(k: Layout, v: Layout, k_cache: Layout, v_cache: Layout, slots: Layout)
     )
 
 
-def write_kv(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any) -> None:
-    """Token t goes to page `slots[t] // page_size`, place `slots[t] % page_size`. A negative slot is skipped."""
+def write_kv(
+    k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: float = 1.0, v_scale: float = 1.0
+) -> None:
+    """Token t goes to page `slots[t] // page_size`, place `slots[t] % page_size`. A negative slot is skipped.
+
+    The caches get the values divided by the scales. In float8_e4m3fn those saturate.
+    """
     arrays = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
     layouts = [layout_of(name, x) for name, x in arrays.items()]
     grid, step, slot_count, *arguments = _plan(*layouts)
@@ -89,4 +109,10 @@ def write_kv(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any) -> None:
     check_apart("v_cache", v_cache, {"k": k, "v": v, "slots": slots})
     if holds_host_data(layouts[4]) and (highest := to_host(slots).max(initial=-1)) >= slot_count:
         raise ValueError(f"slots holds {highest}, but the cache has only {slot_count} slots")
-    write_slots[grid](*arrays.values(), step, slot_count, *arguments)
+    scales = tuple(
+        None if new.dtype is cache.dtype and scale == 1 else scale
+        for new, cache, scale in zip(
+            layouts, layouts[2:], (positive("k_scale", k_scale), positive("v_scale", v_scale))
+        )
+    )
+    write_slots[grid](*arrays.values(), scales, step, slot_count, *arguments)

@@ -51,13 +51,14 @@ def _number(places: Any, counts: Any, before: Any, real: Any) -> Any:
 @jit(
     do_not_specialize=[
         *("qo_indptr", "kv_indptr", "context_lens", "width", "capacity", "requests", "shares"),
-        *("tile_tokens", "unit_keys", "page_size", "causal"),
+        *("tile_tokens", "unit_keys", "page_size", "causal", "most_whole"),
     ]
 )
 def number_pieces(
     table: Any, qo_indptr: Any, kv_indptr: Any, context_lens: Any, width: Any, capacity: Any, requests: Any,
-    shares: Any, tile_tokens: Any, unit_keys: Any, page_size: Any, causal: Any, BLOCK: tl.constexpr,
+    shares: Any, tile_tokens: Any, unit_keys: Any, page_size: Any, causal: Any, most_whole: Any, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A tile of more than `most_whole` pieces is reduced."""
     no_limit = 2**31 - 1
     batch = (qo_indptr, kv_indptr, context_lens, requests, no_limit)
     tiles, units, _ = list_tiles(
@@ -78,9 +79,13 @@ def number_pieces(
         twins = _count_pieces(table + START * width + twin, real, units, shares)
 
         pieces = _number(table + PIECES_BEFORE * width + t, own, pieces, real)
-        partials = _number(table + PARTIALS_BEFORE * width + t, tl.where(own > 1, own, 0), partials, real)
-        groups = _number(table + GROUP * width + twin, tl.where(twins > 1, 1, 0), groups, real)
-        grouped = _number(table + GROUP_START * width + twin, tl.where(twins > 1, twins, 0), grouped, real)
+        partials = _number(
+            table + PARTIALS_BEFORE * width + t, tl.where(own > most_whole, own, 0), partials, real
+        )
+        groups = _number(table + GROUP * width + twin, tl.where(twins > most_whole, 1, 0), groups, real)
+        grouped = _number(
+            table + GROUP_START * width + twin, tl.where(twins > most_whole, twins, 0), grouped, real
+        )
 
     tl.store(table + TILES, tiles)
     tl.store(table + UNITS, units)
@@ -109,13 +114,13 @@ def _fill(buffer: Any, start: Any, stop: Any, value: Any) -> None:
             "head_width",
             "tile_tokens",
         ),
-        *("unit_keys", "unit_pages"),
+        *("unit_keys", "unit_pages", "need_lse"),
     ]
 )
 def write_metadata(
     table: Any, work_indptr: Any, work_info: Any, reduce_indptr: Any, final_map: Any, partial_map: Any,
     width: Any, info_size: Any, indptr_size: Any, final_size: Any, partial_size: Any, shares: Any,
-    cluster_heads: Any, head_width: Any, tile_tokens: Any, unit_keys: Any, unit_pages: Any,
+    cluster_heads: Any, head_width: Any, tile_tokens: Any, unit_keys: Any, unit_pages: Any, need_lse: Any,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     unit = tl.program_id(0)
@@ -149,7 +154,7 @@ def write_metadata(
         x0, x1 = tl.maximum(low, start) - start, tl.minimum(high, end) - start
         real = (first + tl.arange(0, BLOCK) < end_tile) & (x0 < x1)
         is_last = end <= high
-        is_split = (x0 > 0) | ~is_last
+        is_split = (x0 > 0) | ~is_last | (need_lse != 0)
         nth = share - share_owner(start, units, shares)
         partial = tile_tokens * (tl.load(tile + PARTIALS_BEFORE * width) + nth)
         first_token, first_page = tl.load(tile + FIRST_TOKEN * width), tl.load(tile + FIRST_PAGE * width)

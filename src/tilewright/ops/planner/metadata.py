@@ -31,10 +31,12 @@ def get_ps_metadata_info_v1(
     qlen_granularity: int = 256,
     num_cus: int | None = None,
     framework: str = "torch",
+    total_qlen: int | None = None,
 ) -> tuple[tuple[Any, Any], ...]:
     """The shape and dtype of each of the six buffers that `get_ps_metadata_v1` takes, in its order.
 
     `num_cus` defaults to the GPU's count if `framework` is "torch" and there is one, else to the CPU's.
+    `total_qlen`, the most queries of a whole batch, makes the buffers smaller for a ragged one.
     """
     if framework not in ("torch", "numpy"):
         raise ValueError(f"framework must be 'torch' or 'numpy', not {framework!r}")
@@ -46,13 +48,12 @@ def get_ps_metadata_info_v1(
         num_cus = arrays.compute_units(get_target(context.choose_target(usual)).device)
     units = integer("num_cus", num_cus)
     cuts = units // math.gcd(heads, units) - 1
-    shapes = (
-        units + 1,
-        ((batch + cuts) * tiles_each * heads, _ITEM_FIELDS),
-        batch * tiles_each + 1,
-        (batch * tiles_each, 2),
-        min(batch + cuts, 2 * cuts) * tiles_each,
-    )
+    tiles, pieces, partials = (n * tiles_each for n in (batch, batch + cuts, min(batch + cuts, 2 * cuts)))
+    if total_qlen is not None and tiles_each:
+        tiles = min(tiles, batch + max(integer("total_qlen", total_qlen, 0) - batch, 0) // qlen_granularity)
+        pieces = partials = tiles + cuts
+    partials = max(partials, tiles + cuts) if tiles_each else 0  # with need_lse, every piece is one
+    shapes = (units + 1, (pieces * heads, _ITEM_FIELDS), tiles + 1, (tiles, 2), partials)
     return (2, library.uint64), *((shape, library.int32) for shape in shapes)
 
 
@@ -80,10 +81,8 @@ def get_ps_metadata_v1(
     """Fills the five int32 buffers with a plan that gives every compute unit an equal share of the keys.
 
     It runs where the outputs are, and never waits for a GPU unless `validate` asks it to check data there.
-    `work_metadata_ptrs` is left as it is.
+    `work_metadata_ptrs` is left as it is. With `need_lse`, a tile that is not split is reduced too.
     """
-    if need_lse:
-        raise ValueError("need_lse=True is not supported: the plan has no entries for unsplit tiles' LSE")
     inputs = (seqlens_qo_indptr, pages_kv_indptr, context_lens)
     outputs = (work_indptr, work_info, reduce_indptr, reduce_final_map, reduce_partial_map)
     layouts = tuple(map(arrays.layout_of, _NAMES, inputs + outputs))
@@ -92,6 +91,7 @@ def get_ps_metadata_v1(
         layouts,
         arrays.compute_units(device) if num_cus is None else num_cus,
         *(gqa_ratio, num_heads_k, qhead_granularity, qlen_granularity, kvlen_granularity, block_size),
+        bool(need_lse),
     )
     _check_apart(inputs + outputs, layouts)
     if qhead_granularity != gqa_ratio:
@@ -115,11 +115,11 @@ def get_ps_metadata_v1(
     table = arrays.empty((kernels.TABLE_ROWS, width), types.i64, device)
     kernels.number_pieces[(1,)](
         table, *inputs, width, sizes.capacity, sizes.requests, sizes.shares, sizes.tile_tokens,
-        sizes.unit_keys, sizes.page_size, 1 if is_causal else 0, 512, num_warps=16,
+        sizes.unit_keys, sizes.page_size, 1 if is_causal else 0, 0 if need_lse else 1, 512, num_warps=16,
     )  # fmt: skip
     kernels.write_metadata[(sizes.units,)](
         table, *outputs, width, *sizes.lengths, sizes.shares, sizes.cluster_heads, sizes.head_width,
-        sizes.tile_tokens, sizes.unit_keys, sizes.unit_keys // sizes.page_size, 32,
+        sizes.tile_tokens, sizes.unit_keys, sizes.unit_keys // sizes.page_size, 1 if need_lse else 0, 32,
     )  # fmt: skip
 
 
@@ -146,6 +146,7 @@ def _check_sizes(
     qlen_granularity: int,
     kvlen_granularity: int,
     block_size: int,
+    need_lse: bool,
 ) -> _Sizes:
     integer("gqa_ratio", gqa_ratio)
     units, heads = integer("num_cus", num_cus), integer("num_heads_k", num_heads_k)
@@ -180,7 +181,7 @@ def _check_sizes(
             "give num_cus the same value here and in get_ps_metadata_info_v1"
         )
     clusters = math.gcd(heads, units)
-    capacity = _tile_capacity(rows, requests, heads, cuts=units // clusters - 1)
+    capacity = _tile_capacity(rows, requests, heads, units // clusters - 1, need_lse)
     lengths = tuple(math.prod(layout.shape) for layout in layouts[4:])
     return _Sizes(
         requests, capacity, lengths, units, units // clusters, heads // clusters, head_width, tile_tokens,
@@ -188,7 +189,7 @@ def _check_sizes(
     )  # fmt: skip
 
 
-def _tile_capacity(rows: dict[str, int], requests: int, heads: int, cuts: int) -> int:
+def _tile_capacity(rows: dict[str, int], requests: int, heads: int, cuts: int, need_lse: bool) -> int:
     """Each cut between two shares adds at most one piece and two partials."""
     if rows["reduce_indptr"] == 1 and not any(rows[name] for name in ("work_info", *_OUTPUTS[3:])):
         return 0  # as sized for max_qlen=0
@@ -197,7 +198,7 @@ def _tile_capacity(rows: dict[str, int], requests: int, heads: int, cuts: int) -
         "work_info": rows["work_info"] // heads - cuts,
         "reduce_indptr": rows["reduce_indptr"] - 1,
         "reduce_final_map": rows["reduce_final_map"],
-        "reduce_partial_map": partials - cuts if partials < 2 * cuts else types.i32.highest,
+        "reduce_partial_map": partials - cuts if need_lse or partials < 2 * cuts else types.i32.highest,
     }
     for name, tiles in holds.items():
         if tiles < requests:

@@ -91,8 +91,14 @@ def list_tiles(
         b = last_at_most(table + FIRST_TILE * width, requests, t)
         first_token = tl.load(qo_indptr + b).to(tl.int64)
         queries = tl.load(qo_indptr + b + 1) - first_token
-        first_page = tl.minimum(tl.maximum(tl.load(kv_indptr + b).to(tl.int64), 0), listed_pages)
-        end_page = tl.minimum(tl.maximum(tl.load(kv_indptr + b + 1).to(tl.int64), first_page), listed_pages)
+        if isinstance(kv_indptr, tuple):  # a block table's stride and width
+            first_page = b.to(tl.int64) * kv_indptr[0]
+            end_page = first_page + kv_indptr[1]
+        else:
+            first_page = tl.minimum(tl.maximum(tl.load(kv_indptr + b).to(tl.int64), 0), listed_pages)
+            end_page = tl.minimum(
+                tl.maximum(tl.load(kv_indptr + b + 1).to(tl.int64), first_page), listed_pages
+            )
         room = tl.minimum((end_page - first_page) * page_size, 2**31 - 1)
         context = tl.minimum(tl.maximum(tl.load(context_lens + b).to(tl.int64), 0), room)
 

@@ -1,0 +1,95 @@
+"""FP8 caches, trees, MLA, block tables, windows by layer, invariance, and torch.compile."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.ops.attention_cases import make_case, reference
+from tests.ops.test_attention import MIXED, assert_right, attention_for, check
+from tilewright.tolerances import assert_close
+
+FP8 = torch.float8_e4m3fn
+
+
+def test_an_fp8_cache_holds_scaled_values(device):
+    case, scales = make_case(MIXED, device), {"k_scale": 0.02, "v_scale": 0.005}
+    caches = [torch.empty_like(x, dtype=FP8) for x in case.layer[1:]]
+    slots = torch.arange(caches[0].shape[0] * 4, device=device)
+    tw.ops.write_kv(case.k_cache.flatten(0, 1), case.v_cache.flatten(0, 1), *caches, slots, **scales)
+    held = [x.float() * scale for x, scale in zip(caches, scales.values())]
+    exact = (case.v_cache.cpu() / 0.005).clamp(-448, 448).to(FP8).float()
+    assert torch.equal(caches[1].float().cpu().nan_to_num(7), exact.nan_to_num(7)) and (exact == 448).any()
+    (attention := attention_for(case)).plan(*case.batch)
+    found = attention.run(case.q, *caches, return_lse=True, **scales)
+    assert_right(found, replace(case, k_cache=held[0], v_cache=held[1]))
+
+
+def test_a_tree_mask_picks_among_the_new_tokens(device):
+    case = make_case([(5, 700), (1, 9), (0, 4), (70, 70), (33, 200)], device)
+    mask = torch.rand(len(case.q), 75, generator=torch.Generator().manual_seed(0)) < 0.4
+    (attention := attention_for(case)).plan(*case.batch)
+    assert_right(attention.run(*case.layer, return_lse=True, tree_mask=mask.to(device)), case, tree_mask=mask)
+    with pytest.raises(ValueError, match="70 new tokens, but tree_mask has 8 columns"):
+        tw.ops.paged_attention(*case.layer, *case.batch, tree_mask=mask[:, :8].to(device), validate=True)
+
+
+def test_values_may_be_the_first_features_of_the_keys(device):
+    case = make_case([(1, 300), (9, 40), (1, 1)], device, (16, 1), (576, 512), 16, torch.bfloat16)
+    check(replace(case, v_cache=case.k_cache[..., :512]))
+
+
+def test_a_block_table_and_a_window_for_each_layer(device):
+    case = make_case(MIXED, device)
+    lists = case.kv_indices[: case.kv_indptr[-1]].split(case.kv_indptr.diff().tolist())
+    table = torch.nn.utils.rnn.pad_sequence(lists, True, -1).repeat(1, 2)[:, :280]
+    attention = attention_for(case)
+    for planned in (None, 500):
+        attention.plan(case.qo_indptr, None, table, case.context_lens, window=planned)
+        for window in (1, 65, 500):
+            assert_right(attention.run(*case.layer, return_lse=True, window=window), case, window=window)
+    with pytest.raises(ValueError, match="at most the plan's 500"):
+        attention.run(*case.layer, window=501)
+    with pytest.raises(ValueError, match="too few pages"):
+        attention.plan(case.qo_indptr, None, table[:, :9], case.context_lens, validate=True)
+
+
+@pytest.mark.parametrize(("window", "dtype"), [(None, torch.float32), (100, torch.float16)])
+def test_invariant_bits_depend_on_neither_batch_nor_chunks(device, window, dtype):
+    case = make_case([(300, 300), (1, 2000), (40, 90)], device, (6, 2), dtype=dtype)
+
+    def attend(q, *batch):
+        given = (torch.tensor(x, dtype=torch.int32, device=device) for x in batch)
+        qo_indptr, kv_indptr, lengths = given
+        return tw.ops.paged_attention(
+            q,
+            *case.layer[1:],
+            qo_indptr,
+            kv_indptr,
+            case.kv_indices,
+            lengths,
+            window=window,
+            batch_invariant=True,
+        )
+
+    whole = attend(case.q, *(x.tolist() for x in (case.qo_indptr, case.kv_indptr, case.context_lens)))
+    assert_close(whole, reference(case, window=window)[0], 2)
+    for start, end in [(0, 1), (1, 130), (130, 299), (299, 300)]:
+        assert torch.equal(attend(case.q[start:end], [0, end - start], [0, 75], [end]), whole[start:end])
+    assert torch.equal(attend(case.q[300:301], [0, 1], [75, 575], [2000]), whole[300:301])
+
+
+def test_plan_and_run_trace_whole(device):
+    first, second = (make_case(requests, device) for requests in ([(1, 70), (9, 20)], [(9, 9), (1, 81)]))
+    attention = attention_for(first)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(layer, batch, out):
+        attention.plan(batch[0], batch[1], batch[2] + 0, batch[3])
+        attention.run(*layer, out=out, window=5)
+        return attention.run(*layer, return_lse=True)
+
+    for case in (first, second):
+        assert_right(step(case.layer, case.batch, out := torch.empty_like(case.q)), case)
+        assert_close(out, reference(case, window=5)[0], 2)
