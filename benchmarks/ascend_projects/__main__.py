@@ -10,6 +10,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -77,18 +79,25 @@ def _mended(request: Request) -> dict[str, Any]:
     return {"outcome": outcome, "seconds": seconds}
 
 
+def _readable(kernels: Sequence[Shipped]) -> Iterator[tuple[Shipped, Request]]:
+    return ((each, each.reading) for each in kernels if isinstance(each.reading, Request))
+
+
 class Run:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.all = args, list(shipped_in(args.checkouts, args.only))
-        self.readable = [(each, each.request) for each in self.all if each.request]
+        self.args, self.all = args, shipped_in(args.checkouts, args.only)
         self.logs = {stage: Log(args.out / f"{stage}.jsonl") for stage in STAGES}
 
     def read(self) -> bool:
-        return _share("Read by check", {each.place: each.problem for each in self.all}, 95)
+        problems = {each.place: each.reading if isinstance(each.reading, str) else "" for each in self.all}
+        return _share("Read by check", problems, 95)
+
+    def _sample(self) -> Iterator[tuple[Shipped, Request]]:
+        return islice(_readable(self.all), self.args.sample)
 
     def _simulated(self) -> dict[str, str]:
         return {
-            each.place: self.logs["simulate"].answer(each.place, simulate, r) for each, r in self.readable
+            each.place: self.logs["simulate"].answer(each.place, simulate, r) for each, r in self._sample()
         }
 
     def simulate(self) -> bool:
@@ -98,7 +107,7 @@ class Run:
     def loops(self) -> bool:
         """Of those that are equal on the simulator, or before that is known, of all."""
         outcomes, causes = {}, collections.Counter[str]()
-        for each, request in self.readable:
+        for each, request in self._sample():
             if self.logs["simulate"].answers.get(each.place, "equal") == "equal":
                 notes = analyze_function(request.lower(TARGET), chip_target(TARGET)).scalar_loops
                 outcomes[each.place] = "".join(f"\n      {note}" for note in notes)
@@ -107,27 +116,35 @@ class Run:
         print(*(f"{count:>4}  {cause}" for cause, count in causes.most_common()), sep="\n")
         return is_met
 
-    def _held_out(self) -> list[tuple[Shipped, Request]]:
-        """Those with a dot, and twice as many others."""
-        chosen = [(each, r) for each, r in self.readable if each.is_held_out and next(variants_of(r), None)]
-        dots = [pair for pair in chosen if has_dot(pair[1].lower(TARGET))]
-        others = sorted((pair for pair in chosen if pair not in dots), key=lambda pair: pair[0].draw("", 256))
-        return dots + others[: 2 * len(dots) or None]
+    def _for_the_vendor(self) -> Iterator[tuple[Shipped, list[tuple[int, Request]]]]:
+        """A kernel with a dot and then two others, in turn, each with its variants."""
+        half = [each for each in self.all if each.is_held_out != self.args.drawn_from]
 
-    def _variants(self) -> Iterator[tuple[str, Request, dict[str, Any]]]:
-        drawn_from = [pair for pair in self.readable if not pair[0].is_held_out]
-        for each, request in drawn_from if self.args.drawn_from else self._held_out():
-            for lanes, variant in variants_of(request):
-                place, measure = f"{each.place} at {lanes} lanes", self.args.drawn_from
-                yield (
-                    place,
-                    variant,
-                    self.logs["verdicts"].answer(place, _asked, variant.lower(TARGET), measure),
-                )
+        def of_kind(with_dot: bool) -> Iterator[tuple[Shipped, list[tuple[int, Request]]]]:
+            for each, request in _readable(half):
+                if has_dot(request.lower(TARGET)) == with_dot and (variants := list(variants_of(request))):
+                    yield each, variants
+
+        others = of_kind(False)
+        for chosen in of_kind(True):
+            yield chosen
+            yield from islice(others, 2)
+        if self.args.only:
+            yield from others
+
+    @cached_property
+    def _verdicts(self) -> list[tuple[str, Request, dict[str, Any]]]:
+        found = []
+        for each, variants in islice(self._for_the_vendor(), self.args.sample):
+            for lanes, variant in variants:
+                place, function = f"{each.place} at {lanes} lanes", variant.lower(TARGET)
+                asked = self.logs["verdicts"].answer(place, _asked, function, self.args.drawn_from)
+                found.append((place, variant, asked))
+        return found
 
     def verdicts(self) -> bool:
         outcomes, counts = {}, collections.Counter[str]()
-        for place, variant, asked in self._variants():
+        for place, variant, asked in self._verdicts:
             if "error" in asked:
                 counts["left out, as the vendor's compiler fails before it plans memory"] += 1
                 continue
@@ -143,7 +160,7 @@ class Run:
     def fit(self) -> bool:
         answers = {
             place: self.logs["fit"].answer(place, _mended, variant)
-            for place, variant, asked in self._variants()
+            for place, variant, asked in self._verdicts
             if asked.get("fits") is False
         }
         seconds = sorted(answer["seconds"] for answer in answers.values()) or [0]
@@ -161,6 +178,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--stage", action="append", choices=STAGES, help="default: all")
     add("--out", type=Path, help="a folder for slow answers; a run goes on from those there")
     add("--only", default="", metavar="REGEX", help="the kernels whose FILE:NAME matches")
+    add("--sample", type=int, metavar="N", help="so many kernels in each stage but the first; default: all")
     add("--drawn-from", action="store_true", help="verdicts and fit take the kernels that are not held out")
     args = parser.parse_args(argv)
     args.out = args.out or Path(tempfile.mkdtemp())
