@@ -58,7 +58,7 @@ def test_an_npu_check_and_the_interpreter():
 
 def test_a_project_for_an_npu():
     output = run_pytest("npu", "--tilewright-device=npu")
-    assert " 3 passed" in output and failed(output) == {"a_vendor_operator"}, output
+    assert " 4 passed" in output and failed(output) == {"a_vendor_operator"}, output
     assert "has no torch_npu.npu_rms_norm" in output and "BLOCK=65536)\n    overflows" in output
     assert "1 of 2 kernel variants fit" in output
 

@@ -20,6 +20,7 @@ from tilewright.testing.cards import Card
 from tilewright.testing.generators import GpuGenerator
 
 _CUBE_CORES, _VECTOR_CORES = 24, 48
+_SOC_VERSION = 220  # the first of those that mean an A2
 _AS_FOR_CUDA = """
     Event Stream current_device current_stream default_generators default_stream device device_count device_of
     empty_cache get_device_name get_rng_state get_rng_state_all graph graph_pool_handle init initial_seed
@@ -37,7 +38,7 @@ class OnTheCpu(devices.OnTheCpu):
         self.device = torch.device("npu", 0)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.is_cuda.__get__:
+        if func == torch.Tensor.is_cuda.__get__ and not torch.cuda.is_available():
             return False
         result = super().__torch_function__(func, types, args, kwargs)
         return self.device if result is devices.CUDA else result
@@ -57,6 +58,10 @@ def _lacking(name: str) -> Any:
 
 def _to_npu(x: Any, device: Any = None, non_blocking: bool = False) -> Any:
     return x.to(devices.CUDA)
+
+
+def _autocast(enabled: bool = True, dtype: Any = torch.float16, cache_enabled: bool = True) -> Any:
+    return torch.autocast("npu", dtype, enabled, cache_enabled)
 
 
 def _forgiving(load_library: Callable[[str], None]) -> Callable[[str], None]:
@@ -91,18 +96,30 @@ def answer(patch: Callable[..., None], stack: contextlib.ExitStack, card: Card) 
         matmul=SimpleNamespace(allow_hf32=False),
         conv=SimpleNamespace(allow_hf32=False),
         config=SimpleNamespace(allow_internal_format=False),
+        amp=_module("torch_npu.npu.amp", autocast=_autocast),
         set_compile_mode=nothing,
+        get_soc_version=lambda: _SOC_VERSION,
         get_device_properties=lambda device=None: properties,
         get_device_limit=lambda device=None: {"cube_core_num": _CUBE_CORES, "vector_core_num": _VECTOR_CORES},
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         _is_in_bad_fork=lambda: False,
         _lazy_init=nothing,
     )
+
+    def contributed(name: str) -> ModuleType:
+        """Importing `transfer_to_npu` makes code that was written for CUDA find the NPU."""
+        if name != "transfer_to_npu":
+            _lacking(f"contrib.{name}")
+        patch(torch.cuda, is_available=npu.is_available, device_count=npu.device_count)
+        return _module(f"torch_npu.contrib.{name}")
+
     modules = [
         _module("torch_npu", npu=npu, __version__=torch.__version__, __getattr__=_lacking),
         npu,
         npu.utils,
     ]
+    contrib = _module("torch_npu.contrib", __getattr__=contributed)
+    modules += [contrib, npu.amp]
     modules.append(_module("triton.runtime.libentry", libentry=lambda: lambda kernel: kernel))
     for name, module in [("torch.npu", npu), *((module.__name__, module) for module in modules)]:
         sys.modules[name] = module

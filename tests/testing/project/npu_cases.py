@@ -37,3 +37,12 @@ def test_the_device():
 
 def test_a_vendor_operator():
     torch_npu.npu_rms_norm(torch.ones(2).npu(), torch.ones(2).npu())
+
+
+def test_code_for_cuda():
+    from torch_npu.contrib import transfer_to_npu  # noqa: F401
+
+    x = torch.ones(2, 2).cuda()
+    assert torch.cuda.is_available() and x.is_npu and x.is_cuda and not x.cpu().is_cuda
+    with torch.npu.amp.autocast():
+        assert (x @ x).dtype == torch.float16
