@@ -118,6 +118,11 @@ def test_pipelining_a_matmul_saves_modelled_cycles_or_says_that_it_does_not():
     assert [note.split(":")[0] for note in idle.notes] == ["2 stages save no modelled cycle over 1"]
 
 
+def test_a_second_copy_that_is_not_made_gets_a_note():
+    compiled = matmul_builder().double_buffer("A").double_buffer("c").build().compile("ascend_npu")
+    assert [note.split(":")[0] for note in compiled.notes] == ["double_buffer gives 'c' no second copy"]
+
+
 def test_a_matmul_on_the_vector_unit_when_asked(simulator):
     compiled = matmul_builder(use_cube=False).double_buffer("a").build().compile("ascend_npu")
     assert "TMATMUL" not in compiled.source and "GetValue" not in compiled.source

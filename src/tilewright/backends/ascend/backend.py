@@ -13,7 +13,7 @@ from tilewright.analysis.hints import CHIP_HINTS, idle_hints
 from tilewright.backends.ascend import host, simulator, toolchain
 from tilewright.backends.ascend.dispatch import dispatch_files
 from tilewright.backends.ascend.program import CORES, Program
-from tilewright.backends.ascend.stages import idle_stages
+from tilewright.backends.ascend.stages import idle_copies, idle_stages
 from tilewright.backends.ascend.timeline import Timeline
 from tilewright.backends.base import Argument, Availability, Backend, Executable, Grid, Options
 from tilewright.backends.dispatch import Dispatch
@@ -54,6 +54,7 @@ class AscendExecutable(Executable):
         self._footprint = footprint_of(self.function)
         self.notes = [*self.memory.notes, *idle_hints(self.function, target.name, _HINTS)]
         self.notes += idle_stages(self.program, self.function, multibuffer)
+        self.notes += idle_copies(self.function, self.memory)
         self._bf16 = "bfloat16_t" in self.source
 
     @property

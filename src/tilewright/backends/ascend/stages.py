@@ -11,6 +11,7 @@ from tilewright.ir import Function, Op, Rewriter, Value
 from tilewright.ir.rewriter import as_pass
 from tilewright.notes import Note
 from tilewright.onchip.planning import plan_function
+from tilewright.onchip.report import MemoryReport
 
 
 def idle_stages(program: Program, function: Function, multibuffer: bool) -> Iterator[Note]:
@@ -23,6 +24,14 @@ def idle_stages(program: Program, function: Function, multibuffer: bool) -> Iter
         fewer = plan_function(_with_stages(function, loop, stages - 1), program.target, multibuffer)
         if _cycles(Program(fewer, program.target)) <= _cycles(program):
             yield Note(f"{stages} stages save no modelled cycle over {stages - 1}", loop.loc)
+
+
+def idle_copies(function: Function, memory: MemoryReport) -> Iterator[Note]:
+    """A declared tile may have no buffer that can take turns, as an accumulator in L0C has none."""
+    with_copies = {name for buffer in memory.buffers if buffer.copies > 1 for name in buffer.holds}
+    for name, tile in function.attrs.get("tiles", {}).items():
+        if tile["depth"] > 1 and name not in with_copies:
+            yield Note(f"double_buffer gives '{name}' no second copy", function.loc)
 
 
 def _cycles(program: Program) -> int:
