@@ -46,6 +46,8 @@ SUITES = {
     "triton-ascend": Suite(["third_party/ascend/unittest/pytest_ut/test_*.py"], device="npu"),
     "sgl-kernel-npu": Suite(["tests/python/sgl_kernel_npu/test_*.py"], "python/sgl_kernel_npu", device="npu"),
 }
+# A script that only says that it needs another card ends well, but has run nothing.
+_UNMET_NEED = re.compile(r"This example requires.*|Could not find `libcublas.*")
 _VENDOR_OPERATOR = re.compile(r"stand-in NPU has no torch_npu|_OpNamespace' 'npu'")
 
 
@@ -125,6 +127,8 @@ def _run_script(file: Path, suite: Suite, args: argparse.Namespace) -> None:
     text = output.read_text().strip()
     if differs := re.search("❌.*", text):  # the scripts print their verdicts
         return write_log(args.log, file.name, "failed", differs[0])
+    if unmet := _UNMET_NEED.search(text):
+        return write_log(args.log, file.name, "skipped", unmet[0])
     write_log(args.log, file.name, "failed" if code else "passed", text.splitlines()[-1] if code else "")
 
 

@@ -27,7 +27,9 @@ def test_under_the_sanitizers():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", ["cpu", "sanitized", "retiled", "ascend_npu", "amd_aie"])
-def test_many_random_kernels(name):
+def test_many_random_kernels(name, request):
+    if name == "ascend_npu":  # without it, the interpreter would be compared with itself
+        request.getfixturevalue("simulator")
     assert main([name, "100", "150"]) == 0
 
 

@@ -19,7 +19,8 @@ from tilewright.buffers import describe, is_array
 from tilewright.memory import chip_target
 from tilewright.onchip.retiling import fit
 
-_COMPILE_SECONDS, _RUN_SECONDS = 120, 15  # of this process's own CPU time, so a busy machine does not matter
+# Of this process's own CPU time, so a busy machine does not matter.
+_COMPILE_SECONDS, _RUN_SECONDS = float(os.environ.get("FUZZ_HANG_SECONDS", "120")), 15
 _MOST_BYTES = 8 << 30  # so that one kernel cannot take the whole machine
 _GUARD_BYTES, _FILLER = 1 << 24, 0xA5
 # Limits that the targets state, and that only a launch can find.

@@ -1,0 +1,3 @@
+from tests.backends.ascend.conftest import simulator
+
+__all__ = ["simulator"]
