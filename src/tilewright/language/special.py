@@ -10,6 +10,7 @@ from tilewright.language.math import abs, clamp, cos, erf, exp, log, minimum, si
 from tilewright.language.tensor import Tensor, cast, constant, emit, negated
 
 _HALF_ROOT_PI = math.sqrt(math.pi) / 2
+_HALF_ROOT_2 = 2896 / 4096, math.sqrt(0.5) - 2896 / 4096
 # For x = erfinv(z) and w = -log(1 - z * z): x / z in powers of w - 2.5, and x / sqrt(w) in those of w**-0.5 - 0.25.
 _NEAR: tuple[float, ...] = (1.5014094, 0.24664028, -0.004177393, -0.0012527264, 0.00021834939)
 _NEAR += (-4.97242e-06, -3.4639852e-06, 4.6813136e-07, 2.3335968e-08, -8.931926e-09)
@@ -67,7 +68,15 @@ def erfcinv(x: Tensor) -> Tensor:
 
 
 def normcdf(x: Tensor) -> Tensor:
-    return emit("erfc", x * -math.sqrt(0.5)) / 2
+    scaled = x * -math.sqrt(0.5)
+    if x.dtype is not types.fp32:
+        return emit("erfc", scaled) / 2
+    # The tail multiplies the rounding of that product by x * x. Split into short parts, it gives that rounding back.
+    near = clamp(x, -16, 0)
+    high = (near + 49152) - 49152
+    lost = (high * -_HALF_ROOT_2[0] - near * -math.sqrt(0.5)) - (near - high) * _HALF_ROOT_2[0]
+    lost -= near * _HALF_ROOT_2[1]
+    return emit("erfc", scaled) * (0.5 + lost * near * math.sqrt(0.5))
 
 
 def normcdfinv(x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ ERRORS |= dict.fromkeys(["sin", "cos", "tan", "asin", "acos", "atan", "asinh", "
 ERRORS |= {"exp": 8, "erf": 8, "erfc": 8, "pow": 8, "round": 0, "fmod": 0}
 # A Bessel function's unit is no smaller than that of 1.
 SPECIAL_ERRORS = {"lgamma": 16, "tgamma": 16} | dict.fromkeys(["j0", "j1", "y0", "y1"], 16)
-SPECIAL_ERRORS |= dict.fromkeys(["erfinv", "erfcinv", "normcdfinv", "cbrt", "sinpi", "cospi"], 8)
+SPECIAL_ERRORS |= dict.fromkeys(["erfinv", "erfcinv", "normcdf", "normcdfinv", "cbrt", "sinpi", "cospi"], 8)
 OF_TWO = ("atan2", "hypot", "pow", "fmod")
 EDGES = [0.0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 3, -3, 2.5, 0.49999997, np.inf, -np.inf, np.nan, 1000, 1e6, 3e38]
 EDGES += [88.7, 89.3, -103, 709.7, 710.4, -744, 1e-40, 1e-310]
@@ -94,6 +94,24 @@ def test_special_functions_keep_to_their_errors(isa, dtype):
             | (abs(ours - wanted) <= SPECIAL_ERRORS[name] * unit)
         )
         assert is_close.all(), (name, x[~is_close][0], ours[~is_close][0], rounded[~is_close][0])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_small_constant_powers(dtype):
+    @tw.jit
+    def apply(x, out, n, EXPONENTS: tl.constexpr):
+        i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+        for k in tl.static_range(len(EXPONENTS)):
+            tl.store(out + k * n + i, libdevice.pow(tl.load(x + i), EXPONENTS[k]))
+
+    x, exponents = numbers(np.random.default_rng(0), dtype), (0.5, 1, 2, 3.0, 4, -0.5, -1, -2, -3, -4.0)
+    x[: len(EDGES)], results = EDGES, np.empty((len(exponents), len(x)), dtype)
+    assert "pow_fp" not in apply[(len(x) // 1024,)](x, results, len(x), exponents).source
+    for exponent, ours in zip(exponents, results):
+        wanted = np.power(x.astype(np.longdouble), np.full(len(x), exponent)).astype(dtype)
+        is_close = (ours == wanted) | (abs(ours - wanted) <= ERRORS["pow"] * np.spacing(abs(wanted)))
+        assert np.where(np.isnan(wanted), np.isnan(ours), is_close & (np.signbit(ours) == np.signbit(wanted))).all()
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.float16])

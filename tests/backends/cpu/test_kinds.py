@@ -50,6 +50,21 @@ def test_indices_taken_apart(isa, dtype):
         assert agrees(moved, (-(-n // 256),), *numbers((3, n), dtype), n, inner, middle, shift).notes == []
 
 
+@pytest.mark.parametrize("fixed", [0, 3])
+def test_long_indices_are_narrowed_only_where_they_are_small(isa, fixed):
+    @tw.jit
+    def moved(x, out, back, starts, inner, scale, FIXED: tl.constexpr):
+        lane, by = tl.arange(0, 100), FIXED if FIXED else inner
+        i, row = tl.load(starts + tl.program_id(0)) + lane, tl.program_id(0) * 400
+        at = (i * scale // by % 50) * 3 + i % by
+        tl.store(out + row + lane, tl.load(x + 200 + at, lane < 97))
+        tl.store(back + row + 200 + (i + 1) % by * 40 + (i + 1) // by % 40, lane, lane < 90)
+
+    starts = np.array([0, 77, -50, -3000, 2**28 - 50, 2**31 - 50, 2**32 + 5, -(2**31) - 50, 2**40])
+    for inner, scale in [(3, 1), (4, -1), (3, 2**20)]:
+        agrees(moved, (len(starts),), *numbers((3, 4000)), starts, inner, scale, fixed)
+
+
 @pytest.mark.parametrize("wide", [False, True])
 def test_a_walk_stores_in_place_only_what_it_will_not_read(isa, wide):
     @tw.jit

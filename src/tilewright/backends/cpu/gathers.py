@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.analysis.lanes import source_position
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu import lanes
+from tilewright.backends.cpu.narrowing import low_words
 from tilewright.backends.cpu.rows import RowAccess
 from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, moved_to
 from tilewright.backends.cpu.tiles import Tiles
@@ -60,7 +62,8 @@ def _addresses(access: RowAccess, position: Position) -> Addresses:
         code.line(f"SPILLED({far}, {tiles.vector(access.pointer, position)});")
         return Addresses(position, active, far=far)
     fixed, varying = parts
-    index = " + ".join(tiles.vector(*part) for part in varying)
+    find = partial(low_words, tiles) if access.op in tiles.narrow else tiles.variable
+    index = " + ".join(tiles.as_vector(find(*part), types.i32).code for part in varying)
     if access.has_pattern:
         fixed, index = (
             [(access.pointer, position)],
@@ -100,7 +103,8 @@ def _offsets(access: RowAccess, position: Position) -> tuple[list[Part], list[Pa
         pointer = op.operands[0]
     varying = [(offset, place) for offset, place, varies in steps if varies]
     is_summed = len(varying) > 1 and None in tiles.facts.footprint.through(access.op)
-    if not varying or is_summed or any(offset.dtype is not types.i32 for offset, _ in varying):
+    fits = not is_summed and all(offset.dtype is types.i32 for offset, _ in varying)
+    if not varying or not (fits or access.op in tiles.narrow):
         return None
     return [(pointer, position), *((offset, place) for offset, place, varies in steps if not varies)], varying
 

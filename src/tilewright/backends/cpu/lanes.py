@@ -183,12 +183,16 @@ def _divide(op: Op, a: str, b: str, reciprocal: str, is_natural: bool) -> str:
     if number and number > 0 and (not number & (number - 1) or dtype is types.u32):
         return f"({a} {'/' if op.name == 'quot' else '%'} {scalars.literal(number, dtype)})"
     x, y = (resize(v, dtype, types.i32) for v in (a, b))
-    result = f"quot_by({x}, {reciprocal})" if reciprocal else f"quot_i32({x}, {y})"
-    result = resize(result if op.name == "quot" else f"what_is_left({x}, {y}, {result})", types.i32, dtype)
+    result = resize(divide_words(op.name, x, y, reciprocal), types.i32, dtype)
     if dtype.highest <= types.i32.highest:
         return result
     fits = f"FITS_31_BITS({a} | {b})" if dtype.bits == 64 else f"!ANY((vi32)({a} | {b}) < 0)"
     return f"({fits} ? {result} : {lane_by_lane(op, [a, b])})"
+
+
+def divide_words(name: str, a: str, b: str, reciprocal: str) -> str:
+    quotient = f"quot_by({a}, {reciprocal})" if reciprocal else f"quot_i32({a}, {b})"
+    return quotient if name == "quot" else f"what_is_left({a}, {b}, {quotient})"
 
 
 def resize(x: str, source: Any, target: Any) -> str:

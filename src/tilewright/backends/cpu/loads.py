@@ -12,6 +12,7 @@ from tilewright.backends.c import scalars
 from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.gathers import down_the_columns, each_vector, gather_vectors
+from tilewright.backends.cpu.narrowing import narrow_or_not
 from tilewright.backends.cpu.rows import EVERYWHERE, RowAccess, Stretch
 from tilewright.backends.cpu.storage import (
     ZERO,
@@ -99,7 +100,8 @@ class Loads:
                 return self.code.line(f"*{spare.address(position)} = {element};")
         if access.cone:
             return walk_row(self.tiles, [access], access.op.result, row, access.axis, spare)
-        gather_vectors(access, spare, each_vector(access, row, self.tiles.chunks(access.extent, False)))
+        for _ in narrow_or_not(self.tiles, [] if access.has_pattern else [access.op], row, access.axis):
+            gather_vectors(access, spare, each_vector(access, row, self.tiles.chunks(access.extent, False)))
 
     def _new_rows(self, access: RowAccess) -> Rows:
         code, tiles, result = self.code, self.tiles, access.op.result

@@ -10,6 +10,7 @@ from tilewright.backends.cpu.accumulators import reduce_early
 from tilewright.backends.cpu.emitter import Generated, generate
 from tilewright.backends.cpu.grouping import group_programs
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.powers import expand_small_powers
 from tilewright.backends.cpu.products import operand_type
 from tilewright.ir import Function
 from tilewright.passes import run_passes
@@ -19,6 +20,8 @@ from tilewright.passes.simplify import simplify
 def to_c(function: Function, isa: Isa, options: Options) -> Generated:
     fuse = bool(options.get("enable_fp_fusion", True))
     prepared = prepare(function, fuse, partial(operand_type, isa=isa))
+    if any(op.name == "pow" for op in prepared.walk()):
+        prepared = run_passes(prepared, expand_small_powers, simplify)
     if (reduced := reduce_early(prepared, fuse)) is not prepared:
         prepared = run_passes(reduced, simplify)
     return generate(prepared, isa, group_programs(prepared))

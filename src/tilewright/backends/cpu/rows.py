@@ -75,6 +75,7 @@ class RowAccess:
             and self.row_count >= ROWS_WORTH_A_CHECK
             and self.stride != self.step
             and not (self.cone and self.extent >= _LONG_ROW)
+            and not (kind == "index" and self._is_few_steps_from_an_index())
         )
         if not self.has_rows and self.extent > 1 and self.stride not in (0, 1):
             if self.stride is not None and not self.cone:
@@ -92,13 +93,10 @@ class RowAccess:
     @property
     def is_looked_up(self) -> bool:
         """Whether each address is a few steps from a stored index, and the active lanes are one stretch."""
-        if (
-            self.has_pattern
-            or self.cone
-            or self.unbounding
-            or self.stride is not None
-            or self.extent < self.tiles.width
-        ):
+        return not self.has_pattern and self._is_few_steps_from_an_index()
+
+    def _is_few_steps_from_an_index(self) -> bool:
+        if self.cone or self.unbounding or self.stride is not None or self.extent < self.tiles.width:
             return False
         runs, lazy = self.tiles.facts.runs, self.tiles.plan.lazy
         lines = closure(

@@ -7,6 +7,7 @@ from tilewright.backends.c.scalars import c_type
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.gathers import down_the_columns, each_vector, scatter_vectors
 from tilewright.backends.cpu.loads import Loads
+from tilewright.backends.cpu.narrowing import narrow_or_not
 from tilewright.backends.cpu.rows import RowAccess, Stretch
 from tilewright.backends.cpu.runs import by_runs_or_not, each_run
 from tilewright.backends.cpu.spans import span_of
@@ -127,7 +128,8 @@ def _distribute(access: RowAccess, row: Position, value: Value) -> None:
     for has_runs in by_runs_or_not(tiles, [access.cone]) if access.cone else [False]:
         if has_runs:
             _store_runs(access, row, value)
-        else:
+            continue
+        for _ in narrow_or_not(tiles, [access.op], row, access.axis):
             scatter_vectors(access, value, each_vector(access, row, tiles.chunks(access.extent, False)))
 
 

@@ -71,6 +71,7 @@ class Tiles:
         self.notes: dict[Note, None] = {}
         self.scalars: dict[Value, str] = {}
         self.storage: dict[Value, Dense | Rows] = {}
+        self.narrow: set[Op] = set()  # the accesses whose 64-bit offsets are known to be small here
         self.fetches_ahead = True
         self.fastest_axis = "0"  # of the grid
         self.now = 0  # the plan's position of what is being emitted
@@ -314,15 +315,18 @@ class Tiles:
                 self.scalar_expression(op, [t.code for t in inputs]), value.dtype, value.name, level, False
             )
         vectors = [self.as_vector(found, operand.dtype).code for found, operand in zip(inputs, op.operands)]
-        reciprocal, divisor = "", inputs[-1]
-        if op.name in ("quot", "rem") and value.dtype.is_int() and not divisor.is_vector:
-            found = f"reciprocal_of({divisor.code})"
-            reciprocal = self.code.declare("Reciprocal", "by", found, max(divisor.level, self._floor))
+        divides = op.name in ("quot", "rem") and value.dtype.is_int()
+        reciprocal = self.reciprocal(inputs[-1]) if divides else ""
         is_natural = op.name in ("quot", "rem") and self.facts.ranges[op.operands[0]].low >= 0
         whole = lanes.whole(op, vectors, reciprocal, is_natural)
         if whole is None:
             self.note(op, f"{op.name} has no vector form for {op.operands[0].dtype.long_name}")
         return self._define(whole or lanes.lane_by_lane(op, vectors), value.dtype, value.name, level, True)
+
+    def reciprocal(self, divisor: Variable) -> str:
+        """If the divisor is the same in every lane."""
+        found, level = f"reciprocal_of({divisor.code})", max(divisor.level, self._floor)
+        return "" if divisor.is_vector else self.code.declare("Reciprocal", "by", found, level)
 
     def _source_position(self, value: Value, position: Position) -> list[Index]:
         op = value.op

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.backends.cpu.narrowing import narrow_or_not
 from tilewright.backends.cpu.rows import RowAccess
 from tilewright.backends.cpu.runs import by_runs_or_not, each_run
 from tilewright.backends.cpu.slopes import Cone
@@ -41,10 +42,8 @@ def walk_row(
     code, extent, loads = tiles.code, end or value.shape[axis], [access for access in loads if access.cone]
     for has_runs in by_runs_or_not(tiles, [access.cone for access in loads if access.cone]):
         if not has_runs:
-            with code.loop("j", extent, tiles.width) as j:
-                is_even = not value.shape[axis] % tiles.width
-                count = "W" if is_even else code.declare("int", "count", f"lanes_below({j}, {extent}, 0, W)")
-                _put(tiles, out, value, moved_to(row, axis, Index(j, code.level, count)), axis, extent)
+            for _ in narrow_or_not(tiles, [access.op for access in loads], row, axis):
+                _by_vectors(tiles, out, value, row, axis, extent)
             continue
         with each_run(tiles, extent) as run:
             for access in loads:
@@ -59,6 +58,13 @@ def walk_row(
                 else:
                     end = f"({is_update} ? {chunk.code} + {chunk.count} : {extent})"
                     _put(tiles, out, value, position, axis, end)
+
+
+def _by_vectors(tiles: Tiles, out: Dense, value: Value, row: Position, axis: int, extent: Extent) -> None:
+    code, is_even = tiles.code, not value.shape[axis] % tiles.width
+    with code.loop("j", extent, tiles.width) as j:
+        count = "W" if is_even else code.declare("int", "count", f"lanes_below({j}, {extent}, 0, W)")
+        _put(tiles, out, value, moved_to(row, axis, Index(j, code.level, count)), axis, extent)
 
 
 def _put(tiles: Tiles, out: Dense, value: Value, position: Position, axis: int, extent: Extent) -> None:

@@ -223,9 +223,9 @@ for _mode in roundings.MODES:
                 )
     _offer(f"double2float_{_mode}", "double", functools.partial(_converted, to=types.fp32, mode=_mode))
 
-for _name in ("erfcx", "normcdf", "cyl_bessel_i0", "cyl_bessel_i1"):
+for _name in ("erfcx", "cyl_bessel_i0", "cyl_bessel_i1"):
     _offer(_name, "F", _in_double(getattr(special, _name)))
-for _name in ("erfinv", "erfcinv", "normcdfinv", "sinpi", "cospi", "cbrt"):
+for _name in ("erfinv", "erfcinv", "normcdf", "normcdfinv", "sinpi", "cospi", "cbrt"):
     _offer(_name, "F", getattr(special, _name))
 for _name, _parameters in {"hypot": "F F", "norm3d": "F F F", "norm4d": "F F F F"}.items():
     _offer(_name, _parameters, _in_double(special.norm))
