@@ -50,6 +50,23 @@ def test_indices_taken_apart(isa, dtype):
         assert agrees(moved, (-(-n // 256),), *numbers((3, n), dtype), n, inner, middle, shift).notes == []
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_atomic_extremes_of_floats(isa, dtype):
+    @tw.jit
+    def update(x, ids, out, old):
+        i = tl.arange(0, 70)
+        v = tl.load(x + i)
+        tl.atomic_max(out + i, v, i < 67)
+        tl.store(old + i, tl.atomic_min(out + 70 + i, v))
+        tl.atomic_max(out + 140 + tl.load(ids + i), v)
+        tl.atomic_min(out + 210 + i // 20, v, i % 3 > 0)
+        tl.atomic_min(out + 279, tl.load(x))
+
+    rng, edges = np.random.default_rng(0), np.array([0.0, -0.0, 1, -1, 2, -2, np.inf, np.nan, -np.nan], dtype)
+    x, out = rng.choice(edges, 70), rng.choice(edges, 280)
+    agrees(update, (1,), x, rng.integers(0, 70, 70), out, np.zeros_like(x))
+
+
 @pytest.mark.parametrize("fixed", [0, 3])
 def test_long_indices_are_narrowed_only_where_they_are_small(isa, fixed):
     @tw.jit

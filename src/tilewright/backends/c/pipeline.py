@@ -10,7 +10,6 @@ from tilewright.ir import ElementType, Function, Op, types
 from tilewright.ir.arithmetic import is_narrow_float
 from tilewright.passes import run_passes
 from tilewright.passes.carried import carry_offsets
-from tilewright.passes.float_atomics import order_float_atomics
 from tilewright.passes.fuse_dots import fuse_dots
 from tilewright.passes.narrow_floats import widen_float_arithmetic
 from tilewright.passes.simplify import simplify
@@ -24,7 +23,6 @@ def prepare(
         function,
         expand_views,
         strip_hints,
-        order_float_atomics,
         simplify,
         carry_offsets,
         partial(widen_float_arithmetic, dtypes=list(filter(is_narrow_float, types.SCALAR_TYPES))),

@@ -54,14 +54,11 @@ def atomic(loads: Loads, op: Op) -> None:
 def _update_together(
     access: RowAccess, position: Position, address: str, count: str, active: str = ""
 ) -> None:
-    dtype, kind, new = (
-        access.dtype,
-        access.op.attrs["kind"],
-        access.tiles.vector(access.op.operands[1], position),
-    )
-    if kind != "xchg":
+    op, dtype = access.op, access.dtype
+    new = access.tiles.vector(op.operands[1], position)
+    if op.attrs["kind"] != "xchg":
         old = lanes.load_where(address, dtype, active) if active else lanes.load(address, dtype, count)
-        new = lanes.arithmetic(kind, dtype, access.code.declare(lanes.vector_type(dtype), "old", old), new)
+        new = _updated_vector(op, access.code.declare(lanes.vector_type(dtype), "old", old), new)
     access.code.line(
         lanes.store_where(address, dtype, active, new) if active else lanes.store(address, dtype, count, new)
     )
@@ -124,7 +121,7 @@ def _update_vector(access: RowAccess, at: Addresses, out: Dense | None) -> None:
     old = code.declare(lanes.vector_type(dtype), "old", "{0}")
 
     def together(address: str) -> None:
-        new = value if op.attrs["kind"] == "xchg" else lanes.arithmetic(op.attrs["kind"], dtype, old, value)
+        new = value if op.attrs["kind"] == "xchg" else _updated_vector(op, old, value)
         with code.block(f"if (ALL({at.active}))"):
             code.line(f"{old} = {lanes.load(address, dtype, 'W')};")
             code.line(lanes.store(address, dtype, "W", new))
@@ -178,10 +175,29 @@ def _one_at_a_time(tiles: Tiles, op: Op) -> None:
         code.line(f"*{out.address(position)} = {previous};")
 
 
+def _orders_by_bits(op: Op) -> bool:
+    """As on a GPU: -0 is below 0, and a NaN lies beyond the infinity of its sign."""
+    return op.attrs["kind"] in ("max", "min") and op.result.dtype in (types.fp32, types.fp64)
+
+
+def _updated_vector(op: Op, old: str, value: str) -> str:
+    kind, dtype = op.attrs["kind"], op.result.dtype
+    if not _orders_by_bits(op):
+        return lanes.arithmetic(kind, dtype, old, value)
+    word, own = types.integer_type(dtype.bits, signed=True), lanes.bits_type(dtype)
+    a, b = (f"IN_ORDER({own}, {dtype.bits}, {x})" for x in (old, value))
+    return f"({lanes.vector_type(dtype)})IN_ORDER({own}, {dtype.bits}, {lanes.combine(kind, word, a, b)})"
+
+
 def _updated(op: Op, old: str, value: str) -> str:
     kind, dtype = op.attrs["kind"], op.result.dtype
     if kind == "xchg":
         return value
+    if _orders_by_bits(op):
+        word = types.integer_type(dtype.bits, signed=True)
+        flipped = f"IN_ORDER({c_type(word)}, {word.bits}, {{}})".format
+        keys = [flipped(scalars.reinterpret(x, dtype, word)) for x in (old, value)]
+        return scalars.reinterpret(flipped(scalars.arithmetic(kind, word, keys)), word, dtype)
     if not is_narrow_float(dtype):
         return scalars.arithmetic(kind, dtype, [old, value])
     wide = [scalars.convert(x, dtype, types.fp32) for x in (old, value)]

@@ -10,6 +10,9 @@ INLINE uint32_t locks_for(int64_t low, int64_t bytes) {
     return (wanted | wanted >> LOCKS) & ALL_LOCKS;
 }
 
+// Turns a float's bits into a signed integer that has the floats' order, and back.
+#define IN_ORDER(type, bits, x) ((type)(x) ^ ((type)(x) >> (bits - 1) & INT##bits##_MAX))
+
 #define LOCK(k) (locks + (k) * LOCK_SPACING)
 
 OUTLINED void wait_until_free(int32_t *lock) {
