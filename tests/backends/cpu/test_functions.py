@@ -111,7 +111,9 @@ def test_small_constant_powers(dtype):
     for exponent, ours in zip(exponents, results):
         wanted = np.power(x.astype(np.longdouble), np.full(len(x), exponent)).astype(dtype)
         is_close = (ours == wanted) | (abs(ours - wanted) <= ERRORS["pow"] * np.spacing(abs(wanted)))
-        assert np.where(np.isnan(wanted), np.isnan(ours), is_close & (np.signbit(ours) == np.signbit(wanted))).all()
+        assert np.where(
+            np.isnan(wanted), np.isnan(ours), is_close & (np.signbit(ours) == np.signbit(wanted))
+        ).all()
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.float16])

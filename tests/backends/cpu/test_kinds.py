@@ -67,6 +67,20 @@ def test_atomic_extremes_of_floats(isa, dtype):
     agrees(update, (1,), x, rng.integers(0, 70, 70), out, np.zeros_like(x))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_small_tables_up_to_their_last_entry(isa, dtype):
+    @tw.jit
+    def look_up(table, out, start, shift):
+        lane = tl.arange(0, 100)
+        i = start + lane
+        tl.store(
+            out + lane, tl.load(table + shift + i % 3, lane < 93, 7) + tl.load(table + shift + i // 3 % 5)
+        )
+
+    for size, start, shift in [(5, 0, 0), (200, 31, 0), (200, -50, 4)]:
+        agrees(look_up, (1,), numbers(size, dtype), np.zeros(100, dtype), start, shift)
+
+
 @pytest.mark.parametrize("fixed", [0, 3])
 def test_long_indices_are_narrowed_only_where_they_are_small(isa, fixed):
     @tw.jit

@@ -32,7 +32,6 @@ from tilewright.ir import Block, Function, Op, Value, types
 from tilewright.notes import Note
 
 _PARAMETERS = "const int64_t *slots, const int32_t grid[3], int64_t first, int64_t last, char *arena"
-_COMBINING = ("scan", "scan_with", "reduce_with")
 _CONTENDED = (
     8  # where atomics are more than one part in so many, their cache lines would go from core to core
 )
@@ -86,7 +85,7 @@ def _is_tile_atomic(op: Op) -> bool:
 def _width(facts: Facts, isa: Isa) -> int:
     """Vectors of doubles must fit a register, as GCC keeps wider ones in memory.
 
-    So must int64s, if all data is, or if a whole tile of them is shuffled: GCC would do that lane by lane.
+    So must int64s, if all data is, or if a whole tile of them is scanned: GCC would shuffle it lane by lane.
     """
     combining = {
         step for op in facts.order.start if not op.traits.control for r in op.regions for step in r.ops
@@ -96,8 +95,8 @@ def _width(facts: Facts, isa: Isa) -> int:
     most = max((pointer.type.size for pointer in moved), default=0)
     bits = {pointer.dtype.element_ty.itemsize * 8 for pointer in moved if pointer.type.size == most}
     has_dot = any(op.name == "dot" for op in facts.order.start)
-    shuffled = (x for op in facts.order.start if op.name in _COMBINING for x in op.operands)
-    has_long_integers = bits == {64} or any(x.dtype.bits == 64 and x.type.size >= most for x in shuffled)
+    scanned = (x for op in facts.order.start if op.traits.scans for x in op.operands)
+    has_long_integers = bits == {64} or any(x.dtype.bits == 64 and x.type.size >= most for x in scanned)
     is_wide = (has_long_integers and not has_dot) or any(value.dtype is types.fp64 for value in vectors)
     return isa.lanes // 2 if is_wide else isa.lanes
 
@@ -225,7 +224,7 @@ class _Emitter:
                 atomic(self.loads, op)
             case "reduce":
                 Reduction(self.tiles, op).emit()
-            case name if name in _COMBINING:
+            case "scan" | "scan_with" | "reduce_with":
                 Scan(self.tiles, op).emit() if has_vector_form(op) else self.serial.combine(op)
             case "gather" | "sort":
                 getattr(ordering, op.name)(self.tiles, op)

@@ -27,6 +27,7 @@ class Addresses:
     base: str = ""
     index: str = ""
     far: str = ""
+    is_table: bool = False  # whether no index reaches past two vectors
 
 
 def each_vector(access: RowAccess, row: Position, chunks: Iterable[Index]) -> Iterator[Addresses]:
@@ -75,6 +76,8 @@ def _addresses(access: RowAccess, position: Position) -> Addresses:
         active,
         f"({typed}{base})",
         code.declare("vi32", "index", index, chunk.level if access.has_pattern else None),
+        is_table=not access.has_pattern
+        and sum(tiles.facts.ranges[x].high for x, _ in varying) < 2 * tiles.width,
     )
 
 
@@ -121,7 +124,8 @@ def gather_vectors(access: RowAccess, to: Dense, vectors: Iterable[Addresses]) -
         place, count = to.address(at.position), at.position[access.axis].count
         rest = f"{at.active}, (vu{bits}){given or '{0}'}, {count}"
         if at.index:
-            code.line(f"gather_{bits}({place}, {at.base}, {at.index}, {rest}, {int(is_near)});")
+            nearness = "TABLE" if at.is_table else int(is_near)
+            code.line(f"gather_{bits}({place}, {at.base}, {at.index}, {rest}, {nearness});")
         elif at.far:
             code.line(f"gather_far_{bits}({place}, {at.far}, {rest}, {int(is_near)});")
         else:

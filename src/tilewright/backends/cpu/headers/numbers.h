@@ -65,4 +65,8 @@ INLINE vi32 quot_i32(vi32 a, vi32 b) {
 }
 INLINE vi32 what_is_left(vi32 a, vi32 b, vi32 quotient) { return (vi32)((vu32)a - (vu32)quotient * (vu32)b) & (b != 0); }
 
+#if IS_WIDE
+#define FITS_31_BITS(x) ({ union { vu64 whole; half_vu64 half[2]; } t_ = {(vu64)(x)}; ALL((vi32)((t_.half[0] | t_.half[1]) >> 31) == 0); })
+#else
 #define FITS_31_BITS(x) (!ANY(CONVERT((vu64)(x) >> 32, vi32) != 0 | CONVERT(x, vi32) < 0))
+#endif

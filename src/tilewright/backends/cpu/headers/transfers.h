@@ -79,6 +79,8 @@ INLINE int32_t least_lane(vi32 x) {
     return lesser_i32(x, EXCHANGE(vi32, x, 1))[0];
 }
 
+enum { TABLE = 2 };  // for `is_near`: the indices are likely to be under 2 * W
+
 // Where the lanes lie within two vectors of each other, two loads and a permutation fetch them.
 #if defined(USE_AVX2) || defined(USE_AVX512)
 #define FROM_A_WINDOW(bits) \
@@ -89,9 +91,14 @@ INLINE int32_t least_lane(vi32 x) {
             return PUT(bits, SELECT(vu##bits, vi##bits, mask, narrow_##bits(picked), other)); \
         } \
     }
+// A table of a few entries, such as one for each of three channels, needs no search for its window.
+#define FROM_A_TABLE(bits) \
+    if (is_near == TABLE && !ANY((index & -2 * W) != 0) && in_one_page(base, 2 * sizeof other)) \
+        return PUT(bits, SELECT(vu##bits, vi##bits, mask, narrow_##bits(permute(peek_##bits(base), peek_##bits(base + W), index)), other));
 #define SOME_OF_32 if (!ALL(mask)) return PUT(32, gather_where(base, index, mask, other));
 #else
 #define FROM_A_WINDOW(bits)
+#define FROM_A_TABLE(bits)
 #define SOME_OF_32
 #endif
 
@@ -110,11 +117,12 @@ INLINE int are_neighbours(const int64_t *at, int size) {
 
 // `gather` fills `count` lanes of `to`; the mask has none beyond those. Whole vectors are faster fetched by
 // scalar loads than by the gather instructions of AMD's CPUs, or of Intel's with current microcode.
-#define TRANSFERS(bits, shortcuts) \
+#define TRANSFERS(bits, first_shortcut, shortcuts) \
     typedef uint##bits##_t lane##bits; \
     INLINE void gather_##bits(void *to, const void *start, vi32 index, vi32 mask, vu##bits other, int count, int is_near) { \
         const lane##bits *base = start; \
         if (!ANY(mask)) return PUT(bits, other); \
+        first_shortcut \
         if (IS_ONE_RUN(index, mask)) \
             return PUT(bits, ALL(mask) ? LOAD(vu##bits, base + index[0]) : load_where_##bits(base + index[0], mask, other)); \
         shortcuts \
@@ -171,7 +179,8 @@ INLINE int are_neighbours(const int64_t *at, int size) {
             j += W; \
         } \
     }
-TRANSFERS(8, FROM_A_WINDOW(8)) TRANSFERS(16, FROM_A_WINDOW(16)) TRANSFERS(32, FROM_A_WINDOW(32) SOME_OF_32) TRANSFERS(64, )
+TRANSFERS(8, FROM_A_TABLE(8), FROM_A_WINDOW(8)) TRANSFERS(16, FROM_A_TABLE(16), FROM_A_WINDOW(16))
+TRANSFERS(32, FROM_A_TABLE(32), FROM_A_WINDOW(32) SOME_OF_32) TRANSFERS(64, , )
 
 // Copies the rows that are still read in place into `spare`, before a store changes them.
 // A row takes `size` bytes, which begin `back` bytes before its first lane. The first `used` are read in place.
