@@ -78,7 +78,9 @@ def sweep(mode, seeds, seconds, args):
                 outcome = checker.check(program)
                 tally.results.append((seed, program.forms, outcome))
                 if outcome.kind == "differ" and tally.count("differ") <= args.shrink:
-                    program, outcome = shrink(program, checker)
+                    smaller, again = shrink(program, checker)
+                    if again.is_failure:  # one that does not repeat is reported as it was first seen
+                        program, outcome = smaller, again
                 if outcome.is_failure:
                     _report(f"{mode.name} {seed}", program, outcome, args)
 
