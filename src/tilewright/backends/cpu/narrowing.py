@@ -1,4 +1,4 @@
-"""Takes 64-bit indices apart in 32 bits, in the rows where they turn out small. A vector of them fills two registers."""
+"""Takes 64-bit indices apart in 32 bits, in rows where they turn out small. A vector of them fills two registers."""
 
 from __future__ import annotations
 

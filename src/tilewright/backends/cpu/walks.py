@@ -39,7 +39,7 @@ def walk_row(
     is_update: str = "0",
 ) -> None:
     """Nothing is written from the lane `end` on. Where `is_update` holds, no lane is written before it is read."""
-    code, extent, loads = tiles.code, end or value.shape[axis], [access for access in loads if access.cone]
+    extent, loads = end or value.shape[axis], [access for access in loads if access.cone]
     for has_runs in by_runs_or_not(tiles, [access.cone for access in loads if access.cone]):
         if not has_runs:
             for _ in narrow_or_not(tiles, [access.op for access in loads], row, axis):
