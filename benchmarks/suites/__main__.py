@@ -109,6 +109,7 @@ def _run_script(file: Path, suite: Suite, args: argparse.Namespace) -> None:
         args.target,
         "--device",
         args.device,
+        *[str(Path(__file__).with_name("first_size.py"))] * args.small,
         str(file),
     ]
     output = args.out / f"{file.stem}.txt"
@@ -176,7 +177,7 @@ def main() -> int:
     add(
         "--small",
         action="store_true",
-        help="take the cases with the smallest parameters, not a random sample",
+        help="take the cases with the smallest parameters, not a random sample; of a tutorial's benchmarks, the first",
     )
     add("--seconds", type=float, help="after which a case is too large; default: 40, and 1800 for a tutorial")
     add("--gigabytes", type=int, default=8, help="of address space, likewise")
