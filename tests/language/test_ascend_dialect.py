@@ -92,3 +92,24 @@ def test_a_kernel_imports_the_dialect_from_triton_and_its_hints_get_notes():
     assert x.tolist() == [0, 0, 2, 6] and "triton.language.extra.cann" not in sys.modules
     idle = [note.partition(" ")[0] for note in notes if "vendor" in note]
     assert idle == ["unit_flag", "parallel", "scope", "compile_hint('layout')"]
+
+
+def test_hf32_is_float32_in_the_dialect_alone():
+    pytest.importorskip("triton")
+    from tilewright.runtime.ascend_dialect import offering_ascend_dialect
+
+    source = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def fuzzed(p):
+    at = p + 16 * tl.arange(0, 16)[:, None] + tl.arange(0, 16)[None, :]
+    tl.store(at, tl.dot(tl.load(at), tl.load(at), input_precision="hf32"))
+"""
+    x = torch.eye(16) * 2049
+    with pytest.raises(tw.CompileError, match="not 'hf32'"):
+        tw.jit(load(source))[(1,)](x)
+    with offering_ascend_dialect():
+        tw.jit(load(source))[(1,)](x)
+    assert torch.equal(x, torch.eye(16) * 2049**2)

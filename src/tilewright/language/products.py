@@ -41,6 +41,8 @@ def _precision(a: Tensor, input_precision: str | None, allow_tf32: bool | None) 
     ):
         what, name = "TRITON_F32_DEFAULT", _default_precision()
         setting().readings[what] = _default_precision
+    if name == "hf32" and setting().is_triton_ascend:  # it allows rounding, and does not demand it
+        return "ieee"
     if (name or "tf32").lower() not in _PRECISIONS:
         raise CompileError(f"{what} must be one of {', '.join(_PRECISIONS)}, not {name!r}")
     return _PRECISIONS[(name or "tf32").lower()]
