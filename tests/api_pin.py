@@ -18,6 +18,7 @@ MODULES = [
     "tilewright.language",
     "tilewright.ops",
     "tilewright.serving",
+    "tilewright.adapters.flashinfer",
     "pto_wsp",
     "pto.rt.npu",
 ]

@@ -13,6 +13,8 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "descriptors": ("Status", "StatusError", "SwiGLUDescriptor", "TensorDescriptor"),
     "norms": ("rms_norm", "add_rms_norm", "softmax"),
     "dense.linear": ("linear",),
+    "dense.quantized": ("QuantizedWeight", "quantize"),
+    "experts.moe": ("moe",),
     "rotary": ("rope",),
     "kv.writing": ("write_kv",),
     "kv.slots": ("alloc_extend", "alloc_decode", "OutOfPages"),
@@ -25,10 +27,10 @@ _MODULES: dict[str, tuple[str, ...]] = {
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 __all__ = [
-    "OutOfPages", "PagedAttention", "PagedKVAllocator", "Status", "StatusError", "SwiGLUDescriptor",
-    "TensorDescriptor", "add_rms_norm", "alloc_decode", "alloc_extend", "elementwise",
-    "get_ps_metadata_info_v1", "get_ps_metadata_v1", "linear", "merge_states", "paged_attention", "rms_norm", "rope",
-    "sharded_attention", "silu_and_mul", "softmax", "swiglu", "write_kv",
+    "OutOfPages", "PagedAttention", "PagedKVAllocator", "QuantizedWeight", "Status", "StatusError",
+    "SwiGLUDescriptor", "TensorDescriptor", "add_rms_norm", "alloc_decode", "alloc_extend", "elementwise",
+    "get_ps_metadata_info_v1", "get_ps_metadata_v1", "linear", "merge_states", "moe", "paged_attention", "quantize",
+    "rms_norm", "rope", "sharded_attention", "silu_and_mul", "softmax", "swiglu", "write_kv",
 ]  # fmt: skip
 
 if TYPE_CHECKING:  # what `__getattr__` gives, spelled out for editors
@@ -37,7 +39,9 @@ if TYPE_CHECKING:  # what `__getattr__` gives, spelled out for editors
     from tilewright.ops.attention.sharded import sharded_attention
     from tilewright.ops.attention.states import merge_states
     from tilewright.ops.dense.linear import linear
+    from tilewright.ops.dense.quantized import QuantizedWeight, quantize
     from tilewright.ops.descriptors import Status, StatusError, SwiGLUDescriptor, TensorDescriptor
+    from tilewright.ops.experts.moe import moe
     from tilewright.ops.kv.allocator import PagedKVAllocator
     from tilewright.ops.kv.slots import OutOfPages, alloc_decode, alloc_extend
     from tilewright.ops.kv.writing import write_kv

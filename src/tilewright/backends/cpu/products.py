@@ -13,6 +13,7 @@ from dataclasses import replace
 from tilewright.analysis.views import View
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.packing import has_no_negative_byte, packed_words
 from tilewright.backends.cpu.reductions import fold_lanes, only_active
 from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, Rows, moved_to
 from tilewright.backends.cpu.tiles import Extent, Tiles
@@ -40,6 +41,8 @@ def _step_for(op: Op, isa: Isa) -> str | None:
 
 def operand_type(op: Op, isa: Isa) -> ElementType:
     """What the operands of a `dot` are to be converted to."""
+    if packed_words(op):
+        return types.i8
     step = _step_for(op, isa)
     return _STEPS[op.operands[0].dtype][step] if step else op.result.dtype
 
@@ -119,10 +122,16 @@ class Product:
             None if initial is None or constant_of(initial) == 0 else initial,
         )
         self.step = _step_for(op, tiles.isa) if self.a.dtype is not self.dtype else None
+        words = packed_words(op)
+        if words and "i16" in tiles.isa.dots and has_no_negative_byte(words):
+            self.step = "i8_u7_vnni" if "u8_i8" in tiles.isa.dots else "i8_u7"
+        elif self.a.dtype is types.i8 and self.step not in ("i8", "u8_i8"):
+            self.step = "bytes"
         self.group = 4 // self.a.dtype.itemsize if self.step else 1
         self.word = types.i32 if self.step else self.dtype
         *self.batch, self.m, depth = self.a.shape
         self.n, self.k, self.k_axis = self.b.shape[-1], depth // self.group, len(self.batch)
+        self.b = words or self.b
         loops, leaves = tiles.facts.order.loops, tiles.plan.leaves([(self.a, True), (self.b, True)])
         sources = [tiles.storage.get(leaf) for leaf, _ in leaves if leaf.op and loops(leaf) == loops(op)]
         self.moving = [rows for rows in sources if isinstance(rows, Rows) and rows.motion and not self.batch]
@@ -138,7 +147,7 @@ class Product:
         padding = _CACHE_LINE // self.word.itemsize
         self.left = self._left_words(padding * (self.k >= 256))
         along_k = tiles.adjacent_axis(self.b) == self.k_axis
-        if along_k and self.step:
+        if along_k and self.b.dtype is not self.word:
             self.b = self._right_words()
         few = max(_FEW_ROWS * min(self.k, 2 * tiles.width) // (2 * tiles.width), min(self.k // 8, 32))
         inner_products = (along_k and self.m <= few) or (self.n == 1 and self.b.dtype is self.word)

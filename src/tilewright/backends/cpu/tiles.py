@@ -15,6 +15,7 @@ from tilewright.backends.c.writer import Writer
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.demand import Demand, Demands
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.packing import never_unpacked
 from tilewright.backends.cpu.shuffles import SHORT_STEPS, Shuffler
 from tilewright.backends.cpu.slopes import Walks
 from tilewright.backends.cpu.storage import (
@@ -62,7 +63,7 @@ class Tiles:
 
     def __init__(self, code: Writer, facts: Facts, isa: Isa, width: int, arena: Arena) -> None:
         self.code, self.isa, self.width, self.walks = code, isa, width, Walks(facts, width)
-        self.plan = TilePlan(facts, self.walks.lazy, self.walks.shared)
+        self.plan = TilePlan(facts, self.walks.lazy | never_unpacked(facts), self.walks.shared)
         self.shortcut: Callable[[Value, Position], Variable | None] | None = None  # that a run offers
         self.arena, self.facts, self.has_doubles = arena, facts, width < isa.lanes
         self.small_row = 8 * width  # lanes, which may stay in registers

@@ -10,6 +10,7 @@ from tilewright.ir import types
 from tilewright.ops import arrays
 from tilewright.ops.arrays import ArrayT, Layout, check_floats, layout_of
 from tilewright.ops.dense import tilings
+from tilewright.ops.dense.quantized import QuantizedWeight
 from tilewright.ops.rows import merge_axes
 
 
@@ -33,42 +34,47 @@ def check_product(x: Layout, n: int, k: int, bias: Layout | None, out: Layout | 
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(x: Layout, weight: Layout, bias: Layout | None, out: Layout | None) -> tuple[Any, ...]:
+def _plan(
+    x: Layout, weight: Layout, quantized: arrays.Shape | None, bias: Layout | None, out: Layout | None
+) -> tuple[Any, ...]:
     device = arrays.one_device(x=x, weight=weight, bias=bias, out=out)
-    if len(weight.shape) != 2:
+    if not quantized and len(weight.shape) != 2:
         raise ValueError(f"weight must be [outputs, inputs], not {weight.shape}")
-    (n, k), m = weight.shape, math.prod(x.shape[:-1])
+    (n, k), m = quantized or weight.shape, math.prod(x.shape[:-1])
     check_product(x, n, k, bias, out)
+    inputs, outputs = matrix_strides("x", x), matrix_strides("out", out) if out else (n, 1)
+    if quantized:
+        return None, (inputs, None, outputs), (m, n, k)
     if x.dtype not in (types.fp32, types.fp64) or check_floats(weight=weight).bits > x.dtype.bits:
         check_floats(x=x, weight=weight)
     if device == "cpu":
         tiling = tilings.on_cpu(m, n, k)
     else:
         tiling = tilings.on_gpu(m, n, k, x.dtype.itemsize, arrays.compute_units(device))
-    strides = (
-        matrix_strides("x", x),
-        matrix_strides("weight", weight),
-        matrix_strides("out", out) if out else (n, 1),
-    )
-    return tiling, strides, (m, n, k)
+    return tiling, (inputs, matrix_strides("weight", weight), outputs), (m, n, k)
 
 
 def linear(x: ArrayT, weight: Any, bias: Any = None, out: Any = None) -> ArrayT:
     """x @ weight.T + bias, summed in float32 and rounded once.
 
     `x` is [..., inputs] and `weight` [outputs, inputs]. With float32 inputs the weight may be a 16-bit float.
+    With any, it may be a `QuantizedWeight`; a CPU then rounds each group of inputs to int8.
     """
-    given = {"x": x, "weight": weight} | ({} if bias is None else {"bias": bias})
+    is_quantized = isinstance(weight, QuantizedWeight)
+    stored = weight._words if is_quantized else weight
     own, offsets = layout_of("x", x), None if bias is None else layout_of("bias", bias)
     tiling, strides, sizes = _plan(
-        own, layout_of("weight", weight), offsets, None if out is None else layout_of("out", out)
-    )
+        own, layout_of("weight", stored), weight.shape if is_quantized else None, offsets,
+        None if out is None else layout_of("out", out),
+    )  # fmt: skip
     if out is None:
         out = arrays.empty((*own.shape[:-1], sizes[1]), own.dtype, own.device, own.is_torch)
     else:
-        arrays.check_apart("out", out, given)
-    tiling.kernel[tiling.grid if sizes[0] else (0,)](
-        (x, *strides[0]), (weight, *strides[1]), offsets and (bias, offsets.strides[0]), (out, *strides[2]),
-        *sizes, *tiling.sizes, **tiling.options,
-    )  # fmt: skip
+        arrays.check_apart("out", out, {"x": x, "weight": stored} | ({"bias": bias} if offsets else {}))
+    inputs, outputs = (x, *strides[0]), (offsets and (bias, offsets.strides[0]), (out, *strides[2]))
+    if is_quantized:
+        weight._multiply(inputs, *outputs, sizes[0])
+    else:
+        grid = tiling.grid if sizes[0] else (0,)
+        tiling.kernel[grid](inputs, (weight, *strides[1]), *outputs, *sizes, *tiling.sizes, **tiling.options)
     return out

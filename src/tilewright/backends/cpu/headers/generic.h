@@ -1,4 +1,9 @@
 // What the other headers build on, for NEON and for any other CPU. x86.h has the same functions.
+INLINE vi32 dot_bytes(vi32 a, vi32 b, vi32 c) {
+    for (int shift = 0; shift < 32; shift += 8) c += (a << shift >> 24) * (b << shift >> 24);
+    return c;
+}
+
 #ifdef USE_NEON
 #define UNARY(type, instruction, x) ({ type r_; __asm__(instruction : "=w"(r_) : "w"(x)); r_; })
 #define BINARY(type, instruction, a, b) ({ type r_; __asm__(instruction : "=w"(r_) : "w"(a), "w"(b)); r_; })

@@ -144,6 +144,15 @@ INTEGER_EXTREMES(i32, "sd") INTEGER_EXTREMES(u32, "ud")
 
 // Steps of a product. Each lane of `a` and `b` holds two or four neighbours along the shared axis.
 INLINE vi32 dot_i16(vi32 a, vi32 b, vi32 c) { return c + BINARY(vi32, "vpmaddwd", a, b); }
+VECTOR(vhalves, int16_t, 2 * W);
+INLINE vi32 even_bytes(vi32 x) { return (vi32)((vhalves)x << 8 >> 8); }
+INLINE vi32 odd_bytes(vi32 x) { return (vi32)((vhalves)x >> 8); }
+INLINE vi32 dot_bytes(vi32 a, vi32 b, vi32 c) {
+    return dot_i16(odd_bytes(a), odd_bytes(b), dot_i16(even_bytes(a), even_bytes(b), c));
+}
+// The bytes of `b` are under 128 here, so a sum of two products cannot saturate.
+INLINE vi32 dot_i8_u7(vi32 a, vi32 b, vi32 c) { return dot_i16(BINARY(vi32, "vpmaddubsw", b, a), SPLAT(vi32, 0x10001), c); }
+#define dot_i8_u7_vnni(a, b, c) dot_u8_i8(b, a, c)
 #ifdef USE_AVX512
 INLINE vi32 dot_u8_i8(vi32 a, vi32 b, vi32 c) { return ACCUMULATE("vpdpbusd", a, b, c); }
 INLINE vfp32 dot_bf16(vi32 a, vi32 b, vfp32 c) { return ACCUMULATE("vdpbf16ps", a, b, c); }

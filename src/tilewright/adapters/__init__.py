@@ -1,0 +1,1 @@
+"""Our attention behind other libraries' interfaces."""

@@ -1,0 +1,89 @@
+"""Weights as int8 or int4 codes, with a scale for each group of inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.ir import ScalarType, types
+from tilewright.ops import arrays
+from tilewright.ops.arrays import layout_of
+from tilewright.ops.dense import quantized_kernels as kernels
+from tilewright.runtime.sizes import cdiv, next_power_of_2
+
+_BITS = {"int8": 8, "int4": 4}
+_GROUP_SIZES = (16, 32, 64, 128, 256)
+_CPU_ROWS = 64  # of one program, so that they stay in the cache beside its weights
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """What `quantize` returns, for `linear`. Its layout is private, and suits the device that it was made on."""
+
+    shape: tuple[int, int]
+    kind: str
+    group_size: int
+    _dtype: ScalarType = field(repr=False)
+    _words: Any = field(repr=False)
+    _scales: Any = field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the codes and the scales."""
+        return self._words.nbytes + self._scales.nbytes
+
+    def dequantize(self) -> Any:
+        """The values that the codes stand for, in the dtype of the weight that was quantised."""
+        stored = layout_of("weight", self._words)
+        out = arrays.empty(self.shape, self._dtype, stored.device, stored.is_torch)
+        kernels.unpack[self._grid](self._stored, (out, self.shape[1], 1), *self.shape, *self._format)
+        return out
+
+    @property
+    def _stored(self) -> tuple[Any, Any, int]:
+        return self._words, self._scales, self._scales.shape[1]
+
+    @property
+    def _format(self) -> tuple[int, int, int]:
+        return _BITS[self.kind], self.group_size, self._scales.shape[2]
+
+    @property
+    def _grid(self) -> tuple[int, int]:
+        return len(self._scales), min(self._scales.shape[1], 8)
+
+    def _multiply(self, x: Any, bias: Any, out: Any, m: int) -> None:
+        (n, k), (panels, groups, _), device = self.shape, self._scales.shape, layout_of("x", x[0]).device
+        if device != "cpu":
+            return self._multiply_widened(x, bias, out, m)
+        codes = arrays.empty((m, groups, self.group_size), types.i8, device)
+        rounded = codes, *(arrays.empty((m, groups), dtype, device) for dtype in (types.fp32, types.i32))
+        kernels.round_inputs[(m,)](x, rounded, k, groups, self.group_size, 16)
+        kernels.multiply_rounded[panels, cdiv(m, _CPU_ROWS)](
+            rounded, self._stored, bias, out, m, n, *self._format, _CPU_ROWS
+        )
+
+    def _multiply_widened(self, x: Any, bias: Any, out: Any, m: int) -> None:
+        rows = min(max(next_power_of_2(m), 16), 64)
+        kernels.multiply_widened[len(self._scales), cdiv(m, rows)](
+            x, self._stored, bias, out, m, *self.shape, *self._format, rows,
+            max((256 if rows == 16 else 128) // self.group_size, 1), num_stages=2,
+        )  # fmt: skip
+
+
+def quantize(weight: Any, kind: str, group_size: int = 32) -> QuantizedWeight:
+    """Rounds `weight` [outputs, inputs] to "int8" or "int4", with a bfloat16 scale for each `group_size` inputs."""
+    layout = layout_of("weight", weight)
+    arrays.check_floats(weight=layout)
+    if kind not in _BITS:
+        raise ValueError(f"kind must be 'int8' or 'int4', not {kind!r}")
+    if (group_size := arrays.integer("group_size", group_size)) not in _GROUP_SIZES:
+        raise ValueError(f"group_size must be one of {_GROUP_SIZES}, not {group_size}")
+    if len(layout.shape) != 2 or not layout.shape[1]:
+        raise ValueError(f"weight must be [outputs, inputs], with at least one input, not {layout.shape}")
+    (n, k), panel = layout.shape, 64 if layout.device == "cpu" else 32
+    groups, place = (cdiv(n, panel), cdiv(k, group_size)), (layout.device, layout.is_torch)
+    words = arrays.empty((*groups, group_size * _BITS[kind] // 32, panel), types.i32, *place)
+    scales = arrays.empty((*groups, panel), types.bf16, *place)
+    packed = QuantizedWeight((n, k), kind, group_size, layout.dtype, words, scales)
+    kernels.pack[packed._grid]((weight, *layout.strides), packed._stored, n, k, *packed._format)
+    return packed

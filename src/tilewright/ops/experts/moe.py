@@ -1,0 +1,116 @@
+"""A layer of gated experts, routed on the device."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from tilewright.ir import types
+from tilewright.ops import arrays
+from tilewright.ops.arrays import ArrayT, Layout, check_floats, layout_of
+from tilewright.ops.experts import kernels
+from tilewright.runtime.sizes import cdiv, next_power_of_2
+
+
+class _Tiling(NamedTuple):
+    rows: int
+    columns: tuple[int, int]  # of the first product, and of the second
+    block: int
+    options: dict[str, int]
+
+
+def _tiling(device: str, pairs: int, experts: int, itemsize: int) -> _Tiling:
+    """By the rows that an expert has on average. There are three classes, each compiled once."""
+    kind = 0 if pairs <= experts * (1 if device == "cpu" else 8) else 1 if pairs <= experts * 32 else 2
+    if device == "cpu":
+        return _Tiling((2, 8, 64)[kind], ((32, 32), (32, 32), (64, 64))[kind], 2048, {})
+    columns = ((32, 64), (64, 128), (128, 256))[kind if itemsize == 2 else 0]
+    options = {
+        "num_warps": 8 if kind == 2 else 4,
+        "num_stages": 4 if itemsize == 2 else 2,
+        "launch_pdl": True,
+    }
+    return _Tiling((16, 64, 128)[kind], columns, (256, 128, 128)[kind] // itemsize, options)
+
+
+@functools.lru_cache(maxsize=1024)
+def _check(x: Layout, gate_up: Layout, down: Layout, ids: Layout, shares: Layout, out: Layout | None) -> None:
+    arrays.one_device(x=x, gate_up=gate_up, down=down, expert_ids=ids, expert_weights=shares, out=out)
+    check_floats(x=x, out=out or x)
+    check_floats(expert_weights=shares)
+    if check_floats(gate_up=gate_up, down=down).bits > x.dtype.bits or x.dtype.bits == 16:
+        check_floats(x=x, gate_up=gate_up)
+    if ids.dtype not in (types.i32, types.i64):
+        raise TypeError(f"expert_ids must be int32 or int64, not {ids.dtype.long_name}")
+    if (
+        len(x.shape) != 2
+        or len(down.shape) != 3
+        or 0 in down.shape
+        or len(ids.shape) != 2
+        or not ids.shape[1]
+    ):
+        raise ValueError(
+            "x must be [tokens, d], down [experts, d, width] and expert_ids [tokens, k], with only tokens empty; "
+            f"not {x.shape}, {down.shape} and {ids.shape}"
+        )
+    (tokens, size), (experts, _, width) = x.shape, down.shape
+    for name, layout, shape in (
+        ("down", down, (experts, size, width)),
+        ("gate_up", gate_up, (experts, 2 * width, size)),
+        ("expert_ids", ids, (tokens, ids.shape[1])),
+        ("expert_weights", shares, ids.shape),
+        ("out", out or x, x.shape),
+    ):
+        if layout.shape != shape:
+            raise ValueError(f"{name} must have the shape {shape}, not {layout.shape}")
+    arrays.integer("tokens * k", tokens * ids.shape[1], 0, 1 << 30)
+
+
+def moe(x: ArrayT, gate_up: Any, down: Any, expert_ids: Any, expert_weights: Any, out: Any = None) -> ArrayT:
+    """For each token, the weighted sum of `silu_and_mul(x @ gate_up[e].T) @ down[e].T` over its experts `e`.
+
+    `gate_up` is [experts, 2 * width, d], the gate first, and `down` [experts, d, width]. `expert_ids` and
+    `expert_weights` are [tokens, k]; a negative id is skipped. `out` may be `x`.
+    """
+    given = {
+        "x": x,
+        "gate_up": gate_up,
+        "down": down,
+        "expert_ids": expert_ids,
+        "expert_weights": expert_weights,
+    }
+    own, ups, downs, ids, shares = (layout_of(name, array) for name, array in given.items())
+    _check(own, ups, downs, ids, shares, None if out is None else layout_of("out", out))
+    (tokens, choices), (experts, size, width), device = ids.shape, downs.shape, own.device
+    if arrays.holds_host_data(ids) and (highest := arrays.to_host(expert_ids).max(initial=-1)) >= experts:
+        raise ValueError(f"expert_ids holds {highest}, but there are only {experts} experts")
+    if out is None:
+        out = arrays.empty(own.shape, own.dtype, device, own.is_torch)
+    else:
+        arrays.check_apart("out", out, {"x": given.pop("x")}, in_place=True)
+        arrays.check_apart("out", out, given)
+    if not (pairs := tokens * choices):
+        return out
+
+    rows, columns, block, options = _tiling(device, pairs, experts, own.dtype.itemsize)
+    count = min(pairs, pairs // rows + experts)
+    routing = arrays.empty((pairs,), types.i32, device), arrays.empty((count, 3), types.i64, device)
+    hidden, results = (arrays.empty((pairs, n), own.dtype, device) for n in (width, size))
+    blocks = [
+        cdiv(k, cdiv(k, block)) if device == "cpu" else min(block, next_power_of_2(k)) for k in (size, width)
+    ]
+    chosen = (expert_ids, *ids.strides)
+    kernels.route[(experts,)](chosen, *routing, pairs, count, rows, choices, 64 * min(rows, 64), num_warps=8)
+    kernels.gate_and_up[(count * cdiv(width, columns[0]),)](
+        (x, *own.strides), (gate_up, *ups.strides[1:], ups.strides[0]), hidden, *routing, choices, size, width, rows,
+        columns[0], blocks[0], **options,
+    )  # fmt: skip
+    kernels.down[(count * cdiv(size, columns[1]),)](
+        hidden, (down, *downs.strides[1:], downs.strides[0]), results, *routing, size, width, rows, columns[1],
+        blocks[1], **options,
+    )  # fmt: skip
+    kernels.combine[tokens, cdiv(size, 1024)](
+        results, chosen, (expert_weights, *shares.strides), (out, *layout_of("out", out).strides), experts, choices,
+        size, 1024, launch_pdl=True,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,53 @@
+import math
+
+import pytest
+import torch
+
+from tests.ops.attention_cases import make_case, reference
+from tilewright.adapters.flashinfer import (
+    BatchDecodeWithPagedKVCacheWrapper,
+    BatchPrefillWithPagedKVCacheWrapper,
+)
+from tilewright.tolerances import assert_close
+
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def pages_of(case):
+    return case.kv_indptr.cpu(), case.kv_indices, (case.context_lens - 1) % 4 + 1, 4, 2, 32, 4
+
+
+@DEVICES
+def test_decode_from_a_cache_by_heads_with_fixed_buffers(device):
+    indices = torch.zeros(200, dtype=torch.int32, device=device)
+    wrapper = BatchDecodeWithPagedKVCacheWrapper(indices, "HND", True, paged_kv_indices_buffer=indices)
+    for requests in ([(1, 70), (1, 4), (1, 0)], [(1, 9), (1, 300), (1, 1)]):
+        case = make_case(requests, device)
+        wrapper.plan(*pages_of(case), q_data_type="float32", window_left=20)
+        out, lse = wrapper.run_return_lse(case.q, torch.stack(case.layer[1:], 1).transpose(2, 3))
+        wanted = reference(case, window=21)
+        assert_close(out, wanted[0], 2)
+        assert_close(lse, wanted[1] / math.log(2), 2)
+    with pytest.raises(ValueError, match="batch size is fixed"):
+        wrapper.plan(*pages_of(make_case([(1, 5)], device)), q_data_type="float32")
+
+
+@DEVICES
+def test_prefill_with_the_older_call_and_a_mask(device):
+    case, wrapper = (
+        make_case([(5, 30), (9, 9)], device),
+        BatchPrefillWithPagedKVCacheWrapper(torch.empty(1, device=device)),
+    )
+    wrapper.begin_forward(case.qo_indptr, *pages_of(case), q_data_type=torch.float32)
+    assert_close(wrapper.run(case.q, case.layer[1:]), reference(case, causal=False)[0], 2)
+    assert_close(
+        wrapper.forward(case.q, case.layer[1:], causal=True, sm_scale=0.1),
+        reference(case, sm_scale=0.1)[0],
+        2,
+    )
+    mask = torch.cat([torch.ones(5, 30).tril(25).flatten(), torch.ones(9, 9).tril().flatten()]).bool()
+    wrapper.plan(case.qo_indptr, *pages_of(case), q_data_type=torch.float32, custom_mask=mask)
+    assert_close(wrapper.run(case.q, case.layer[1:]), reference(case)[0], 2)
+    for lacked in ({"custom_mask": ~mask}, {"pos_encoding_mode": "ALIBI"}, {"o_data_type": "float16"}):
+        with pytest.raises(NotImplementedError, match=next(iter(lacked))):
+            wrapper.plan(case.qo_indptr, *pages_of(case), q_data_type=torch.float32, **lacked)

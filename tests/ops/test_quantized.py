@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from tests.ops.test_linear import expected, operands
+from tilewright.ops.dense.quantized import QuantizedWeight
+from tilewright.tolerances import assert_close
+
+
+def relative_error(found, wanted):
+    return float((found.double() - wanted.double()).norm() / wanted.double().norm())
+
+
+@pytest.mark.parametrize(
+    ("kind", "group", "dtype", "loss"),
+    [("int8", 32, torch.float32, 0.0055), ("int4", 16, torch.bfloat16, 0.078)],
+)
+def test_products_are_within_the_stated_error(device, kind, group, dtype, loss):
+    x, weight, bias = operands(70, 100, 200, dtype, device)
+    weight[3] = 0
+    packed = tw.ops.quantize(weight, kind, group)
+    values = packed.dequantize()
+    assert values.dtype == dtype and not values[3].any() and relative_error(values, weight) < loss
+    # Each input is off by at most half a step of its group's scale.
+    groups = torch.nn.functional.pad(x.double().abs(), (0, -200 % group)).view(70, -1, group)
+    steps = (groups.amax(2) / 254).repeat_interleave(group, 1)[:, :200]
+    for m in (70, 7, 1, 0):
+        found, wanted = tw.ops.linear(x[:m], packed, bias), expected(x[:m], values, bias)
+        bound = steps[:m] @ values.double().abs().T + (0.02 if dtype.itemsize == 2 else 1e-6)
+        assert ((found - wanted).abs() <= bound).all()
+        assert not m or relative_error(found, wanted) < 0.01
+
+
+def test_the_gpu_s_kernel_on_the_interpreter(monkeypatch):
+    monkeypatch.setattr(QuantizedWeight, "_multiply", QuantizedWeight._multiply_widened)
+    x, weight, bias = operands(19, 70, 300, torch.float32)
+    with tw.target("cpu_sim"):
+        packed = tw.ops.quantize(weight, "int4")
+        assert_close(tw.ops.linear(x, packed, bias), expected(x, packed.dequantize(), bias))
+
+
+def test_extremes_and_nan():
+    x, weight, _ = (t.numpy() for t in operands(3, 4, 64, torch.float32))
+    weight *= np.array([[1e-30], [1e30], [1], [1]], np.float32)
+    weight[2, 5], x[1, 40] = np.nan, np.inf
+    packed = tw.ops.quantize(weight, "int8")
+    assert (abs(packed.dequantize() - weight).max(1) < 0.01 * abs(weight).max(1))[:2].all()
+    assert np.array_equal(np.isnan(tw.ops.linear(x, packed)), [[0, 0, 1, 0], [1, 1, 1, 1], [0, 0, 1, 0]])
+
+
+def test_refusals():
+    weight = np.ones((4, 32), np.float32)
+    for call, cause in [
+        (lambda: tw.ops.quantize(weight, "nf4"), "'int8' or 'int4'"),
+        (lambda: tw.ops.quantize(weight, "int4", 24), "group_size must be one of"),
+        (lambda: tw.ops.quantize(weight[0], "int4"), r"\[outputs, inputs\]"),
+        (lambda: tw.ops.linear(weight[:, :31], tw.ops.quantize(weight, "int8")), "32 inputs"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            call()
