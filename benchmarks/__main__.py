@@ -34,6 +34,8 @@ NAMES = [
     "gpu_planner",
     "gpu_attention",
     "cpu_serving",
+    "cpu_latency",
+    "cpu_llama_cpp",
     "gpu_steps",
     "gpu_serving",
 ]

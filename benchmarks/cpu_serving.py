@@ -70,7 +70,7 @@ def run() -> Iterator[Row]:
     import transformers
 
     for name, dtype in (("f32", torch.float32), ("bf16", torch.bfloat16)):
-        engine = Engine.from_pretrained(MODEL, dtype=dtype)
+        engine = Engine.from_pretrained(MODEL, dtype=dtype, prefix_cache=False)
         compiles = tw.cache_info().compiles
         engine.warm_up()
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)

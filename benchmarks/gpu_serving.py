@@ -18,6 +18,7 @@ from benchmarks import generation
 from benchmarks.harness import Row, kernel_times, speedup
 from tilewright.serving import Engine
 from tilewright.serving.config import ModelConfig
+from tilewright.serving.weights import RandomSource
 
 SHAPES = {
     "SmolLM2-135M": {
@@ -46,10 +47,10 @@ def measure(shape: str, batch: int, pipe: Any) -> None:
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     weights, prompts = model.state_dict(), generation.random_prompts([PROMPT] * batch, config.vocab_size)
-    engine = Engine(
-        ModelConfig.read(config), lambda name, _, part, into: into.copy_(weights[name][part]), "cuda", "bfloat16",
-        num_pages=batch * (PROMPT + NEW) // 16,
-    )  # fmt: skip
+    source = RandomSource(torch.device("cuda"))
+    source.read = lambda name, shape, part, into: into.copy_(weights[name][part])
+    pages = batch * (PROMPT + NEW) // 16
+    engine = Engine(ModelConfig.read(config), source, "cuda", "bfloat16", num_pages=pages, prefix_cache=False)
     compiles = tw.cache_info().compiles
     generation.check_agreement(engine, model, prompts[:4])
     contenders = {

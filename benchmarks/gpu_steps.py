@@ -27,7 +27,7 @@ CASES: dict[str, tuple[dict[str, int], dict[int, tuple[float | None, ...]], floa
 
 def engine_for(shape: str) -> Engine:
     config = CASES[shape][0] | {"model_type": "llama", "max_position_embeddings": 8192}
-    return Engine.from_config(config, "cuda", "bfloat16", num_pages=1024)
+    return Engine.from_config(config, "cuda", "bfloat16", num_pages=1024, prefix_cache=False)
 
 
 def step_seconds(engine: Engine, batch: int) -> float:

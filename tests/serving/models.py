@@ -33,6 +33,36 @@ def save_model(folder, family="Llama", shard_size="1GB", **changes):
     return model
 
 
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {% generation %}{{ m.content or m.tool_calls }}{% endgeneration %}\n"
+    "{% endfor %}{{ tools or '' }}{{ mood }}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def save_tokenizer(folder):
+    """It spells what is not ASCII in bytes, and has 355 tokens."""
+    import tokenizers
+    import transformers
+
+    names = [
+        *map(chr, range(32, 127)),
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "ab",
+        "<s>",
+        "</s>",
+        "<end>",
+    ]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE(dict(zip(names, range(355))), [("a", "b")], byte_fallback=True)
+    )
+    core.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+
 def random_prompts(*lengths):
     chance = random.Random(1)
     return [[chance.randrange(SIZES["vocab_size"]) for _ in range(length)] for length in lengths]

@@ -54,7 +54,7 @@ def test_requests_come_and_go_at_random(tiny, device):
         if requests and chance.random() < 0.1:
             engine.cancel(chance.choice(requests))
         engine.step()
-        assert engine.available_pages == 6 - sum(len(request.pages) for request in requests)
+        assert engine.available_pages == 6 - len({page for request in requests for page in request.pages})
     finish(engine, requests)
     assert {request.finish_reason for request in requests} == {"length", "cancelled"}
     assert_follows(tiny[1], [request for request in requests if request.output])
@@ -129,7 +129,7 @@ def test_a_sample_inverts_the_sorted_nucleus(device):
         Request([0], Sampling(1, 0.7 + k % 3, (0.3, 0.9, 1)[k // 20], k, frozenset())) for k in range(60)
     ]
     for row, request, pick in zip(logits.double(), requests, sample(logits.to(device), requests)):
-        temperature, top_p, draw = settings_of(request, 1)
+        temperature, top_p, *_, draw = settings_of(request, 1)
         chances = (row / temperature).softmax(0)
         best = chances.sort(descending=True).values
         sums = (chances * (chances >= best[(best.cumsum(0) < top_p).sum().clamp(max=20000)])).cumsum(0)
@@ -182,7 +182,7 @@ def test_samples_have_the_right_distribution(device, temperature, top_p, expecte
         ([1] * 60, {}, "the KV pool of 4 pages"),
         ([1], {"temperature": -1}, "temperature"),
         ([1], {"temperature": 10**400}, "temperature"),
-        ([1], {"top_k": 5}, "no option top_k"),
+        ([1], {"beams": 5}, "no option beams"),
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"seed": "x"}, "seed"),
         ([1], {"stop_tokens": [999]}, "stop_tokens holds"),

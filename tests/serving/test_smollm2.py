@@ -66,7 +66,7 @@ def test_the_chat_template(folder):
     messages = [{"role": role, "content": f"{role} é"} for role in ("system", "user", "assistant", "user")]
     for given in (messages, messages[1:2]):
         assert ours.chat(given) == theirs.apply_chat_template(given, add_generation_prompt=True)["input_ids"]
-    for bad, message in (("", "empty"), (["hello"], "role and content"), ("\ud800", "not valid Unicode")):
+    for bad, message in (("", "empty"), (["hello"], "role, and content"), ("\ud800", "not valid Unicode")):
         with pytest.raises(RequestError, match=message):
             ours.chat(bad)
 
@@ -114,4 +114,4 @@ def test_the_demo_says_why_there_is_no_text(tmp_path, capsys, monkeypatch):
     assert "agrees" in output and "Skipped" in output and "is not a folder" in output
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     assert main(["generate", str(tmp_path), "hello"]) == 2
-    assert "pip install 'tilewright[serve]'" in capsys.readouterr().err
+    assert "pip install '.[serve]'" in capsys.readouterr().err

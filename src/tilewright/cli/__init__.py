@@ -20,6 +20,7 @@ _COMMANDS = (
     "fit",
     "setup",
     "generate",
+    "serve",
 )
 
 

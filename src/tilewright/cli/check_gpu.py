@@ -21,7 +21,7 @@ def examiner(args: argparse.Namespace) -> Callable[[Request | Built], dict[str, 
     if args.plot or args.vendor:
         raise LaunchError(f"--plot and --vendor are for NPUs, not for '{args.target}'")
     if not is_installed("triton"):
-        raise LaunchError(f"checking for '{args.target}' needs Triton: pip install 'tilewright[torch]'")
+        raise LaunchError(f"checking for '{args.target}' needs Triton: pip install triton")
     return lambda request: _examine(request, args)
 
 

@@ -1,4 +1,4 @@
-"""`tilewright generate`: answers prompts with a Llama-family model. Under torchrun the ranks share the model."""
+"""`tilewright generate`: answers prompts with a model. Under torchrun the ranks share the model."""
 
 from __future__ import annotations
 
@@ -14,34 +14,48 @@ from typing import Any
 
 from tilewright.errors import Error
 
-_SERVE_EXTRA = ("torch", "safetensors", "tokenizers", "huggingface_hub", "jinja2")
 _INTERRUPTED = 130
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser("generate", help="generate text with a Llama-family model")
-    parser.add_argument("model", metavar="MODEL", help="a hub name, or a folder of safetensors")
+    parser = subparsers.add_parser("generate", help="generate text with a Llama, Qwen or Gemma model")
+    add_engine_options(parser)
     parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="several run as one batch")
-    parser.add_argument("-n", "--max-new-tokens", type=_positive, default=128, help="default: %(default)s")
+    parser.add_argument("-n", "--max-new-tokens", type=positive, default=128, help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     parser.add_argument("--top-p", type=float, default=1.0)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     parser.add_argument("--system", help="a system message for the chat template")
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name, or a folder of safetensors")
     parser.add_argument("--device", help="cpu or cuda; default: a GPU if there is one")
     parser.add_argument("--dtype", default="auto", help="float32, bfloat16 or float16; default: the model's")
-    parser.add_argument("--num-pages", type=_positive, help="the size of the KV pool, in pages of 16 tokens")
+    parser.add_argument("--num-pages", type=positive, help="the size of the KV pool, in pages of 16 tokens")
+    parser.add_argument("--quantize", choices=("int8", "int4"), help="round the weights as they are loaded")
+    parser.add_argument("--kv-dtype", choices=("float8",), help="default: as --dtype")
+
+
+def require(*modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise Error(f"{', '.join(missing)} not installed: run pip install '.[serve]' in tilewright's folder")
+
+
+def engine_for(args: argparse.Namespace, **options: Any) -> Any:
+    options |= {name: getattr(args, name) for name in ("num_pages", "quantize", "kv_dtype")}
+    return load_engine(args.model, args.device, args.dtype, **options)
 
 
 def load_engine(model: str, device: str | None, dtype: str, **options: Any) -> Any:
-    if missing := [name for name in _SERVE_EXTRA if importlib.util.find_spec(name) is None]:
-        raise Error(f"{', '.join(missing)} not installed: pip install 'tilewright[serve]'")
+    require("torch", "transformers", "safetensors", "tokenizers", "jinja2")
     import torch
 
     from tilewright.serving import Engine
@@ -100,9 +114,7 @@ def run(args: argparse.Namespace) -> int:
     shared = "TORCHELASTIC_RUN_ID" in os.environ
     sampling = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_p", "seed")}
     try:
-        engine = load_engine(
-            args.model, args.device, args.dtype, num_pages=args.num_pages, tensor_parallel=shared
-        )
+        engine = engine_for(args, tensor_parallel=shared)
         with _as_rank() if shared else contextlib.nullcontext():
             return 2 if answer(engine, args.prompts, args.raw, args.system, **sampling) else 0
     except KeyboardInterrupt:

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         from tilewright.testing.stand_ins import pretend_to_have
     except ImportError as error:
-        raise LaunchError(f"{error}; pip install 'tilewright[torch]'") from None
+        raise LaunchError(f"{error}; pip install triton torch") from None
     sys.argv, sys.path[0] = [args.script, *args.arguments], os.path.dirname(os.path.realpath(args.script))
     with (
         intercept_triton(),

@@ -177,6 +177,15 @@ def empty(shape: Shape, dtype: ScalarType, device: str, is_torch: bool = False) 
     return torch.empty(size=shape, dtype=torch_dtype, device=torch_device)
 
 
+def temporary(shape: Shape, dtype: ScalarType, device: str) -> Any:
+    """For use between an op's launches. In a workload, those of all calls share their memory."""
+    if not is_recording() or 0 in shape:
+        return empty(shape, dtype, device)
+    from tilewright.workloads.scratches import scratch
+
+    return scratch(shape, dtype.array_name, device)
+
+
 @functools.cache
 def _in_torch(dtype: ScalarType, device: str) -> tuple[Any, Any, Any]:
     import torch

@@ -100,7 +100,7 @@ def _install() -> None:
     try:
         import triton
     except ImportError:
-        raise LaunchError("intercept_triton needs Triton: pip install 'tilewright[torch]'") from None
+        raise LaunchError("intercept_triton needs Triton: pip install triton") from None
     from triton.runtime.interpreter import InterpretedFunction
 
     for kind in (triton.JITFunction, InterpretedFunction):

@@ -1,4 +1,4 @@
-"""A small serving engine for Llama-family models. It needs `pip install 'tilewright[serve]'`."""
+"""A small serving engine for Llama, Qwen and Gemma models. It needs the `serve` extra."""
 
 from tilewright.serving.engine import Engine
 from tilewright.serving.errors import ModelError, RequestError

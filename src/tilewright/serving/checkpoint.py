@@ -3,32 +3,58 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
+import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
-from tilewright.serving.config import ModelConfig
-from tilewright.serving.errors import ModelError
+from tilewright.serving.config import ModelConfig, family_of
+from tilewright.serving.errors import ModelError, reading
 
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_SMALL_FILES = ["*config.json", _INDEX, "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
+_SMALL_FILES = [
+    *("*config.json", _INDEX, "tokenizer.*", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
+    *("merges.txt", "tekken.json", "*.jinja"),
+]
+_DERIVED = "rotary_emb.inv_freq"  # older checkpoints have it, and transformers ignores it
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 _PIECE = 4 << 20  # elements read through one mapping of a file, whose pages count as memory until it closes
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """An absent file reads as empty."""
-    try:
-        contents = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from None
-    if not isinstance(contents, dict):
-        raise ModelError(f"{path} does not hold a JSON object")
-    return contents
+def _read_config(folder: Path) -> PreTrainedConfig:
+    if not (folder / "config.json").exists():
+        raise ModelError(f"{folder} has no config.json")
+    with reading(f"{folder / 'config.json'}"):
+        settings = PreTrainedConfig.get_config_dict(folder)[0]
+        family_of(settings.get("model_type"), settings.get("architectures"))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _end_tokens(folder: Path, config: PreTrainedConfig) -> frozenset[int]:
+    ends = None
+    if (folder / "generation_config.json").exists():
+        with reading(f"{folder / 'generation_config.json'}"):
+            ends = GenerationConfig.from_pretrained(folder).eos_token_id
+    ends = config.eos_token_id if ends is None else ends
+    listed = [] if ends is None else ends if isinstance(ends, list) else [ends]
+    if not all(type(token) is int for token in listed):
+        raise ModelError(f"eos_token_id must be an integer or a list of them, not {ends!r}")
+    return frozenset(listed)
+
+
+def _weight_files(folder: Path) -> list[str]:
+    if (folder / _SINGLE).exists() or not (folder / _INDEX).exists():
+        return [_SINGLE]
+    with reading(f"the weight_map in {folder / _INDEX}"):
+        return sorted(set(map(str, json.loads((folder / _INDEX).read_bytes())["weight_map"].values())))
 
 
 def _fetch(model: str, revision: str | None, files: list[str]) -> Path:
@@ -57,17 +83,9 @@ class Checkpoint:
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         model = os.path.expanduser(model)
         self.folder = _fetch(model, revision, _SMALL_FILES)
-        if not (settings := read_json(self.folder / "config.json")):
-            raise ModelError(f"{model} has no config.json")
-        self.config = ModelConfig.read(settings)
-        self.dtype = str(settings.get("dtype") or settings.get("torch_dtype") or "float32")
-        ends = (settings | read_json(self.folder / "generation_config.json")).get("eos_token_id")
-        self.stop_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
-
-        shards = {} if (self.folder / _SINGLE).exists() else read_json(self.folder / _INDEX)
-        if not isinstance(weight_map := shards.get("weight_map", {}), dict):
-            raise ModelError(f"the weight_map in {self.folder / _INDEX} is not a JSON object")
-        files = sorted(set(map(str, weight_map.values()))) or [_SINGLE]
+        settings = _read_config(self.folder)
+        self.config, self.stop_tokens = ModelConfig.read(settings), _end_tokens(self.folder, settings)
+        files = _weight_files(self.folder)
         if not all((self.folder / file).exists() for file in files):
             self.folder = _fetch(model, revision, files + _SMALL_FILES)
         self._homes: dict[str, Path] = {}
@@ -80,14 +98,42 @@ class Checkpoint:
         self.matrix_dtype = (
             _NARROW.get(kinds.pop()) if len(kinds) == 1 else None
         )  # if all are of one narrow float
+        self.dtype = settings.dtype or self.matrix_dtype or torch.float32
+        self._unread = {name for name in self._homes if not name.endswith(_DERIVED)}
+        if self.config.tied_embeddings and {EMBEDDINGS, HEAD} <= self._unread:
+            if self._are_equal(EMBEDDINGS, HEAD):
+                self._unread.remove(HEAD)
+            else:
+                self.config = replace(self.config, tied_embeddings=False)
+
+    def _are_equal(self, *names: str) -> bool:
+        for start in itertools.count(0, rows := max(_PIECE // self.config.hidden_size, 1)):
+            with _opened(self._homes[names[0]]) as ours, _opened(self._homes[names[1]]) as theirs:
+                first, second = ours.get_slice(names[0]), theirs.get_slice(names[1])
+                if first.get_shape() != second.get_shape() or len(first.get_shape()) != 2:
+                    return False
+                if start >= (end := min(start + rows, first.get_shape()[0])):
+                    break
+                if not torch.equal(first[start:end].float(), second[start:end].float()):
+                    return False
+        return True
+
+    def has(self, name: str) -> bool:
+        return name in self._homes
+
+    def check_all_read(self) -> None:
+        if names := sorted(self._unread):
+            listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+            raise ModelError(f"the weights in {self.folder} hold {listed}, which this config has no use for")
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], into: torch.Tensor) -> None:
-        """Copies `part` of the named tensor, whose whole must have this shape."""
-        if name == "model.embed_tokens.weight" and name not in self._homes and self.config.tied_embeddings:
-            name = "lm_head.weight"  # either name of a tied pair may be the one that was saved
+        """Copies `part` of the named tensor, whose whole must have this shape. It begins with a slice."""
+        if name == EMBEDDINGS and name not in self._homes and self.config.tied_embeddings:
+            name = HEAD  # either name of a tied pair may be the one that was saved
+        self._unread.discard(name)
         if name not in self._homes:
             raise ModelError(f"the weights in {self.folder} lack {name}")
-        rows = max(_PIECE // shape[-1], 1) if len(shape) > 1 else len(into)
+        rows = max(_PIECE // math.prod(shape[1:]), 1)
         for start in range(0, len(into), rows):
             with _opened(self._homes[name]) as tensors:
                 stored, first = tensors.get_slice(name), part[0].start + start
@@ -97,6 +143,8 @@ class Checkpoint:
                     raise ModelError(f"{name} has the unsupported dtype {stored.get_dtype()}")
                 piece = into[start : start + rows]
                 piece.copy_(stored[(slice(first, first + len(piece)), *part[1:])])
+            if not all(map(math.isfinite, piece.aminmax())):
+                raise ModelError(f"{name} holds a NaN, or a value that is infinite in {into.dtype}")
 
 
 @contextlib.contextmanager

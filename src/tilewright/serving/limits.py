@@ -30,10 +30,10 @@ class Limits:
 
 
 def default_pages(
-    own: ModelConfig, dtype: torch.dtype, device: torch.device, batch: int, page_size: int
+    own: ModelConfig, kv_dtype: torch.dtype, device: torch.device, batch: int, page_size: int
 ) -> int:
     tokens = _CPU_POOL_TOKENS
     if device.type == "cuda":
-        token_bytes = 2 * own.layers * own.kv_heads * own.head_dim * dtype.itemsize
+        token_bytes = 2 * own.layers * own.kv_heads * own.head_dim * kv_dtype.itemsize
         tokens = int(torch.cuda.mem_get_info(device)[0] * _GPU_POOL_SHARE) // token_bytes
     return max(min(tokens // page_size, batch * tw.cdiv(own.max_length, page_size)), 1)

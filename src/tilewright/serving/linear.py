@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -18,7 +19,9 @@ def _most_rows(device: torch.device, dtype: torch.dtype) -> int | None:
     return 32 if dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported() else None
 
 
-def describe_matmuls(device: torch.device, dtype: torch.dtype) -> str:
+def describe_matmuls(device: torch.device, dtype: torch.dtype, quantized: str | None) -> str:
+    if quantized:
+        return f"tilewright's, on {quantized} weights"
     most = _most_rows(device, dtype)
     rows = "one row" if most == 1 else f"up to {most} rows"
     return f"tilewright's for {rows}, torch's for more" if most else "tilewright's"
@@ -26,11 +29,13 @@ def describe_matmuls(device: torch.device, dtype: torch.dtype) -> str:
 
 @dataclass(frozen=True)
 class Linear:
-    weight: torch.Tensor  # [outputs, inputs]; it may be narrower than the activations
+    weight: Any  # [outputs, inputs]; it may be narrower than the activations, or quantised
     bias: torch.Tensor | None = None
 
     def __call__(self, x: torch.Tensor, out: torch.Tensor) -> None:
-        if len(x) <= (_most_rows(x.device, x.dtype) or len(x)):
+        if isinstance(self.weight, ops.QuantizedWeight) or len(x) <= (
+            _most_rows(x.device, x.dtype) or len(x)
+        ):
             ops.linear(x, self.weight, self.bias, out)
             return
         matmul = functools.partial(torch.addmm, self.bias) if self.bias is not None else torch.mm

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from array import array
+from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import Any
 
 from tilewright.serving.limits import Limits
+from tilewright.serving.prefixes import PrefixCache
 from tilewright.serving.requests import Request
 
 Work = list[tuple[Request, int]]
@@ -14,64 +18,117 @@ Work = list[tuple[Request, int]]
 class Scheduler:
     """Serves in order of arrival. When pages run out, the youngest give up theirs and are recomputed later.
 
-    The oldest request always advances, since each was checked to fit in the pool alone.
+    The oldest request always advances, since each was checked to fit in the pool alone. Any thread may append
+    to `arrived` and `ended`; all else is for the one that steps.
     """
 
-    def __init__(self, limits: Limits, allocator: Any) -> None:
-        self._limits, self._allocator = limits, allocator
-        self.requests: list[Request] = []  # those that hold pages come first
+    def __init__(
+        self, limits: Limits, allocator: Any, shared_step_tokens: int, caches_prefixes: bool
+    ) -> None:
+        self._limits, self._allocator, self._shared_step_tokens = limits, allocator, shared_step_tokens
+        self._requests: OrderedDict[Request, None] = OrderedDict()  # those that hold pages come first
+        self._caches_prefixes, self.prefixes = caches_prefixes, PrefixCache(limits.page_size)
+        self.arrived: deque[Request] = deque()
+        self.ended: deque[Request] = deque()
         self.preemptions = 0
 
-    @property
-    def free_pages(self) -> int:
-        running = self.requests[: self._limits.max_batch]
-        return self._limits.num_pages - sum(len(request.pages) for request in running)
+    def _front(self) -> list[Request]:
+        while self.arrived:
+            if not (request := self.arrived.popleft()).finish_reason:
+                self._requests[request] = None
+        return list(itertools.islice(self._requests, self._limits.max_batch))
+
+    def _available(self, front: list[Request]) -> int:
+        own = sum(len(request.pages) - len(request.chain) for request in front)
+        return self._limits.num_pages - own - len(self.prefixes) + self.prefixes.idle
+
+    def _spare(self, available: int) -> None:
+        """Leaves the cache only so many unused pages."""
+        if pages := self.prefixes.evict(self.prefixes.idle - available):
+            self._allocator.free_pages(pages)
 
     def next_work(self) -> Work:
         work: Work = []
-        candidates, page_size = self.requests[: self._limits.max_batch], self._limits.page_size
-        budget, free = self._limits.max_step_tokens, self.free_pages
-        for k, request in enumerate(candidates):
+        front, page_size = self._front(), self._limits.page_size
+        budget, available = self._limits.max_step_tokens, self._available(front)
+        for request in front:
+            self._remember(request, False)
+        if waiting := sum(r.is_followed and r.cached + 1 == len(r.tokens) > r.prompt_length for r in front):
+            budget = min(budget, max(self._shared_step_tokens, 2 * waiting, len(front)))
+        for k, request in enumerate(front):
+            known = [] if request.pages or not budget else self.prefixes.find(request.tokens)
             # Counting a whole prompt keeps one from starting that could not finish.
-            needed = -(-len(request.tokens) // page_size) - len(request.pages)
-            if needed > free and request.pages:
-                holders = [other for other in candidates[k:] if other.pages]
-                while needed > free and request.pages:
-                    free += self._release(holders.pop())
+            needed = (
+                -(-len(request.tokens) // page_size) - len(request.pages) - sum(p.users > 0 for p in known)
+            )
+            if needed > available and request.pages:
+                holders = [other for other in front[k:] if other.pages]
+                while needed > available and request.pages:
+                    before = self._available(front)
+                    self._release([holders.pop()])
+                    available += self._available(front) - before
                     self.preemptions += 1
                 if not request.pages:
                     break
-            if needed > free or not budget:
+            if needed > available or not budget:
                 break
+            if known:
+                self.prefixes.borrow(known)
+                request.chain, request.pages = known, array("i", (page.number for page in known))
+                request.cached = len(known) * page_size
+                if not request.has_started:
+                    request.cached_tokens = request.cached
+            request.has_started = True
             work.append((request, min(len(request.tokens) - request.cached, budget)))
-            budget, free = budget - work[-1][1], free - needed
+            budget, available = budget - work[-1][1], available - needed
+        self._spare(available)
         return work
 
-    def would_repeat(self, work: Work) -> bool:
-        """Whether, unless a stop token comes, this step is followed by one that decodes the same requests."""
-        if len(work) < min(len(self.requests), self._limits.max_batch) or self.free_pages < 2 * len(work):
+    def can_repeat(self, work: Work) -> bool:
+        """Whether, unless a stop comes, the next step decodes the same requests. It then makes room for that."""
+        front = self._front()
+        if len(work) < len(front) or (left := self._available(front) - 2 * len(work)) < 0:
             return False
-        return all(
+        repeats = all(
             request.cached + count == len(request.tokens)
             and len(request.tokens) + 1 < request.prompt_length + request.sampling.max_new_tokens
-            and request.logits is None  # the next step would overwrite them
+            and not request.reads_logits  # the next step would overwrite them
+            and not request.finish_reason
             for request, count in work
         )
+        if repeats:
+            self._spare(left)
+        return repeats
 
-    def drop_finished(self) -> None:
-        if finished := [request for request in self.requests if request.finish_reason]:
-            self._release(*finished)
-            self.requests = [request for request in self.requests if not request.finish_reason]
+    def drop_ended(self) -> None:
+        self._front()
+        ended = []
+        while self.ended:
+            if (request := self.ended.popleft()) in self._requests:
+                del self._requests[request]
+                ended.append(request)
+        self._release(ended)
 
     def restart(self) -> None:
         """After a step that broke off, only the allocator knows which pages were taken: it takes back all."""
         self._allocator.free_pages(range(self._limits.num_pages + 1))
-        for request in self.requests:
-            request.cached, request.pages = 0, array("i")
+        self.prefixes = PrefixCache(self._limits.page_size)
+        for request in self._requests:
+            request.forget_pages()
+        self.ended.extend(request for request in self._requests if request.finish_reason)
 
-    def _release(self, *requests: Request) -> int:
-        pages = [page for request in requests for page in request.pages]
+    def _remember(self, request: Request, is_done: bool) -> list[int]:
+        first, end = len(request.chain), request.cached // self._limits.page_size
+        if first == end or not self._caches_prefixes:
+            return []
+        return self.prefixes.adopt(request.chain, request.tokens, request.pages[first:end], is_done)
+
+    def _release(self, requests: Iterable[Request]) -> None:
+        pages: list[int] = []
         for request in requests:
-            request.cached, request.pages = 0, array("i")
-        self._allocator.free_pages(pages)
-        return len(pages)
+            pages += self._remember(request, True)
+            pages += request.pages[len(request.chain) :]
+            self.prefixes.give_back(request.chain)
+            request.forget_pages()
+        if pages:
+            self._allocator.free_pages(pages)

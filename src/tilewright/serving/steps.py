@@ -71,9 +71,10 @@ class Stepper:
             "qo_indptr",
             "kv_indptr",
         )
-        self._tables = Tables(
-            dict.fromkeys(columns, batch + 1) | {"pages": limits.num_pages + batch}, device, SETTINGS
-        )
+        listed = batch * (
+            tw.cdiv(limits.longest(model.config), limits.page_size) + 1
+        )  # requests may share pages
+        self._tables = Tables(dict.fromkeys(columns, batch + 1) | {"pages": listed}, device, SETTINGS)
         chunks = dict.fromkeys(("before", "last_rows"), batch)
         self._chunks = Tables(
             chunks | dict.fromkeys(("tokens", "positions", "places"), limits.max_step_tokens), device
@@ -164,7 +165,7 @@ class Stepper:
         )
         self._slots[: len(slots)], self._slots[len(slots) : rows] = slots, 0
 
-    def _decode(self, batch: int, layers: int | None = None) -> None:
+    def _decode(self, batch: int, layers: Any = None) -> None:
         table = {name: column[:batch] for name, column in self._tables.device.items()}
         slots = self.allocator.alloc_decode(table["lengths"], table["last_loc"])
         list_pages(
@@ -174,7 +175,7 @@ class Stepper:
         self._model.run_layers(table["tokens"], table["positions"], slots, self._decode_attention, layers)
         pick_tokens(self._model.run_head(batch), table, table["tokens"])
 
-    def _extend(self, rows: int, layers: int | None = None) -> None:
+    def _extend(self, rows: int, layers: Any = None) -> None:
         """Any mix of prompt chunks and decoding requests."""
         table, slots = (
             {name: column[:rows] for name, column in self._chunks.device.items()},
@@ -184,7 +185,7 @@ class Stepper:
         self._plan(self._mixed_attention, self._limits.max_batch)
         self._model.run_layers(table["tokens"], table["positions"], slots, self._mixed_attention, layers)
 
-    def _conclude(self, batch: int, layers: int | None = None) -> None:
+    def _conclude(self, batch: int, layers: Any = None) -> None:
         logits = self._model.run_head(batch, self._chunks.device["last_rows"][:batch])
         pick_tokens(logits, self._tables.device, self._tables.device["tokens"][:batch])
 
@@ -198,7 +199,7 @@ class Stepper:
             self._programs[step.__name__, size] = self._compile(step, size)
         return self._programs[step.__name__, size]
 
-    def _compile(self, step: Callable[..., None], size: int, layers: int | None = None) -> tw.Program:
+    def _compile(self, step: Callable[..., None], size: int, layers: Any = None) -> tw.Program:
         @tw.workload
         def tasks() -> None:
             step(size, layers)
@@ -223,7 +224,9 @@ class Stepper:
     def compile_kernels(self) -> None:
         """All that any step needs. A GPU builds a kernel when it first runs, so there they run too."""
         for step, size in self._every_step():
-            program = self._compile(step, size, _KINDS_OF_LAYER if self._on_gpu else 1)
+            program = self._compile(
+                step, size, self._model.sample_of_layers(_KINDS_OF_LAYER if self._on_gpu else 1)
+            )
             if self._on_gpu:
                 self._rehearse(program.execute)
 

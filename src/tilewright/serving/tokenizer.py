@@ -1,76 +1,68 @@
-"""Text to token ids and back, and the model's chat template."""
+"""Text to token ids and back, and the model's chat template, all by transformers."""
 
 from __future__ import annotations
 
-import datetime
-import functools
-import json
+import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.serving.checkpoint import read_json
-from tilewright.serving.errors import ModelError, RequestError
+from transformers import AutoTokenizer
 
-_CONTEXT = 4  # earlier tokens that are decoded with a new one, since its spacing may depend on them
+from tilewright.serving.errors import ModelError, RequestError, reading
 
-
-def _load(path: Path) -> Any:
-    """A tokenizer that neither truncates nor pads. From version 1.0, the library's must be compiled."""
-    import tokenizers
-
-    tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
-    if hasattr(tokenizer, "compile"):
-        tokenizer.truncation = tokenizer.padding = None
-        return tokenizer.compile()
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_CONTEXT, _LONGEST_CONTEXT = (
+    4,
+    16,
+)  # earlier tokens that are decoded with a new one, whose spacing depends on them
+_BROKEN = "\ufffd"
+_TEMPLATE_OPTIONS = {"documents", "add_generation_prompt", "continue_final_message"}
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        try:
-            self._tokenizer = _load(folder / "tokenizer.json")
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"cannot read the tokenizer {folder / 'tokenizer.json'}: {error}") from None
-        settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        self._special = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        file, template = folder / "chat_template.jinja", settings.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        self.chat_template: str | None = file.read_text("utf-8") if file.exists() else template
+        if not any(
+            (folder / name).exists() for name in _VOCABULARIES
+        ):  # transformers would make an empty one
+            raise ModelError(f"cannot read the tokenizer: {folder} has no tokenizer.json")
+        with reading(f"the tokenizer in {folder}"):
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.encode("")  # the first call changes its settings, which threads must not race to do
+        self.end_token: int | None = self._tokenizer.eos_token_id
+        self.chat_template: Any = self._tokenizer.chat_template
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeError as error:
             raise RequestError(f"the text is not valid Unicode: {error}") from None
-        return [int(token) for token in self._tokenizer.encode(text, add_special_tokens=special_tokens).ids]
+        return self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens are left out."""
-        return self._tokenizer.decode(list(tokens), skip_special_tokens=True)
+        return self._tokenizer.decode(
+            list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
-    def decode_stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text that `tokens` add to `after`, in pieces. A character is held back until it is whole."""
-        window = list(after[-_CONTEXT:])
-        shown, pending = self.decode(window), 0
-        for token in tokens:
-            window.append(token)
-            text, pending = self.decode(window), pending + 1
-            if len(text) > len(shown) and not text.endswith("\ufffd"):
-                yield text[len(shown) :]
-                window = window[-pending:]
-                shown, pending = self.decode(window), 0
-        if rest := self.decode(window)[len(shown) :]:
+    def decode_stream(
+        self, tokens: Iterable[int], after: Sequence[int] = (), stop: Sequence[str] = ()
+    ) -> Iterator[str]:
+        """The text that `tokens` add to `after`, in pieces, up to the first of the `stop` strings."""
+        text = Text(self, after, stop)
+        yield from filter(None, map(text.add, tokens))
+        if rest := text.finish():
             yield rest
 
-    def chat(self, messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
+    def spelling(self, token: int) -> str:
+        """One token as it reads inside a text, even a special one."""
+        lead = self.encode("a", special_tokens=False)
+        whole = self._tokenizer.decode([*lead, token], clean_up_tokenization_spaces=False)
+        return whole.removeprefix(self.decode(lead))
+
+    def chat(
+        self, messages: str | Sequence[Mapping[str, Any]], tools: Any = None, **template_arguments: Any
+    ) -> list[int]:
         """The prompt that asks for the next reply. A string is one message from the user."""
         if self.chat_template is None:
             raise RequestError("this model has no chat template")
@@ -78,30 +70,62 @@ class Tokenizer:
             messages = [{"role": "user", "content": messages}] if messages else []
         if not messages:
             raise RequestError("the prompt is empty")
-        if not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
-            raise RequestError("each message must be a dict with a role and content")
+        if not all(
+            isinstance(m, Mapping) and "role" in m and m.keys() & {"content", "tool_calls"} for m in messages
+        ):
+            raise RequestError("each message must be a dict with a role, and content or tool_calls")
+        apply = self._tokenizer.apply_chat_template
+        if (
+            taken := template_arguments.keys()
+            & inspect.signature(apply).parameters.keys() - _TEMPLATE_OPTIONS
+        ):
+            raise RequestError(f"{', '.join(sorted(taken))} is no argument for a chat template")
+        options = {
+            "add_generation_prompt": not template_arguments.get("continue_final_message")
+        } | template_arguments
         try:
-            text = _compiled(self.chat_template).render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._special
-            )
+            text = apply(list(messages), tools=tools, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template failed: {error}") from error
         return self.encode(text, special_tokens=False)
 
 
-@functools.lru_cache(maxsize=8)
-def _compiled(template: str) -> Any:
-    """Templates come with the model, so they run in a sandbox, with the helpers that their authors expect."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+class Text:
+    """Decodes token by token. It holds back a character until it is whole, and what may begin a stop string."""
 
-    def refuse(message: str) -> None:
-        raise ValueError(message)
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int], stop: Sequence[str] = ()) -> None:
+        self._decode, self._stop, self._held, self.has_stopped = tokenizer.decode, stop, "", False
+        # A run of byte tokens is decoded as one, so the context must not begin inside a character.
+        tails = [list(after[-n:]) for n in (*range(_CONTEXT, _LONGEST_CONTEXT), *range(_CONTEXT - 1, 0, -1))]
+        self._context = next(
+            (tail for tail in tails if (text := self._decode(tail)) and _BROKEN not in text), tails[0]
+        )
+        self._shown, self._pending = self._decode(self._context), list[int]()
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(
-        raise_exception=refuse, strftime_now=lambda pattern: datetime.datetime.now().strftime(pattern)
-    )
-    return environment.from_string(template)
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        if self.has_stopped or not (new := self._new_text()) or new.endswith(_BROKEN):
+            return ""
+        self._context, self._pending = self._pending, []
+        self._shown = self._decode(self._context)
+        return self._release(new, False)
+
+    def finish(self) -> str:
+        return "" if self.has_stopped else self._release(self._new_text(), True)
+
+    def _new_text(self) -> str:
+        text = self._decode(self._context + self._pending)
+        if text.startswith(whole := self._shown.rstrip(_BROKEN)):
+            return text[len(self._shown if text.startswith(self._shown) else whole) :]
+        return self._decode(self._pending)  # a stray byte has spoilt the run that the context ends in
+
+    def _release(self, new: str, is_last: bool) -> str:
+        text = self._held + new
+        # The stop that ends first counts, however the text was cut into tokens.
+        if found := [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]:
+            self.has_stopped = True
+            return text[: min(found)[1]]
+        starts = range(len(text) if self._stop and not is_last else 0)
+        cut = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stop)), len(text))
+        self._held = text[cut:]
+        return text[:cut]

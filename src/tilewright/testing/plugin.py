@@ -55,6 +55,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
         early_config.pluginmanager.register(Session(options, cleanup))
     except ImportError as error:
-        raise pytest.UsageError(f"tilewright: {error}; pip install 'tilewright[torch]'") from None
+        raise pytest.UsageError(f"tilewright: {error}; pip install triton torch") from None
     except Error as error:
         raise pytest.UsageError(f"tilewright: {error}") from None

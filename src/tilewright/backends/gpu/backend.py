@@ -23,7 +23,7 @@ class GpuBackend(Backend):
         if target.triton_backend is None:
             return Availability("source only", target.verified, "the vendor's Triton, to build the source")
         if not is_installed("triton") or not is_installed("torch"):
-            return Availability("source only", target.verified, "pip install 'tilewright[torch]'")
+            return Availability("source only", target.verified, "pip install triton")
         if gpu := find_gpu(target):
             return Availability("hardware", f"{gpu.name} ({gpu.arch}); {target.verified}")
         detail = f"compiles for {target.arch} here; {target.verified}"

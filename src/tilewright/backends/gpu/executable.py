@@ -122,9 +122,7 @@ class GpuExecutable(Executable):
         if self.target.triton_backend is None:
             raise LaunchError(f"the target '{self.target.name}' only generates source; it cannot launch")
         if not is_installed("triton"):
-            raise LaunchError(
-                f"the target '{self.target.name}' needs Triton: pip install 'tilewright[torch]'"
-            )
+            raise LaunchError(f"the target '{self.target.name}' needs Triton: pip install triton")
         if gpu := find_gpu(self.target, device):
             return gpu
         raise LaunchError(f"the target '{self.target.name}' needs a GPU, but torch finds none of its kind")

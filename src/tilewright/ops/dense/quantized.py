@@ -55,8 +55,8 @@ class QuantizedWeight:
         (n, k), (panels, groups, _), device = self.shape, self._scales.shape, layout_of("x", x[0]).device
         if device != "cpu":
             return self._multiply_widened(x, bias, out, m)
-        codes = arrays.empty((m, groups, self.group_size), types.i8, device)
-        rounded = codes, *(arrays.empty((m, groups), dtype, device) for dtype in (types.fp32, types.i32))
+        codes = arrays.temporary((m, groups, self.group_size), types.i8, device)
+        rounded = codes, *(arrays.temporary((m, groups), dtype, device) for dtype in (types.fp32, types.i32))
         kernels.round_inputs[(m,)](x, rounded, k, groups, self.group_size, 16)
         kernels.multiply_rounded[panels, cdiv(m, _CPU_ROWS)](
             rounded, self._stored, bias, out, m, n, *self._format, _CPU_ROWS

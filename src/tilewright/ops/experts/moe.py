@@ -94,8 +94,8 @@ def moe(x: ArrayT, gate_up: Any, down: Any, expert_ids: Any, expert_weights: Any
 
     rows, columns, block, options = _tiling(device, pairs, experts, own.dtype.itemsize)
     count = min(pairs, pairs // rows + experts)
-    routing = arrays.empty((pairs,), types.i32, device), arrays.empty((count, 3), types.i64, device)
-    hidden, results = (arrays.empty((pairs, n), own.dtype, device) for n in (width, size))
+    routing = arrays.temporary((pairs,), types.i32, device), arrays.temporary((count, 3), types.i64, device)
+    hidden, results = (arrays.temporary((pairs, n), own.dtype, device) for n in (width, size))
     blocks = [
         cdiv(k, cdiv(k, block)) if device == "cpu" else min(block, next_power_of_2(k)) for k in (size, width)
     ]

@@ -1,0 +1,1 @@
+"""OpenAI's completion routes over an engine."""
