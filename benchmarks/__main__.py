@@ -34,6 +34,7 @@ NAMES = [
     "gpu_planner",
     "gpu_attention",
     "cpu_serving",
+    "cpu_transformers",
     "cpu_latency",
     "cpu_llama_cpp",
     "gpu_steps",

@@ -49,7 +49,10 @@ def over_cases(measure: Callable[[str, Case], Row | None], at_least: float) -> I
 def product_rows() -> Iterator[Row]:
     for dtype in (torch.float32, torch.bfloat16, torch.int8):
         for n in (256, 512, 1024, 2048):
-            case = product(n, n, n, dtype, (128, 128, 128 // dtype.itemsize), is_linear=dtype == torch.int8)
+            # Without instructions for them, torch takes minutes over narrow operands in any other layout.
+            case = product(
+                n, n, n, dtype, (128, 128, 128 // dtype.itemsize), is_linear=dtype != torch.float32
+            )
             yield beside(f"matmul {n}^3 {str(dtype)[6:]}", case, EAGER, 1.0, rounds=5)
 
 

@@ -370,3 +370,17 @@ def test_a_long_kernel_is_cut_into_functions(monkeypatch):
     monkeypatch.setattr(outlining, "_LONG_BLOCK", 40)
     monkeypatch.setattr(outlining, "_PIECE", 15)
     assert agrees(long, (1,), numbers(140), numbers(128), 3).source.count("OUTLINED void part") > 5
+
+
+@pytest.mark.parametrize(("gap", "row_step"), [(1, 40), (-1, 40), (1, 1), (3, 40)])
+def test_stores_to_even_and_odd_places(isa, gap, row_step):
+    @tw.jit
+    def pairs(x, out, n, GAP: tl.constexpr, ROW_STEP: tl.constexpr):
+        k = tl.arange(0, 20)[None, :]
+        at = 1 + tl.arange(0, 2)[:, None] * ROW_STEP + 2 * k
+        a, b = tl.load(x + at, k < n), tl.load(x + at + GAP, k < n)
+        tl.store(out + at, a + b, k < n)
+        tl.store(out + at + GAP, a - b, k < n)
+
+    size = row_step + 2 * 19 + max(gap, 0)
+    agrees(pairs, (1,), numbers(size), numbers(size, seed=1), 19, gap, row_step)

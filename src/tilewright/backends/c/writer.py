@@ -77,6 +77,15 @@ class Writer:
         with self.block(f"for (int64_t {i} = {start}; {i} < {stop}; {i} += {step})", unroll_below, times):
             self.scopes[-1].variables[i] = "int64_t"
             yield i
+        outer = self.scopes[-1]
+        first = outer.chain - (outer.chain > 0 and outer.lines[outer.chain - 1].startswith("_Pragma"))
+        outer.lines[first:], outer.chain = self.close_loop(outer.lines[first:], i, start, stop, step), first
+
+    def close_loop(
+        self, lines: list[str], index: str, start: int | str, stop: int | str, step: int
+    ) -> list[str]:
+        """The lines that stand for a finished loop."""
+        return lines
 
     @property
     def text(self) -> str:

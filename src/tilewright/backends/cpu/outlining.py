@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tilewright.backends.c.writer import Scope, Writer
+from tilewright.backends.cpu.peeling import with_fast_part
 
 _LONG_BLOCK, _PIECE = 800, 200  # lines
 _NAME = re.compile(r"\b\w+_\d+\b")
@@ -26,6 +27,8 @@ class OutliningWriter(Writer):
         cuts, here = self._cuts[self.level], len(self.scopes[-1].lines)
         if not cuts or here - cuts[-1][0] >= _PIECE:
             cuts.append((here, opening))
+
+    close_loop = staticmethod(with_fast_part)
 
     def close(self, scope: Scope) -> list[str]:
         lines, cuts = scope.lines, self._cuts.pop(self.level + 1, [])

@@ -10,6 +10,7 @@ from tilewright.backends.cpu.accumulators import reduce_early
 from tilewright.backends.cpu.emitter import Generated, generate
 from tilewright.backends.cpu.grouping import group_programs
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.pairing import pair_stores
 from tilewright.backends.cpu.powers import expand_small_powers
 from tilewright.backends.cpu.products import operand_type
 from tilewright.ir import Function
@@ -22,6 +23,6 @@ def to_c(function: Function, isa: Isa, options: Options) -> Generated:
     prepared = prepare(function, fuse, partial(operand_type, isa=isa))
     if any(op.name == "pow" for op in prepared.walk()):
         prepared = run_passes(prepared, expand_small_powers, simplify)
-    if (reduced := reduce_early(prepared, fuse)) is not prepared:
+    if (reduced := pair_stores(reduce_early(prepared, fuse))) is not prepared:
         prepared = run_passes(reduced, simplify)
     return generate(prepared, isa, group_programs(prepared))

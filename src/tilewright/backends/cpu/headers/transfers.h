@@ -6,6 +6,7 @@ INLINE int64_t lanes_below(int64_t low, int64_t high, int inclusive, int64_t ext
     return high < low ? 0 : room < (uint64_t)extent ? (int64_t)room + inclusive : extent;
 }
 
+INLINE int64_t lanes_at_most(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t lanes_at_least(int64_t a, int64_t b) { return a > b ? a : b; }
 
 // `lanes_below` from each side's first and last lane, but at least `fewest`; and all lanes if a side wraps around.

@@ -26,9 +26,14 @@ typedef vu16 held_16;
 
 INLINE vi32 widen_i8(vi8 x) { return UNARY(vi32, "vpmovsxbd", HELD_8(x)); }
 INLINE vi32 widen_u8(vu8 x) { return UNARY(vi32, "vpmovzxbd", HELD_8(x)); }
-INLINE vi32 widen_i16(vi16 x) { return UNARY(vi32, "vpmovsxwd", HELD_16(x)); }
-INLINE vi32 widen_u16(vu16 x) { return UNARY(vi32, "vpmovzxwd", HELD_16(x)); }
-INLINE vfp32 vector_from_fp16(vu16 x) { return UNARY(vfp32, "vcvtph2ps", HELD_16(x)); }
+#if W >= 8 && !defined(__clang__)  // the load then joins the instruction; clang would always go through memory
+#define WIDENED(type, instruction, x) ({ type r_; __asm__(instruction " %1, %0" : "=v"(r_) : "vm"(x)); r_; })
+#else
+#define WIDENED(type, instruction, x) UNARY(type, instruction, HELD_16(x))
+#endif
+INLINE vi32 widen_i16(vi16 x) { return WIDENED(vi32, "vpmovsxwd", x); }
+INLINE vi32 widen_u16(vu16 x) { return WIDENED(vi32, "vpmovzxwd", x); }
+INLINE vfp32 vector_from_fp16(vu16 x) { return WIDENED(vfp32, "vcvtph2ps", x); }
 INLINE vu16 vector_to_fp16(vfp32 x) { return LOW_END(vu16, UNARY(held_16, "vcvtps2ph $0,", x)); }
 #define HAS_FP16
 
