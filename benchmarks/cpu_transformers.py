@@ -1,4 +1,4 @@
-"""A decode step of SmolLM2-135M inside transformers, at batch 8 with 2,048 tokens of context: our attention and SDPA."""
+"""A decode step of SmolLM2-135M in transformers, at batch 8 and 2,048 tokens: our attention beside SDPA."""
 
 from __future__ import annotations
 
