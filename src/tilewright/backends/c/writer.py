@@ -82,10 +82,10 @@ class Writer:
         outer.lines[first:], outer.chain = self.close_loop(outer.lines[first:], i, start, stop, step), first
 
     def close_loop(
-        self, lines: list[str], index: str, start: int | str, stop: int | str, step: int
+        self, loop: list[str], index: str, start: int | str, stop: int | str, step: int
     ) -> list[str]:
         """The lines that stand for a finished loop."""
-        return lines
+        return loop
 
     @property
     def text(self) -> str:

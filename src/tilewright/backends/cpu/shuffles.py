@@ -46,15 +46,11 @@ class Shuffler:
             )
             for start in starts
         ]
-        if (step, width, self.dtype.itemsize) == (
-            2,
-            8,
-            4,
-        ):  # within halves first, as AVX2 crosses them slowly
-            pairs = self.pick(
-                sources, [(k, half + k + lane) for half in (0, 4) for k in (0, 1) for lane in (0, 2)]
-            )
-            return f"({lanes.memory_type(self.dtype)})SHUFFLE(half_vi64, (half_vi64){pairs}, (half_vi64){pairs}, 0, 2, 1, 3)"
+        if (step, width, self.dtype.itemsize) == (2, 8, 4):
+            # Within halves first, as AVX2 crosses them slowly.
+            evens = [(k, half + k + lane) for half in (0, 4) for k in (0, 1) for lane in (0, 2)]
+            pairs = f"(half_vi64){self.pick(sources, evens)}"
+            return f"({lanes.memory_type(self.dtype)})SHUFFLE(half_vi64, {pairs}, {pairs}, 0, 2, 1, 3)"
         holders = [max(lane * step, 0) // width for lane in range(width)]
         return self.pick(sources, [(k, lane * step - starts[k]) for lane, k in enumerate(holders)])
 
