@@ -34,8 +34,8 @@ def test_a_block_pointer_costs_what_a_mask_does():
     block, masked = (k.compile("ascend_npu", SIGNATURE, {"B": 64}) for k in (block_copy, masked_copy))
     assert block.executable.cycles == masked.executable.cycles and not block.memory.scalar_loops
     assert tw.analyze(block_copy, signature=SIGNATURE, constexprs={"B": 128}).vendor_bytes == 65536
-    on_cpu = block_copy.compile("cpu", SIGNATURE, {"B": 64})
-    assert not on_cpu.notes and "_lanes(" not in on_cpu.source and "copy_run" not in on_cpu.source
+    block, masked = (k.compile("cpu", SIGNATURE, {"B": 64}) for k in (block_copy, masked_copy))
+    assert not block.notes and block.source.count("for (") == masked.source.count("for (")
 
 
 @pytest.mark.parametrize("target", ["cpu", "ascend_npu"])
@@ -106,15 +106,15 @@ def test_without_fusion_ascend_does_not_accumulate_in_its_matrix_unit():
     assert "TMATMUL_ACC" in fused and "TMATMUL_ACC" not in apart
 
 
-INDICES = [
-    "i % n", "i // n", "(i - 40) % n + 40", "(i // n) * 3 + (i % n) * 2", "(i >> 4) + (i & 31)", "(90 - i) // 9 + 20",
-    "tl.minimum(tl.maximum(i - 3, 0), n)", "tl.abs(i - n)",
-    "tl.where(i < n, i, 2 * i - n)", "(i * 40503 * 40503) % 97 + 97",
-    "(i * i) % 64", "i.to(tl.int64) // n % 3", "200 - i", "i * n",
+IN_RUNS = [
+    "i % n", "i // n", "(i - 40) % n + 40", "(i // n) * 3 + (i % n) * 2", "tl.minimum(tl.maximum(i - 3, 0), n)",
+    "tl.abs(i - n)", "tl.where(i < n, i, 2 * i - n)", "(i * 40503 * 40503) % 97 + 97", "i.to(tl.int64) // n % 3",
+    "200 - i",
 ]  # fmt: skip
+SCATTERED = ["(i >> 4) + (i & 31)", "(90 - i) // 9 + 20", "(i * i) % 64", "i * n"]
 
 
-@pytest.mark.parametrize("index", INDICES)
+@pytest.mark.parametrize("index", IN_RUNS + SCATTERED)
 def test_addresses_that_go_in_runs(index, tmp_path):
     lines = [
         "i = tl.program_id(0) * 64 + tl.arange(0, 64)",
@@ -126,4 +126,4 @@ def test_addresses_that_go_in_runs(index, tmp_path):
     for n in (0, 3, 17, 70):
         arguments = (x, np.zeros(128, np.int32), np.zeros(18000, np.int32), n)
         assert_same(*(results(kernel, t, (2,), arguments) for t in ("cpu", "cpu_sim")))
-    assert "copy_run" in kernel.warmup(*arguments, grid=(2,)).source
+    assert bool(kernel.warmup(*arguments, grid=(2,)).notes) == (index in SCATTERED)
