@@ -23,6 +23,7 @@ from tilewright.onchip.retiling import fit
 _COMPILE_SECONDS, _RUN_SECONDS = float(os.environ.get("FUZZ_HANG_SECONDS", "120")), 15
 _MOST_BYTES = 8 << 30  # so that one kernel cannot take the whole machine
 _GUARD_BYTES, _FILLER = 1 << 24, 0xA5
+_CUBE_STRIDES = re.compile("the cube core (loads|stores) only rows")  # known only when the kernel runs
 # Limits that the targets state, and that only a launch can find.
 _REFUSED_LAUNCH = re.compile("was re-tiled to fit|rows .*65,?535")
 
@@ -112,7 +113,9 @@ def _is_refusal(error, target):
     is_chip = target.startswith(("ascend", "amd_aie")) or "Ascend has no" in str(error)
     names_a_line = isinstance(error, tw.CompileError) and error.line is not None
     is_stated = isinstance(error, tw.LaunchError) and _REFUSED_LAUNCH.search(error.message)
-    return isinstance(error, tw.MemoryOverflowError) or (is_chip and names_a_line) or is_stated
+    is_cube_limit = isinstance(error, tw.KernelFault) and _CUBE_STRIDES.search(error.message)
+    is_limit = isinstance(error, tw.MemoryOverflowError) or is_stated or is_cube_limit
+    return is_limit or (is_chip and names_a_line)
 
 
 def run(program, source, mode):
