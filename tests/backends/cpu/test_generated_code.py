@@ -98,3 +98,32 @@ def test_avx512_builds_even_where_it_cannot_run():
     signature = dict.fromkeys(attention_kernel.arg_names[:4], "*bf16") | {"length": "i32", "scale": "fp32"}
     function = attention_kernel.lower(signature, {"D": 64, "BLOCK_Q": 64, "BLOCK_K": 64})
     assert CpuExecutable(function, ISAS["avx512_bf16"], {}).body
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64, np.float32])
+def test_constant_vectors_that_end_in_zeros(isa, dtype):
+    @tw.jit
+    def steps(out):
+        i = tl.arange(0, 16)
+        for k in tl.static_range(16):
+            tl.store(out + 16 * k + i, (i + 16 - k) // 16 - 1)
+            tl.store(out + 256 + 16 * k + i, 1 - (i + 16 - k) // 16)
+
+    out = np.full((2, 16, 16), 7, dtype)
+    steps[(1,)](out)
+    assert (out == [-np.tri(16, k=-1), np.tri(16, k=-1)]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("count", [4, 8, 16, 32])
+def test_stores_that_overlap_from_trip_to_trip(isa, dtype, count):
+    @tw.jit
+    def smear(x, out, trips, COUNT: tl.constexpr):
+        i = tl.arange(0, COUNT + 1)
+        values = tl.load(x + i)
+        for k in range(trips):
+            tl.store(out + i + k, values, mask=i < COUNT)
+
+    x, out = np.arange(1, count + 2, dtype=dtype), np.zeros(count + 2, dtype)
+    smear[(1,)](x, out, 3, count)
+    assert out.tolist() == [1, 1, *x[:count]]

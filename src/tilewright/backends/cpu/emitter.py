@@ -106,6 +106,7 @@ class _Emitter:
         self.tiles = tiles = Tiles(code, facts, isa, width, arena)
         self.function, self.code, self.plan = facts.function, code, tiles.plan
         self.loads, self.serial = Loads(tiles), Serial(tiles, self._call)
+        tiles.include("compiler.h")
         tiles.include("scalars.h")
         tiles.include(
             "vectors.h", W=width, REGISTER_BYTES=isa.register_bytes, **{f"USE_{isa.family.upper()}": 1}

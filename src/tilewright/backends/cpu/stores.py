@@ -88,7 +88,7 @@ def store_walk(loads: Loads, op: Op) -> None:
         with code.block(f"if ({to} == {copy.pointer})"):
             read = {rows for rows, last in loads.endangered().items() if last == tiles.now}
             loads.protect(low, f"{low} + {size}", done_with=read)
-            code.line(f"__builtin_memcpy((char *){low}, {to}, {size});")
+            code.line(f"copy_bytes((char *){low}, {to}, {size});")
 
 
 def _store_rows(access: RowAccess, value: Value) -> None:

@@ -183,6 +183,9 @@ INLINE int are_neighbours(const int64_t *at, int size) {
 TRANSFERS(8, FROM_A_TABLE(8), FROM_A_WINDOW(8)) TRANSFERS(16, FROM_A_TABLE(16), FROM_A_WINDOW(16))
 TRANSFERS(32, FROM_A_TABLE(32), FROM_A_WINDOW(32) SOME_OF_32) TRANSFERS(64, , )
 
+// Outlined, so that no constant is moved as one long integer: see COPY_VECTOR.
+OUTLINED void copy_bytes(void *to, const void *from, int64_t size) { __builtin_memcpy(to, from, size); }
+
 // Copies the rows that are still read in place into `spare`, before a store changes them.
 // A row takes `size` bytes, which begin `back` bytes before its first lane. The first `used` are read in place.
 OUTLINED void snapshot(char **rows, int64_t count, char *spare, int64_t size, int64_t used, int64_t back) {

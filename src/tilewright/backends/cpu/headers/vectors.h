@@ -38,8 +38,15 @@ VECTOR(half_vi64, int64_t, W / 2); VECTOR(half_vu64, uint64_t, W / 2); VECTOR(ha
 #define MASK_AS_vi16(mask) narrow_16((vu32)(mask))
 #define MASK_AS_vi32(mask) (mask)
 #define MASK_AS_vi64(mask) CONVERT(mask, vi64)
-#define LOAD(type, from) ({ type v_; __builtin_memcpy(&v_, from, sizeof v_); v_; })
-#define STORE(to, x) ({ __typeof__(x) s_ = (x); __builtin_memcpy(to, &s_, sizeof s_); })
+// GCC turns a register's memcpy into a move of one long integer. Where that is a constant that ends in zeros,
+// such as {1, 1, 1, 1, 1, 1, 0, 0}, GCC 12.2 then broadcasts its first lanes. So these move as vectors.
+#define COPY_VECTOR(type, to, from) ({ \
+    typedef type loose_ __attribute__((aligned(1), may_alias)); \
+    if (sizeof(type) > 16 && sizeof(type) <= REGISTER_BYTES) *(loose_ *)(to) = *(const loose_ *)(from); \
+    else __builtin_memcpy(to, from, sizeof(type)); \
+    (void)0; })
+#define LOAD(type, from) ({ type v_; const void *from_here_ = (from); COPY_VECTOR(type, &v_, from_here_); v_; })
+#define STORE(to, x) ({ __typeof__(x) s_ = (x); void *to_here_ = (to); COPY_VECTOR(__typeof__(s_), to_here_, &s_); })
 #define STORE_FIRST(count, to, x) \
     ({ __typeof__(x) f_ = (x); VECTOR(first_, __typeof__(f_[0]), count); STORE(to, LOAD(first_, &f_)); })
 #define LANEWISE(type, count, scalar) ({ type r_ = {0}; for (int l = 0; l < (count); l++) r_[l] = (scalar); r_; })
