@@ -318,6 +318,19 @@ def test_a_loop_over_overlapping_memory_is_refused(tmp_path, lines, reason):
         tw.retile(looping(lines, tmp_path), signature={"x_ptr": "*fp32", "y_ptr": "*fp32"})
 
 
+def test_a_loop_that_carries_the_axis_and_uses_an_atomics_old_values_is_refused(tmp_path):
+    lines = [
+        "v = tl.load(y_ptr + i)",
+        "for k in range(3):",
+        "    old = tl.atomic_add(x_ptr + i, v)",
+        "    v = tl.load(y_ptr + i + (k + 1) * 65536)",
+        "    tl.store(z_ptr + k * 65536 + i, old * 2)",
+    ]
+    signature = dict.fromkeys(("x_ptr", "y_ptr", "z_ptr"), "*i32")
+    with pytest.raises(tw.MemoryOverflowError, match="an atomic's old values"):
+        tw.retile(looping(lines, tmp_path, ", ".join(signature)), signature=signature)
+
+
 def launched(kernel, *arguments):
     with pytest.warns(RuntimeWarning, match="no NPU"):
         backend._warn_once.cache_clear()

@@ -276,8 +276,19 @@ class Piece:
         )
         return [b.value("select", is_first, x, values[y]) for x, y in zip(later, region.yields)]
 
+    def _check_atomics(self, control: Op) -> None:
+        """A copy of a loop or branch computes whole tiles, and has only pieces of an atomic's old values."""
+        for op in control.walk():
+            yielded = [x for block in op.regions for x in block.yields]
+            for x in (*(() if op in self.cone.sinks else op.operands), *yielded):
+                if x.op is not None and x.op.traits.atomic and x not in self.b.new:
+                    raise Refusal(
+                        f"the {control.name} here computes with an atomic's old values", control.loc
+                    )
+
     def _control(self, op: Op) -> None:
         """A copy that carries the pieces as well. What it then carries in vain is dropped later."""
+        self._check_atomics(op)
         b, cuts, count = self.b, self.cone.carried[op], len(op.results)
         outer = dict(b.new)
         initial = [b.new[x] for x in op.operands]
