@@ -202,6 +202,19 @@ def test_bad_scratch():
         ops.softmax(tw.scratch(4, np.float32))
 
 
+def test_views_that_coincide_only_in_the_first_task_stay_two(device):
+    x, between, out = (normal(rows, 32, device=device) for rows in (16, 8, 8))
+
+    def chain():
+        given, held, result = map(Tensor, (x, between, out))
+        for row in P(8):
+            add[(1,)](given[row], given[2 * row], held[row], 32, 32)
+            scale[(1,)](held[row], result[row], 32, 2.0, 32)
+
+    assert "Fused" in run(chain).explain()
+    assert torch.equal(out, (x[:8] + x[::2]) * 2)
+
+
 @pytest.mark.parametrize(
     "first", [0, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(12, 600, 12))]
 )

@@ -22,6 +22,7 @@ from tilewright.workloads.fusion.guests import is_guest
 from tilewright.workloads.fusion.launches import Fused, Given, Launch, NotFused
 from tilewright.workloads.fusion.liveness import Liveness
 from tilewright.workloads.regions import Region
+from tilewright.workloads.series import settled
 
 _LOOK_BACK = 16  # batches, for a producer
 _MOST_MEMBERS = 8  # calls in one launch
@@ -133,7 +134,7 @@ class Fuser:
                 raise NotFused(
                     f"{batch.title} makes addresses from integers, prints, or orders its own launch"
                 )
-            if any(map(batch.bound.options.get, _OWN_LAUNCH)) or 0 in batch.bound.grid:
+            if any(map(batch.bound.options.get, _OWN_LAUNCH)) or 0 in map(settled, batch.bound.grid):
                 raise NotFused(f"{batch.title} has a launch option that orders it, or an empty grid")
         if len(producer.calls) + len(consumer.calls) > _MOST_MEMBERS:
             raise NotFused(f"a launch takes at most {_MOST_MEMBERS} calls")

@@ -26,6 +26,7 @@ class Place(NamedTuple):
     address: int
     footprint: Footprint | None
     is_wide: bool
+    path: int = 0  # tells apart views that coincide in the first task, and not in all
 
     def meets(self, other: Place) -> bool:
         ours, theirs = self.footprint, other.footprint
