@@ -106,6 +106,7 @@ def outcome(capsys):
         try:
             compile_it()
         except error:
+            capsys.readouterr()  # Triton refuses some kernels only after they have printed
             return None
         dtype, _, shape = capsys.readouterr().out.partition(" ")
         return dtype, re.findall(r"\d+", shape)
