@@ -63,22 +63,20 @@ def _places(regions: Sequence[Region], task: Sequence[int]) -> dict[Region, Plac
         stretches[x], end = start, max(end, footprint.high)
     shifts: dict[int, int] = {}
     places = dict.fromkeys(regions, Place(0, None, False))
-    placed = [x for x, own in footprints.items() if own]
     for x, own in footprints.items():
         if own:
             shift = shifts.setdefault(stretches[x], (len(shifts) + 1) * _CLUSTER - stretches[x])
             is_wide = own.high - own.low >= WIDE_SPAN * x.array.dtype.itemsize
             moved = Footprint(own.low + shift, own.high + shift, own.dims)
-            path = next(k for k, y in enumerate(placed) if _start_together(x, y, task))
+            twins = (y for y, theirs in footprints.items() if theirs == own)
+            path = next(k for k, y in enumerate(twins) if y is x or move_together(x, y))
             places[x] = Place(value_at(x.address, task) + shift, moved, is_wide, path)
     return places
 
 
-def _start_together(a: Region, b: Region, task: Sequence[int]) -> bool:
-    """In every task. Comparing the given one first is cheaper."""
-    if value_at(a.address, task) != value_at(b.address, task):
-        return False
-    return a is b or not isinstance(settled(b.address - a.address), Series)
+def move_together(a: Region, b: Region) -> bool:
+    """Whether they lie equally far apart in every task."""
+    return not isinstance(settled(b.address - a.address), Series)
 
 
 def check_tasks_pair_up(first: Batch, second: Batch) -> None:

@@ -12,11 +12,11 @@ import numpy as np
 from tilewright.analysis.spans import Spans, Unknown
 from tilewright.workloads.batches import Batch
 from tilewright.workloads.binding import ViewUse
-from tilewright.workloads.fusion.geometry import launches_of, meet
+from tilewright.workloads.fusion.geometry import launches_of, meet, move_together
 from tilewright.workloads.fusion.launches import Launch, NotFused
 from tilewright.workloads.regions import Region
 from tilewright.workloads.scratches import Scratch, Scratches
-from tilewright.workloads.series import Series, settled, value_at
+from tilewright.workloads.series import value_at
 
 
 class Liveness:
@@ -60,7 +60,7 @@ def _overwrites(batch: Batch, region: Region) -> bool:
     for use in batch.bound.accesses:
         if use.writes and use.region and meet(use.footprint(), region.footprint()):
             start = ours.low - value_at(use.region.address, origin)
-            is_alike = not isinstance(settled(use.region.address - region.address), Series)
+            is_alike = move_together(region, use.region)
             with contextlib.suppress(NotFused):
                 if is_alike and _writes_all(launches_of(batch)[0], use.name, start, ours.high - ours.low):
                     return True
