@@ -23,9 +23,9 @@ from tilewright.onchip.retiling import fit
 _COMPILE_SECONDS, _RUN_SECONDS = float(os.environ.get("FUZZ_HANG_SECONDS", "120")), 15
 _MOST_BYTES = 8 << 30  # so that one kernel cannot take the whole machine
 _GUARD_BYTES, _FILLER = 1 << 24, 0xA5
-_CUBE_STRIDES = re.compile("the cube core (loads|stores) only rows")  # known only when the kernel runs
 # Limits that the targets state, and that only a launch can find.
-_REFUSED_LAUNCH = re.compile("was re-tiled to fit|rows .*65,?535")
+_REFUSED_LAUNCH = re.compile("was re-tiled to fit")
+_CUBE_STRIDES = re.compile("the cube core (loads|stores) only rows")
 
 
 @dataclass

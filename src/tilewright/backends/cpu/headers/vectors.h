@@ -43,8 +43,7 @@ VECTOR(half_vi64, int64_t, W / 2); VECTOR(half_vu64, uint64_t, W / 2); VECTOR(ha
 #define COPY_VECTOR(type, to, from) ({ \
     typedef type loose_ __attribute__((aligned(1), may_alias)); \
     if (sizeof(type) > 16 && sizeof(type) <= REGISTER_BYTES) *(loose_ *)(to) = *(const loose_ *)(from); \
-    else __builtin_memcpy(to, from, sizeof(type)); \
-    (void)0; })
+    else __builtin_memcpy(to, from, sizeof(type)); })
 #define LOAD(type, from) ({ type v_; const void *from_here_ = (from); COPY_VECTOR(type, &v_, from_here_); v_; })
 #define STORE(to, x) ({ __typeof__(x) s_ = (x); void *to_here_ = (to); COPY_VECTOR(__typeof__(s_), to_here_, &s_); })
 #define STORE_FIRST(count, to, x) \
