@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.ir import ScalarType, types
 from tilewright.ops import arrays
 from tilewright.ops.arrays import layout_of
+from tilewright.ops.dense import quantized_gpu
 from tilewright.ops.dense import quantized_kernels as kernels
 from tilewright.runtime.sizes import cdiv, next_power_of_2
 
@@ -64,7 +65,7 @@ class QuantizedWeight:
 
     def _multiply_widened(self, x: Any, bias: Any, out: Any, m: int) -> None:
         rows = min(max(next_power_of_2(m), 16), 64)
-        kernels.multiply_widened[len(self._scales), cdiv(m, rows)](
+        quantized_gpu.multiply_widened[len(self._scales), cdiv(m, rows)](
             x, self._stored, bias, out, m, *self.shape, *self._format, rows,
             max((256 if rows == 16 else 128) // self.group_size, 1), num_stages=2,
         )  # fmt: skip
