@@ -37,6 +37,8 @@ NAMES = [
     "cpu_transformers",
     "cpu_latency",
     "cpu_llama_cpp",
+    "gpu_dense",
+    "gpu_experts",
     "gpu_steps",
     "gpu_serving",
 ]

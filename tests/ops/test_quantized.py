@@ -4,7 +4,8 @@ import torch
 
 import tilewright as tw
 from tests.ops.test_linear import expected, operands
-from tilewright.ops.dense.quantized import QuantizedWeight
+from tilewright.ops.arrays import layout_of
+from tilewright.ops.dense.quantized import _GpuWeight
 from tilewright.tolerances import assert_close
 
 
@@ -32,12 +33,30 @@ def test_products_are_within_the_stated_error(device, kind, group, dtype, loss):
         assert not m or relative_error(found, wanted) < 0.01
 
 
-def test_the_gpu_s_kernel_on_the_interpreter(monkeypatch):
-    monkeypatch.setattr(QuantizedWeight, "_multiply", QuantizedWeight._multiply_widened)
-    x, weight, bias = operands(19, 70, 300, torch.float32)
-    with tw.target("cpu_sim"):
-        packed = tw.ops.quantize(weight, "int4")
-        assert_close(tw.ops.linear(x, packed, bias), expected(x, packed.dequantize(), bias))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("kind", "group", "dtype"),
+    [
+        ("int4", 32, torch.bfloat16),
+        ("int4", 16, torch.float16),
+        ("int4", 256, torch.bfloat16),
+        ("int8", 32, torch.bfloat16),
+        ("int8", 128, torch.float32),
+    ],
+)
+def test_the_gpu_s_layout_and_kernels(device, kind, group, dtype):
+    """With no GPU, on the interpreter."""
+    with tw.target("cpu_sim" if device == "cpu" else "cuda"):
+        for m, n, k in [
+            (1, 70, 300),
+            (19, 32, 1024),
+            *[(9, 256, 8192), (300, 200, 1100)] * (device != "cpu"),
+        ]:
+            x, weight, bias = operands(m, n, k, dtype, device)
+            packed = _GpuWeight.of(weight, layout_of("weight", weight), kind, group)
+            values = packed.dequantize()
+            assert relative_error(values, weight) < (0.12 if kind == "int4" else 0.008)
+            assert_close(tw.ops.linear(x, packed, bias), expected(x, values, bias))
 
 
 def test_extremes_and_nan():

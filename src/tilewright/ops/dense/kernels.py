@@ -77,18 +77,30 @@ def linear_row(
     store_outputs(tl.sum(sums, 1), bias, out, 0, columns, n)
 
 
+@jit
+def add_parts(parts: Any, bias: Any, out: Any, n: Any, PARTS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """`parts` is (array, stride between parts): the float32 products of several runs of the inputs."""
+    row, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    y = tl.load(parts[0] + row * n + columns, columns < n)
+    for part in tl.static_range(1, PARTS):
+        y += tl.load(parts[0] + part * parts[1] + row * n + columns, columns < n)
+    store_outputs(y, bias, out, row, columns, n)
+
+
 @jit(do_not_specialize=["m"])
 def linear_tiles(
     x: Any, weight: Any, bias: Any, out: Any, m: Any, n: Any, K: tl.constexpr, COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr = 1, STAGES: tl.constexpr = None,
 ) -> None:  # fmt: skip
+    """With PARTS, which divide the blocks evenly, it writes what `add_parts` takes."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    part = tl.program_id(2) if PARTS > 1 else 0
     y = widened(tl.zeros([ROWS, COLUMNS], x[0].dtype.element_ty))
-    for start in range(0, K, BLOCK):
-        k = start + tl.arange(0, BLOCK)[None, :]
+    for start in tl.range(0, K // PARTS, BLOCK, num_stages=STAGES):
+        k = part * (K // PARTS) + start + tl.arange(0, BLOCK)[None, :]
         inside = True if K % BLOCK == 0 else k < K
         inputs = tl.load(places(x, rows, k), (rows < m) & inside)
         weights = tl.load(places(weight, columns[:, None], k), (columns[:, None] < n) & inside)
         y = tl.dot(inputs, weights.to(inputs.dtype).T, y, input_precision="tf32x3", out_dtype=y.dtype)
-    store_outputs(y, bias, out, rows, columns[None, :], n, rows < m)
+    store_outputs(y, bias, out, part * m + rows, columns[None, :], n, rows < m)

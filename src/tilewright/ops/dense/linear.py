@@ -75,6 +75,5 @@ def linear(x: ArrayT, weight: Any, bias: Any = None, out: Any = None) -> ArrayT:
     if is_quantized:
         weight._multiply(inputs, *outputs, sizes[0])
     else:
-        grid = tiling.grid if sizes[0] else (0,)
-        tiling.kernel[grid](inputs, (weight, *strides[1]), *outputs, *sizes, *tiling.sizes, **tiling.options)
+        tiling.launch(inputs, (weight, *strides[1]), *outputs, sizes, own.device)
     return out

@@ -7,10 +7,10 @@ from typing import Any
 
 from tilewright.ir import ScalarType, types
 from tilewright.ops import arrays
-from tilewright.ops.arrays import layout_of
-from tilewright.ops.dense import quantized_gpu
+from tilewright.ops.arrays import Layout, layout_of
+from tilewright.ops.dense import quantized_gpu, tilings
 from tilewright.ops.dense import quantized_kernels as kernels
-from tilewright.runtime.sizes import cdiv, next_power_of_2
+from tilewright.runtime.sizes import cdiv
 
 _BITS = {"int8": 8, "int4": 4}
 _GROUP_SIZES = (16, 32, 64, 128, 256)
@@ -54,8 +54,6 @@ class QuantizedWeight:
 
     def _multiply(self, x: Any, bias: Any, out: Any, m: int) -> None:
         (n, k), (panels, groups, _), device = self.shape, self._scales.shape, layout_of("x", x[0]).device
-        if device != "cpu":
-            return self._multiply_widened(x, bias, out, m)
         codes = arrays.temporary((m, groups, self.group_size), types.i8, device)
         rounded = codes, *(arrays.temporary((m, groups), dtype, device) for dtype in (types.fp32, types.i32))
         kernels.round_inputs[(m,)](x, rounded, k, groups, self.group_size, 16)
@@ -63,12 +61,40 @@ class QuantizedWeight:
             rounded, self._stored, bias, out, m, n, *self._format, _CPU_ROWS
         )
 
-    def _multiply_widened(self, x: Any, bias: Any, out: Any, m: int) -> None:
-        rows = min(max(next_power_of_2(m), 16), 64)
-        quantized_gpu.multiply_widened[len(self._scales), cdiv(m, rows)](
-            x, self._stored, bias, out, m, *self.shape, *self._format, rows,
-            max((256 if rows == 16 else 128) // self.group_size, 1), num_stages=2,
-        )  # fmt: skip
+
+class _GpuWeight(QuantizedWeight):
+    """In the layout of `quantized_gpu`."""
+
+    @classmethod
+    def of(cls, weight: Any, layout: Layout, kind: str, group_size: int) -> QuantizedWeight:
+        (n, k), panel, run = layout.shape, quantized_gpu.PANEL.value, quantized_gpu.RUN.value
+        span, place = 16 // _BITS[kind] * run, (layout.device, layout.is_torch)
+        unit = max(span, group_size)
+        words = arrays.empty((cdiv(n, panel), cdiv(k, unit) * unit // span, panel, run), types.i16, *place)
+        scales = arrays.empty((len(words), cdiv(k, unit), panel, unit // group_size), types.bf16, *place)
+        packed = cls((n, k), kind, group_size, layout.dtype, words, scales)
+        stored = (words, scales, words.shape[1])
+        quantized_gpu.pack[packed._grid]((weight, *layout.strides), stored, n, k, _BITS[kind], group_size)
+        return packed
+
+    def dequantize(self) -> Any:
+        words = layout_of("weight", self._words)
+        out = arrays.empty(self.shape, self._dtype, words.device, words.is_torch)
+        stored, form = (self._words, self._scales, words.shape[1]), (_BITS[self.kind], self.group_size)
+        quantized_gpu.unpack[self._grid](stored, (out, self.shape[1], 1), *self.shape, *form)
+        return out
+
+    def _multiply(self, x: Any, bias: Any, out: Any, m: int) -> None:
+        own, stored = layout_of("x", x[0]), (self._words, self._scales, self._words.shape[1])
+        tiling = tilings.quantized_on_gpu(
+            m,
+            *self.shape,
+            _BITS[self.kind],
+            self.group_size,
+            own.dtype.itemsize,
+            arrays.compute_units(own.device),
+        )
+        tiling.launch(x, stored, bias, out, (m, *self.shape), own.device)
 
 
 def quantize(weight: Any, kind: str, group_size: int = 32) -> QuantizedWeight:
@@ -81,7 +107,9 @@ def quantize(weight: Any, kind: str, group_size: int = 32) -> QuantizedWeight:
         raise ValueError(f"group_size must be one of {_GROUP_SIZES}, not {group_size}")
     if len(layout.shape) != 2 or not layout.shape[1]:
         raise ValueError(f"weight must be [outputs, inputs], with at least one input, not {layout.shape}")
-    (n, k), panel = layout.shape, 64 if layout.device == "cpu" else 32
+    if layout.device != "cpu":
+        return _GpuWeight.of(weight, layout, kind, group_size)
+    (n, k), panel = layout.shape, 64
     groups, place = (cdiv(n, panel), cdiv(k, group_size)), (layout.device, layout.is_torch)
     words = arrays.empty((*groups, group_size * _BITS[kind] // 32, panel), types.i32, *place)
     scales = arrays.empty((*groups, panel), types.bf16, *place)
