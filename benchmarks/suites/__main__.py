@@ -20,6 +20,9 @@ _TRITON_FILES = (
     "core standard random block_pointer tensor_descriptor tuple annotations conversions compile_errors"
 )
 _TRITON_FILES += " frontend decorator libdevice matmul pipeliner"
+_FLASHINFER_FILES = """batch_decode_kernels batch_invariant_fa2 batch_prefill batch_prefill_kernels decode_prefill_lse
+decode_fp8_calibration_scale fp8_prefill hopper hopper_fp8_attention non_contiguous_decode non_contiguous_prefill
+sliding_window tensor_cores_decode"""
 _TUTORIALS = "python/tutorials/[01][0-9]-*.py"
 
 
@@ -30,6 +33,7 @@ class Suite:
     environment: dict[str, str] = field(default_factory=dict)
     device: str = "ampere"
     by_function: bool = False  # a function counts once, and fails if any of its cases does
+    options: tuple[str, ...] = ()  # for pytest
 
 
 SUITES = {
@@ -42,12 +46,18 @@ SUITES = {
     "fla": Suite(["tests/ops/**/test_*.py", "tests/modules/test_*.py"], "."),
     "flaggems": Suite(["tests/test_*.py"], "src", {"GEMS_VENDOR": "nvidia"}),  # or it asks nvidia-smi
     "liger": Suite(["test/transformers/test_*.py"], "src"),
+    "flashinfer": Suite(
+        [f"tests/attention/test_{name}.py" for name in _FLASHINFER_FILES.split()],
+        ".",
+        options=("--noconftest", "-p", "suites.as_flashinfer"),
+    ),
     "other": Suite(["test*/**/test_*.py", "test*/**/*_test.py"], "."),
     "triton-ascend": Suite(["third_party/ascend/unittest/pytest_ut/test_*.py"], device="npu"),
     "sgl-kernel-npu": Suite(["tests/python/sgl_kernel_npu/test_*.py"], "python/sgl_kernel_npu", device="npu"),
 }
 # A script that only says that it needs another card ends well, but has run nothing.
 _UNMET_NEED = re.compile(r"This example requires.*|Could not find `libcublas.*")
+_REFUSAL = "NotImplementedError: tilewright does not support"  # of an adapter
 _VENDOR_OPERATOR = re.compile(r"stand-in NPU has no torch_npu|_OpNamespace' 'npu'")
 
 
@@ -65,13 +75,9 @@ def _environment(suite: Suite, args: argparse.Namespace) -> dict[str, str]:
 
 def _run_tests(files: list[Path], suite: Suite, args: argparse.Namespace) -> None:
     """Starts again after each case that ends the process."""
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        f"--tilewright={args.target}",
-        f"--tilewright-device={args.device}",
-    ]
+    command = [sys.executable, "-m", "pytest", *suite.options, "--tilewright-autotune=first"]
+    if args.target != "cuda":
+        command += [f"--tilewright={args.target}", f"--tilewright-device={args.device}"]
     command += [
         "-p",
         "suites.sampling",
@@ -141,13 +147,16 @@ def _summarize(suite: Suite, args: argparse.Namespace) -> bool:
         function = case.partition("[")[0].rpartition("/")[2]
         if record["outcome"] == "failed" and _VENDOR_OPERATOR.search(record["message"]):
             record["outcome"] = "vendor"
+        if record["message"].startswith(_REFUSAL):
+            causes[f"refused: {record['message'].split()[-1]}"].append(case)
+            record["outcome"] = "refused"
         if not (suite.by_function and function in internal):
             units[function if suite.by_function else case].add(record["outcome"])
             if record["outcome"] == "failed":
                 causes[re.sub(r"\d[\d,.e+-]*", "N", record["message"].partition("\n")[0])[:140]].append(case)
     for cause, cases in sorted(causes.items(), key=lambda item: len(item[1])):
         print(f"{len(cases):>4}  {cause}\n        {cases[0]}")
-    order = ["failed", "passed", "too large", "no launch", "vendor", "skipped", "started"]
+    order = ["failed", "passed", "too large", "no launch", "vendor", "refused", "skipped", "started"]
     counts = collections.Counter(min(outcomes, key=order.index) for outcomes in units.values())
     judged, unit = counts["passed"] + counts["failed"], "functions" if suite.by_function else "cases"
     print(
@@ -158,6 +167,7 @@ def _summarize(suite: Suite, args: argparse.Namespace) -> bool:
         end="",
     )
     print(f"{counts['vendor']} that need a vendor's operator, " * bool(counts["vendor"]), end="")
+    print(f"{counts['refused']} refused by name, " * bool(counts["refused"]), end="")
     print(f"{counts['skipped']} that the suite skips. The logs are in {args.out}.")
     return judged > 0 and not counts["failed"]
 
@@ -181,7 +191,7 @@ def main() -> int:
     )
     add("--seconds", type=float, help="after which a case is too large; default: 40, and 1800 for a tutorial")
     add("--gigabytes", type=int, default=8, help="of address space, likewise")
-    add("--target", default="cpu")
+    add("--target", default="cpu", help="default: cpu; cuda takes the real GPU, and needs more --gigabytes")
     add("--device", help="default: npu for Ascend's projects, and else ampere")
     add("--summary", action="store_true", help="run nothing, and read the logs")
     args = parser.parse_args()

@@ -13,6 +13,9 @@ SIZES = {
 }  # fmt: skip
 
 
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
 def model_of(kind, **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
@@ -25,6 +28,7 @@ def both(model, call):
     return call(), wanted
 
 
+@DEVICES
 @pytest.mark.parametrize(
     ("kind", "settings", "cache"),
     [
@@ -33,12 +37,13 @@ def both(model, call):
         ("gemma2", {"sliding_window": 5, "attn_logit_softcapping": 2.0}, None),
     ],
 )
-def test_padded_batches_generate_as_before(kind, settings, cache):
-    model, ids = model_of(kind, **settings), torch.randint(2, 99, (3, 11))
-    mask = (torch.arange(11) >= torch.tensor([[0], [4], [10]])).long()
+def test_padded_batches_generate_as_before(kind, settings, cache, device):
+    model, ids = model_of(kind, **settings).to(device), torch.randint(2, 99, (3, 11), device=device)
+    mask = (torch.arange(11) >= torch.tensor([[0], [4], [10]])).long().to(device)
     options = {
         "attention_mask": mask,
         "cache_implementation": cache,
+        "disable_compile": True,
         "output_logits": True,
         "return_dict_in_generate": True,
     }
@@ -49,10 +54,11 @@ def test_padded_batches_generate_as_before(kind, settings, cache):
     assert tw.cache_info().compiles == compiles
 
 
-def test_continuous_batching():
+@DEVICES
+def test_continuous_batching(device):
     model, prompts = model_of("mistral", sliding_window=6), [[5, 6, 7], list(range(2, 40)), [9]]
     wanted = [model.generate(torch.tensor([p]), max_new_tokens=5)[0, len(p) :].tolist() for p in prompts]
-    model.set_attn_implementation("tilewright")
+    model.to(device).set_attn_implementation("tilewright")
     results = model.generate_batch(
         prompts, transformers.GenerationConfig(max_new_tokens=5, eos_token_id=-1),
         transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16), progress_bar=False,

@@ -10,17 +10,17 @@ from tests.ops.attention_cases import make_case, reference
 from tests.ops.test_attention import MIXED, assert_right, attention_for, check
 from tilewright.tolerances import assert_close
 
-FP8 = torch.float8_e4m3fn
 
-
-def test_an_fp8_cache_holds_scaled_values(device):
-    case, scales = make_case(MIXED, device), {"k_scale": 0.02, "v_scale": 0.005}
-    caches = [torch.empty_like(x, dtype=FP8) for x in case.layer[1:]]
+@pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_cache_holds_scaled_values(device, fp8):
+    most = torch.finfo(fp8).max
+    case, scales = make_case(MIXED, device), {"k_scale": 0.02, "v_scale": 2 / most}
+    caches = [torch.empty_like(x, dtype=fp8) for x in case.layer[1:]]
     slots = torch.arange(caches[0].shape[0] * 4, device=device)
     tw.ops.write_kv(case.k_cache.flatten(0, 1), case.v_cache.flatten(0, 1), *caches, slots, **scales)
     held = [x.float() * scale for x, scale in zip(caches, scales.values())]
-    exact = (case.v_cache.cpu() / 0.005).clamp(-448, 448).to(FP8).float()
-    assert torch.equal(caches[1].float().cpu().nan_to_num(7), exact.nan_to_num(7)) and (exact == 448).any()
+    exact = (case.v_cache.cpu() / scales["v_scale"]).clamp(-most, most).to(fp8).float()
+    assert torch.equal(caches[1].float().cpu().nan_to_num(7), exact.nan_to_num(7)) and (exact == most).any()
     (attention := attention_for(case)).plan(*case.batch)
     found = attention.run(case.q, *caches, return_lse=True, **scales)
     assert_right(found, replace(case, k_cache=held[0], v_cache=held[1]))

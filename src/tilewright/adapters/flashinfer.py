@@ -15,7 +15,15 @@ from torch import Tensor
 from tilewright.ops import PagedAttention
 from tilewright.runtime.sizes import next_power_of_2
 
-__all__ = ["BatchDecodeWithPagedKVCacheWrapper", "BatchPrefillWithPagedKVCacheWrapper"]
+__all__ = [
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchPrefillWithPagedKVCacheWrapper",
+    "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "fast_decode_plan",
+]
+
+_QUERY_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 _Heads = tuple[int, int, int, int]  # of queries and of keys, a head's size, and a page's
 _Layer = tuple[int, int, int, int, torch.dtype]
@@ -31,8 +39,19 @@ def _unless(value: Any, *usual: Any) -> Any:
     return None if value in usual else value
 
 
-def _dtype(name: str | torch.dtype) -> torch.dtype:
-    return getattr(torch, name) if isinstance(name, str) else name
+def _query_dtype(*names: Any) -> torch.dtype:
+    q, kv, out = (getattr(torch, name) if isinstance(name, str) else name for name in names)
+    _refuse(
+        q_data_type=_unless(q, *_QUERY_DTYPES),
+        kv_data_type=_unless(kv, q, *_FP8),
+        o_data_type=_unless(out, q),
+    )
+    return q
+
+
+def _scales(**scales: Any) -> list[float]:
+    _refuse(**{name: x for name, x in scales.items() if isinstance(x, Tensor) and x.numel() != 1})
+    return [1.0 if x is None else float(x) for x in scales.values()]
 
 
 class _Wrapper:
@@ -73,12 +92,12 @@ class _Wrapper:
 
     def _plan(
         self, batch: tuple[Tensor, ...], tokens: int, seq_lens: Tensor | None, heads: _Heads, v_size: int,
-        dtypes: tuple[Any, Any], is_invariant: bool, causal: bool, window_left: int, softcap: float | None,
+        dtypes: tuple[Any, ...], is_invariant: bool, causal: bool, window_left: int, softcap: float | None,
         sm_scale: float | None,
     ) -> None:  # fmt: skip
-        _refuse(o_data_type=_unless(dtypes[1] and _dtype(dtypes[1]), None, _dtype(dtypes[0])))
+        self._dtype = _query_dtype(*dtypes)
         qo_indptr, kv_indptr, indices, last = (x.to(self.device).contiguous() for x in batch)
-        is_new = self._prepare((*heads, _dtype(dtypes[0])), v_size, is_invariant, len(last), tokens)
+        is_new = self._prepare((*heads, self._dtype), v_size, is_invariant, len(last), tokens)
         if seq_lens is None:
             lengths = ((kv_indptr.diff() - 1) * heads[3] + last).clamp(min=0)
         else:
@@ -122,17 +141,21 @@ class _Wrapper:
             skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
         )  # fmt: skip
         self._check_queries(q, q_len_per_req)
+        if lse is not None and (lse.shape, lse.dtype) != (q.shape[:2], torch.float32):
+            raise ValueError(
+                f"lse must be float32 of {tuple(q.shape[:2])}, not {lse.dtype} of {tuple(lse.shape)}"
+            )
+        has_lse = return_lse or lse is not None
         scale = self._size**-0.5 if self._sm_scale is None else self._sm_scale
-        q_scale, k_scale, v_scale = (1.0 if x is None else float(x) for x in (q_scale, k_scale, v_scale))
+        q_scale, k_scale, v_scale = _scales(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
         found = self._attention.run(
             q, *self._caches(paged_kv_cache), sm_scale=scale * q_scale, softcap=self._softcap or None, sinks=sinks,
-            out=out, return_lse=return_lse, k_scale=k_scale, v_scale=v_scale, tree_mask=self._tree_mask,
+            out=out, return_lse=has_lse, k_scale=k_scale, v_scale=v_scale, tree_mask=self._tree_mask,
         )  # fmt: skip
-        if not return_lse:
+        if not has_lse:
             return found
-        if lse is not None and lse.shape != found[1].shape:
-            raise ValueError(f"lse must have the shape {tuple(found[1].shape)}, not {tuple(lse.shape)}")
-        return found[0], torch.mul(found[1], 1 / math.log(2), out=found[1] if lse is None else lse)
+        lse = torch.mul(found[1], 1 / math.log(2), out=found[1] if lse is None else lse)
+        return (found[0], lse) if return_lse else found[0]
 
     run_return_lse = functools.partialmethod(run, return_lse=True)
 
@@ -179,7 +202,8 @@ class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
         qo_indptr = torch.arange(len(indptr), dtype=torch.int32, device=self.device) * q_len_per_req
         self._plan(
             (qo_indptr, indptr, indices, last_page_len), len(last_page_len) * q_len_per_req, seq_lens,
-            (num_qo_heads, num_kv_heads, head_dim, page_size), head_dim, (q_data_type or data_type, o_data_type),
+            (num_qo_heads, num_kv_heads, head_dim, page_size), head_dim,
+            (q_data_type or data_type or "float16", kv_data_type or data_type, o_data_type),
             disable_split_kv or (fixed_split_size or 0) > 0, True, window_left, logits_soft_cap, sm_scale,
         )  # fmt: skip
         self._each = q_len_per_req
@@ -207,6 +231,35 @@ class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
     forward_return_lse = functools.partialmethod(forward, return_lse=True)
 
 
+class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):
+    """The same with `use_cuda_graph`."""
+
+    def __init__(
+        self, workspace_buffer: Tensor, indptr_buffer: Tensor, indices_buffer: Tensor, last_page_len_buffer: Tensor,
+        kv_layout: str = "NHD", use_tensor_cores: bool = False,
+    ) -> None:  # fmt: skip
+        buffers = (indptr_buffer, indices_buffer, last_page_len_buffer)
+        super().__init__(workspace_buffer, kv_layout, True, use_tensor_cores, *buffers)
+
+
+def fast_decode_plan(
+    self: BatchDecodeWithPagedKVCacheWrapper, indptr: Tensor, indices: Tensor, last_page_len: Tensor,
+    num_qo_heads: int, num_kv_heads: int, head_dim: int, page_size: int, pos_encoding_mode: str = "NONE",
+    window_left: int = -1, logits_soft_cap: float | None = None, q_data_type: Any = None, kv_data_type: Any = None,
+    data_type: Any = None, sm_scale: float | None = None, rope_scale: float | None = None,
+    rope_theta: float | None = None, non_blocking: bool = True, fixed_split_size: int | None = None,
+    disable_split_kv: bool = False, global_override_indptr_cpu: Tensor | None = None,
+) -> None:  # fmt: skip
+    """What SGLang puts in the place of `plan` after the first step. It keeps that plan's dtype."""
+    if self._attention is None:
+        raise ValueError("there is no plan yet: call plan before fast_decode_plan")
+    BatchDecodeWithPagedKVCacheWrapper.plan(
+        self, indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size, pos_encoding_mode,
+        window_left, logits_soft_cap, self._dtype, sm_scale=sm_scale, fixed_split_size=fixed_split_size,
+        disable_split_kv=disable_split_kv,
+    )  # fmt: skip
+
+
 class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
     """Attention for any number of new tokens of each request."""
 
@@ -217,8 +270,10 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
         custom_mask_buf: Tensor | None = None, mask_indptr_buf: Tensor | None = None, backend: str = "auto",
         jit_args: Any = None, jit_kwargs: Any = None,
     ) -> None:  # fmt: skip
-        _refuse(jit_args=jit_args, jit_kwargs=jit_kwargs)
+        # For cuDNN, qo_indptr counts elements and not tokens.
+        _refuse(jit_args=jit_args, jit_kwargs=jit_kwargs, backend=backend if backend == "cudnn" else None)
         super().__init__(float_workspace_buffer, kv_layout, use_cuda_graph, paged_kv_indices_buf)
+        self._kept_mask: Tensor | None = None
 
     def plan(
         self, qo_indptr: Tensor, paged_kv_indptr: Tensor, paged_kv_indices: Tensor, paged_kv_last_page_len: Tensor,
@@ -237,31 +292,37 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
         _refuse(
             pos_encoding_mode=_unless(pos_encoding_mode, "NONE"), packed_custom_mask=packed_custom_mask,
             prefix_len_ptr=prefix_len_ptr, token_pos_in_items_ptr=token_pos_in_items_ptr, seq_lens_q=seq_lens_q,
-            max_item_len_ptr=max_item_len_ptr, custom_mask=custom_mask if self.is_cuda_graph_enabled else None,
+            max_item_len_ptr=max_item_len_ptr,
         )  # fmt: skip
         self._plan(
             (qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len), int(qo_indptr[-1]), seq_lens,
             (num_qo_heads, num_kv_heads, head_dim_qk, page_size), head_dim_vo or head_dim_qk,
-            (q_data_type, o_data_type), disable_split_kv or (fixed_split_size or 0) > 0, causal, window_left,
-            logits_soft_cap, sm_scale,
+            (q_data_type, kv_data_type, o_data_type), disable_split_kv or (fixed_split_size or 0) > 0, causal,
+            window_left, logits_soft_cap, sm_scale,
         )  # fmt: skip
         if custom_mask is not None:
             attention, self._attention = self._attention, None  # a refused mask leaves no plan
-            self._tree_mask, self._attention = (
-                self._as_tree(custom_mask.to(self.device, torch.bool)),
-                attention,
-            )
+            tree = self._as_tree(custom_mask.to(self.device, torch.bool))
+            if self.is_cuda_graph_enabled:  # a graph reads the same memory at every replay
+                if self._kept_mask is None:
+                    self._kept_mask = tree.new_zeros((attention.max_tokens,) * 2)
+                self._kept_mask[: len(tree), : tree.shape[1]] = tree
+                tree = self._kept_mask[: len(tree)]
+            self._tree_mask, self._attention = tree, attention
 
     begin_forward = plan
 
     def _as_tree(self, flat: Tensor) -> Tensor:
         starts, keys, queries = (x.tolist() for x in (self._batch[0], self._batch[3], self._batch[0].diff()))
         tree = flat.new_zeros((starts[-1], max(queries, default=0)))
-        parts = flat.flatten().split([n * length for n, length in zip(queries, keys)])
+        sizes = [n * length for n, length in zip(queries, keys)]
+        if flat.numel() < sum(sizes):
+            raise ValueError(f"custom_mask has {flat.numel()} entries, but the batch needs {sum(sizes)}")
+        parts = flat.flatten()[: sum(sizes)].split(sizes)
         for start, n, length, part in zip(starts, queries, keys, parts):
             mask, older = part.view(n, length), max(length - n, 0)
             if not mask[:, :older].all():
-                raise NotImplementedError("tilewright does not support a custom_mask that hides older keys")
+                raise NotImplementedError("tilewright does not support hiding older keys with custom_mask")
             tree[start : start + n, max(n - length, 0) : n] = mask[:, older:]
         return tree
 

@@ -19,6 +19,7 @@ from tilewright.runtime import arguments, context, native
 Shape = tuple[int, ...]
 ArrayT = TypeVar("ArrayT", bound=Any)  # an op gives NumPy's arrays for NumPy's, and torch's for torch's
 
+FP8_CACHES = (types.fp8e4nv, types.fp8e5)
 _KNOWN_LAYOUTS = 4096
 _OVERLAP_EFFORT = 100_000  # steps of the exact search, after which views count as overlapping
 

@@ -170,7 +170,7 @@ def check_layer(
         _check_device(heads, name, layout)
         if layout.shape != shape:
             raise ValueError(f"{name} has the shape {layout.shape}, but must have {shape}: [{meaning}]")
-        is_fp8_cache = name.endswith("cache") and layout.dtype is types.fp8e4nv
+        is_fp8_cache = name.endswith("cache") and layout.dtype in arrays.FP8_CACHES
         if not (
             layout.dtype.is_floating() if name == "sinks" else layout.dtype is heads.dtype or is_fp8_cache
         ):

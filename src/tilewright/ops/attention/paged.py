@@ -276,7 +276,7 @@ class PagedAttention:
         softcap = (
             None if options.softcap is None else checks.number("softcap", options.softcap, positive=True)
         )
-        is_scaled = options.v_scale != 1 or values.dtype is types.fp8e4nv
+        is_scaled = options.v_scale != 1 or values.dtype in arrays.FP8_CACHES
         window = None if options.window is None else _window(options.window)
         if window and window > self._window:
             raise ValueError(f"window is {window}, but must be at most the plan's {self._window}")

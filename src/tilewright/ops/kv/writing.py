@@ -7,8 +7,8 @@ from typing import Any
 
 import tilewright.language as tl
 from tilewright.decorator import jit
-from tilewright.ir import types
 from tilewright.ops.arrays import (
+    FP8_CACHES,
     Layout,
     check_apart,
     check_indices,
@@ -21,7 +21,7 @@ from tilewright.ops.arrays import (
 from tilewright.runtime.sizes import cdiv
 
 _HEADS = 8  # for one program
-_LARGEST_FP8 = 448.0
+_LARGEST_E4M3, _LARGEST_E5M2 = 448.0, 57344.0
 
 
 @jit
@@ -40,8 +40,9 @@ def _copy(
     tile = tl.load(source + tl.program_id(0) * own[0] + head * own[1] + feature * own[2], mask=head < heads)
     if scale is not None:
         tile = tl.div_rn(tile.to(tl.float32), scale)
-        if cache.dtype.element_ty == tl.float8e4nv:
-            tile = tl.clamp(tile, -_LARGEST_FP8, _LARGEST_FP8, propagate_nan=tl.PropagateNan.ALL)
+        if cache.dtype.element_ty.is_fp8():
+            most = _LARGEST_E4M3 if cache.dtype.element_ty == tl.float8e4nv else _LARGEST_E5M2
+            tile = tl.clamp(tile, -most, most, propagate_nan=tl.PropagateNan.ALL)
     tl.store(
         cache + page * paged[0] + place * paged[1] + head * paged[2] + feature * paged[3],
         tile,
@@ -74,7 +75,7 @@ def _plan(k: Layout, v: Layout, k_cache: Layout, v_cache: Layout, slots: Layout)
                 f"{name} must be [tokens, heads, d] and {name}_cache [pages, page_size, heads, d], "
                 f"not {new.shape} and {cache.shape}"
             )
-        if new.dtype is not cache.dtype and not (cache.dtype is types.fp8e4nv and new.dtype.is_floating()):
+        if new.dtype is not cache.dtype and not (cache.dtype in FP8_CACHES and new.dtype.is_floating()):
             raise TypeError(f"{name} is {new.dtype.long_name}, but {name}_cache is {cache.dtype.long_name}")
     if k.shape[:2] != v.shape[:2] or k_cache.shape[:3] != v_cache.shape[:3]:
         raise ValueError(
@@ -100,7 +101,7 @@ def write_kv(
 ) -> None:
     """Token t goes to page `slots[t] // page_size`, place `slots[t] % page_size`. A negative slot is skipped.
 
-    The caches get the values divided by the scales. In float8_e4m3fn those saturate.
+    The caches get the values divided by the scales. In FP8 those saturate.
     """
     arrays = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
     layouts = [layout_of(name, x) for name, x in arrays.items()]
