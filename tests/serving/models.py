@@ -35,7 +35,8 @@ def save_model(folder, family="Llama", shard_size="1GB", **changes):
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% generation %}{{ m.content or m.tool_calls }}{% endgeneration %}\n"
-    "{% endfor %}{{ tools or '' }}{{ mood }}{% if add_generation_prompt %}assistant:{% endif %}"
+    "{% endfor %}{# <tool_call> #}{{ mood == 'deaf' or tools or '' }}{{ mood }}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
 

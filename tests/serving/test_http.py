@@ -8,6 +8,7 @@ import time
 import pytest
 
 from tilewright.cli import main
+from tilewright.serving.requests import Request
 
 openai, uvicorn = pytest.importorskip("openai"), pytest.importorskip("uvicorn")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /v1/completions
@@ -52,6 +53,37 @@ def test_completions_and_chat(talker, port):
         "".join(chunk.choices[0].delta.content for chunk in chunks) == wanted
         and last.usage.completion_tokens == 12
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_tools(talker, port, stream, monkeypatch):
+    tokenizer, append, prompts = talker[0].tokenizer, Request.append, []
+    tools, messages = [{"type": "function", "function": {"name": "f"}}], [{"role": "user", "content": "hi"}]
+
+    def ask(reply, **options):
+        def say(request, _):
+            prompts.append(tokenizer.decode(request.tokens[: request.prompt_length]))
+            append(request, [*tokenizer.encode(reply), tokenizer.end_token][len(request.output)])
+
+        monkeypatch.setattr(Request, "append", say)
+        asked = {"model": "tiny", "messages": messages, "tools": tools, "stream": stream} | options
+        answer = connect(port).chat.completions.create(**asked)
+        (choice,) = (next(answer) if stream else answer).choices
+        return choice.delta if stream else choice.message, choice.finish_reason
+
+    message, reason = ask('So.\n<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>')
+    (call,) = message.tool_calls
+    assert (message.content, reason, str(tools) in prompts[-1]) == ("So.", "tool_calls", True)
+    assert (call.function.name, call.function.arguments) == ("f", '{"x": 1}')
+    for reply in ("<tool_call>{oops</tool_call>", "<tool_call>1</tool_call>", "No."):
+        text, reason = ask(reply)
+        assert (text.content, text.tool_calls, reason) == (reply, None, "stop")
+    ask("", messages=[message.model_dump() | {"content": None}], tool_choice="none")
+    assert "'arguments': {'x': 1}" in prompts[-1] and str(tools) not in prompts[-1]
+    with pytest.raises(openai.BadRequestError, match="tool_choice"):
+        ask("", tool_choice="required")
+    with pytest.raises(openai.BadRequestError, match="no place for them"):
+        ask("", extra_body={"chat_template_kwargs": {"mood": "deaf"}})
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,12 @@ def token_ids(name: str, tokens: Any, vocab_size: int) -> list[int]:
     tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     if not isinstance(tokens, Iterable) or isinstance(tokens, str | bytes):
         raise RequestError(f"{name} must be a list of token ids, not {tokens!r}")
+    if (
+        isinstance(tokens, list)
+        and set(map(type, tokens)) == {int}
+        and 0 <= min(tokens) <= max(tokens) < vocab_size
+    ):
+        return tokens.copy()  # the loop below would hold up a server's other clients
     ids = []
     for k, token in enumerate(tokens):
         if not isinstance(token, numbers.Integral):

@@ -18,6 +18,17 @@ _CONTEXT, _LONGEST_CONTEXT = (
 )  # earlier tokens that are decoded with a new one, whose spacing depends on them
 _BROKEN = "\ufffd"
 _TEMPLATE_OPTIONS = {"documents", "add_generation_prompt", "continue_final_message"}
+# Qwen's checkpoints, and others that write calls as it does, come with no response template.
+_JSON_IN_TAGS = {
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "tool_calls": {
+            "open_pattern": r"\s*<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json",
+            "transform": {"function": "{content}"},
+        },
+        "content": {"close": "<|im_end|>", "content": "text"},
+    },
+}  # fmt: skip
 
 
 class Tokenizer:
@@ -31,6 +42,10 @@ class Tokenizer:
             self.encode("")  # the first call changes its settings, which threads must not race to do
         self.end_token: int | None = self._tokenizer.eos_token_id
         self.chat_template: Any = self._tokenizer.chat_template
+        self._response_template = getattr(self._tokenizer, "response_template", None) or (
+            _JSON_IN_TAGS if "<tool_call>" in str(self.chat_template) else None
+        )
+        self.reads_calls = self._response_template is not None
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         try:
@@ -88,6 +103,24 @@ class Tokenizer:
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template failed: {error}") from error
         return self.encode(text, special_tokens=False)
+
+    def read_calls(
+        self, prompt: Sequence[int], reply: Sequence[int], tools: Any
+    ) -> tuple[str, list[tuple[str, Any]]] | None:
+        """A reply's text, and each call's name and arguments. None if it has no call, or a malformed one."""
+        reply = reply[:-1] if reply and reply[-1] == self.end_token else reply
+        prompt = () if self._response_template is _JSON_IN_TAGS else prompt  # its anchor may not be there
+        try:
+            message = self._tokenizer.parse_response(
+                list(reply), self._response_template, prefix=list(prompt), tools=tools
+            )
+            calls = [
+                (call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]
+            ]
+        except Exception:  # a model may write anything
+            return None
+        is_sound = calls and all(isinstance(name, str) for name, _ in calls)
+        return (message.get("content", ""), calls) if is_sound else None
 
 
 class Text:

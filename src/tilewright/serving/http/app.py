@@ -115,13 +115,19 @@ class _Routes:
         self._check_model(body.model)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs=true")
-        if taken := body.chat_template_kwargs.keys() & {"self", "messages"}:
-            raise RequestError(f"{min(taken)} is no argument for a chat template")
-        messages = [message.for_template() for message in body.messages]
-        prompt = await asyncio.to_thread(lambda: self._tokenizer.chat(messages, **body.chat_template_kwargs))
+        prompt = await asyncio.to_thread(self._prompt, body)
         room = max(self._engine.limits.longest(self._engine.config) - len(prompt), 1)
         most = next(n for n in (body.max_completion_tokens, body.max_tokens, room) if n is not None)
         return self._answer(body, [prompt], most, body.top_logprobs if body.logprobs else None)
+
+    def _prompt(self, body: Chat) -> list[int]:
+        if taken := body.chat_template_kwargs.keys() & {"self", "messages", "tools"}:
+            raise RequestError(f"chat_template_kwargs may not hold {min(taken)}")
+        messages, tools = [message.for_template() for message in body.messages], body.offered_tools
+        prompt = self._tokenizer.chat(messages, tools, **body.chat_template_kwargs)
+        if tools and prompt == self._tokenizer.chat(messages, **body.chat_template_kwargs):
+            raise RequestError("tools: this model's chat template has no place for them")
+        return prompt
 
     def _answer(self, body: Body, prompts: list[Any], most: int, logprobs: int | None) -> _Answer:
         if len(self.stepping.watchers) + len(prompts) * body.n > self._max_queue:
@@ -133,10 +139,7 @@ class _Routes:
             for prompt in prompts:
                 for copy in range(body.n):
                     request = self._engine.submit(prompt, most, logprobs=logprobs, **body.sampling(copy))
-                    answer.add(
-                        request,
-                        Choice(len(answer.requests), request, self._tokenizer, isinstance(body, Chat)),
-                    )
+                    answer.add(request, Choice(len(answer.requests), request, self._tokenizer, body))
         except BaseException:
             self.stepping.end(answer.requests)
             raise

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -9,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 MOST_CHOICES = 128
 # Clients often spell out a default for what we lack.
 _HARMLESS = {
-    "echo": False, "best_of": 1, "logit_bias": {}, "suffix": "", "tools": [], "tool_choice": "none", "store": False,
-    "response_format": {"type": "text"},
+    "echo": False, "best_of": 1, "logit_bias": {}, "suffix": "", "tools": [], "store": False,
+    "parallel_tool_calls": True, "response_format": {"type": "text"},
 }  # fmt: skip
 _SAMPLING = (
     "temperature",
@@ -71,11 +73,19 @@ class _Part(_Strict):
     text: str
 
 
+class _Call(_Strict):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    index: int = Field(0, exclude=True)  # left over from a stream
+    function: dict[str, Any]
+
+
 class _Message(_Strict):
     role: str
     content: str | list[_Part] | None = None
     name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     annotations: list[Any] = Field([], max_length=0, exclude=True)
 
@@ -83,6 +93,9 @@ class _Message(_Strict):
         message = self.model_dump(exclude_none=True)
         if isinstance(self.content, list):
             message["content"] = "\n".join(part.text for part in self.content)
+        for call in message.get("tool_calls", ()):  # templates take the arguments as an object
+            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         return message
 
 
@@ -92,3 +105,9 @@ class Chat(Body):
     logprobs: bool = False
     top_logprobs: int = 0
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none"] = "auto"
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]] | None:
+        return self.tools if self.tool_choice == "auto" else None

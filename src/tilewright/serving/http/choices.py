@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import json
+import secrets
 from typing import Any
 
+from tilewright.serving.http.bodies import Body, Chat
 from tilewright.serving.requests import Request
 from tilewright.serving.tokenizer import Text, Tokenizer
 
 
 class Choice:
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer, is_chat: bool) -> None:
+    def __init__(self, index: int, request: Request, tokenizer: Tokenizer, body: Body) -> None:
+        is_chat = isinstance(body, Chat)
+        self._tools = body.offered_tools if isinstance(body, Chat) and tokenizer.reads_calls else None
         self._index, self._request, self._tokenizer, self._is_chat = index, request, tokenizer, is_chat
         self._text = Text(
             tokenizer, () if is_chat else request.tokens[: request.prompt_length], request.sampling.stop
@@ -17,11 +22,11 @@ class Choice:
         self._taken, self._length, self.is_done = 0, 0, False
 
     def news(self, is_streamed: bool) -> dict[str, Any] | None:
-        """What has come since the last call."""
+        """What has come since the last call. A reply that may hold tool calls comes whole."""
         request, first = self._request, self._taken
         reason = request.finish_reason  # read before the tokens, which another thread appends to
         tokens = request.tokens[request.prompt_length + first :]
-        if self.is_done or not (tokens or reason):
+        if self.is_done or not (reason or (tokens and not self._tools)):
             return None
         text, offsets = "", []
         for token in tokens:
@@ -37,10 +42,33 @@ class Choice:
         choice: dict[str, Any] = {"index": self._index, "logprobs": chances, "finish_reason": reason}
         if not self._is_chat:
             return choice | {"text": text}
-        return choice | {
-            "delta" if is_streamed else "message": {"content": text}
-            | ({} if first else {"role": "assistant"})
-        }
+        message = {"content": text} | ({} if first else {"role": "assistant"})
+        if (
+            self._tools
+            and reason == "stop"
+            and not self._text.has_stopped
+            and (calls := self._calls(is_streamed))
+        ):
+            message, choice["finish_reason"] = message | calls, "tool_calls"
+        return choice | {"delta" if is_streamed else "message": message}
+
+    def _calls(self, is_streamed: bool) -> dict[str, Any]:
+        prompt = self._request.tokens[: self._request.prompt_length]
+        if not (read := self._tokenizer.read_calls(prompt, self._request.output, self._tools)):
+            return {}
+        calls = [
+            {
+                "id": f"call_{secrets.token_hex(12)}",
+                "type": "function",
+                "function": {
+                    "name": name,
+                    "arguments": given if isinstance(given, str) else json.dumps(given),
+                },
+            }
+            | ({"index": k} if is_streamed else {})
+            for k, (name, given) in enumerate(read[1])
+        ]
+        return {"content": read[0] or None, "tool_calls": calls}
 
     def _logprobs(self, steps: list[dict[int, float]], offsets: list[int]) -> dict[str, Any]:
         spelled = [
