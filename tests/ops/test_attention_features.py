@@ -37,7 +37,12 @@ def test_a_tree_mask_picks_among_the_new_tokens(device):
 
 def test_values_may_be_the_first_features_of_the_keys(device):
     case = make_case([(1, 300), (9, 40), (1, 1)], device, (16, 1), (576, 512), 16, torch.bfloat16)
-    check(replace(case, v_cache=case.k_cache[..., :512]))
+    cache, new = torch.empty_like(case.k_cache), case.k_cache.flatten(0, 1)
+    slots = torch.arange(len(new), device=device)
+    tw.ops.write_kv(new, new[..., :512], cache, cache[..., :512], slots)
+    check(replace(case, k_cache=cache, v_cache=cache[..., :512]))
+    with pytest.raises(ValueError, match="k_cache overlaps v_cache"):
+        tw.ops.write_kv(new, new[..., 64:], cache, cache[..., :512], slots)
 
 
 def test_a_block_table_and_a_window_for_each_layer(device):

@@ -34,6 +34,8 @@ def examples(device):
         "rms_norm": (floats(8, 3).T.requires_grad_(), floats(8, grad=True)),
         "add_rms_norm": (floats(3, 8), floats(3, 8), floats(8), 1e-5),
         "softmax": (floats(3, 8),),
+        "linear": (floats(3, 8), floats(5, 8), floats(5)),
+        "moe": (floats(2, 8), floats(3, 12, 8), floats(3, 8, 6), ints([2, 0], [1, -1]), floats(2, 2)),
         "rope": (floats(2, 4, 8), floats(2, 2, 8), ints(3, 0), floats(5, 4), floats(5, 4)),
         "write_kv": (floats(2, 2, 8), floats(2, 2, 8), floats(3, 4, 2, 8), floats(3, 4, 2, 8), ints(5, -1)),
         "alloc_extend": (ints(2, 0), ints(3, 4), ints(41, -1), ints(7, 3), ints(*[0] * 5), 4),
@@ -147,3 +149,23 @@ def test_tensors_that_are_not_what_their_memory_holds_are_refused():
         fake = torch.ones(4)
     with pytest.raises(tw.LaunchError, match="has no memory"):
         tw.ops.softmax(fake, out=fake)
+
+
+@pytest.mark.parametrize("name", ["rope", "write_kv", "alloc_extend", "get_ps_metadata_v1"])
+def test_ops_write_to_tensors_of_inference_mode(device, name):
+    def results(op):
+        torch.manual_seed(0)
+        op(*(given := examples(device)[name]))
+        return given
+
+    with torch.inference_mode():
+        found = results(getattr(OPS, name))
+    torch.testing.assert_close(found, results(getattr(OPS, name)))
+
+
+def test_no_gradient_passes_what_a_plain_op_overwrote():
+    both, one = torch.ones(1, 2, 2, requires_grad=True) * 1, torch.ones(1, 1)
+    q, k = both.chunk(2, 1)
+    tw.ops.rope(q, k, torch.tensor([0]), 0 * one, one)
+    with pytest.raises(RuntimeError, match="no gradient can pass"):
+        both.sum().backward()

@@ -139,8 +139,16 @@ def check_output(name: str, out: Any, layout: Layout) -> None:
         )
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ValueError(f"{name} is read-only")
-    if hasattr(out, "_version"):  # a backward pass that saved it must notice
-        sys.modules["torch"].autograd.graph.increment_version(out)
+    if hasattr(out, "requires_grad"):
+        torch = sys.modules["torch"]
+        torch.autograd.graph.increment_version(out)  # a backward pass that saved it must notice
+        if out.requires_grad and torch.is_grad_enabled():
+            if (whole := out if out._base is None else out._base).grad_fn:
+                whole.register_hook(functools.partial(_refuse_gradient, name))
+
+
+def _refuse_gradient(name: str, grad: Any) -> None:
+    raise RuntimeError(f"tw.ops overwrote {name}, so no gradient can pass it; use torch.ops.tilewright")
 
 
 def one_device(**layouts: Layout | None) -> str:

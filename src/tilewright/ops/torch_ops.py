@@ -163,6 +163,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return ops.linear(x, weight, bias)
 
 
+@_op(_like)
+def moe(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+    return ops.moe(x, gate_up, down, expert_ids, expert_weights)
+
+
 @_op(lambda outs, lses: (_like(outs[0]), _lse_like(outs[0])))
 def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return ops.merge_states(outs, lses)
@@ -233,14 +238,14 @@ def _rope_for_autograd(
 
     for x in (q, k):
         _note_write(x, "rope", turned_back, positions, cos, sin)
-    with torch._C._AutoDispatchBelowAutograd():
+    with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
         rope(q, k, positions, cos, sin, interleaved)
 
 
 def _write_kv_for_autograd(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> None:
     _note_write(k_cache, "write_kv", None, k)
     _note_write(v_cache, "write_kv", None, v)
-    with torch._C._AutoDispatchBelowAutograd():
+    with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
         write_kv(k, v, k_cache, v_cache, *rest)
 
 

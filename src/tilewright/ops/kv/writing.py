@@ -10,6 +10,7 @@ from tilewright.decorator import jit
 from tilewright.ops.arrays import (
     FP8_CACHES,
     Layout,
+    address_of,
     check_apart,
     check_indices,
     holds_host_data,
@@ -96,18 +97,29 @@ def _plan(k: Layout, v: Layout, k_cache: Layout, v_cache: Layout, slots: Layout)
     )
 
 
+def _begins(part: Any, whole: Any) -> bool:
+    """Whether it is `whole[..., :n]`."""
+    if address_of(part) != address_of(whole):
+        return False
+    own, theirs = layout_of("v", part), layout_of("k", whole)
+    return (own.strides, own.dtype) == (theirs.strides, theirs.dtype) and own.shape <= theirs.shape
+
+
 def write_kv(
     k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: float = 1.0, v_scale: float = 1.0
 ) -> None:
     """Token t goes to page `slots[t] // page_size`, place `slots[t] % page_size`. A negative slot is skipped.
 
-    The caches get the values divided by the scales. In FP8 those saturate.
+    The caches get the values divided by the scales. In FP8 those saturate. For MLA, `v` and `v_cache` may be
+    the first features of `k` and `k_cache`.
     """
     arrays = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
     layouts = [layout_of(name, x) for name, x in arrays.items()]
     grid, step, slot_count, *arguments = _plan(*layouts)
-    check_apart("k_cache", k_cache, {"k": k, "v": v, "slots": slots, "v_cache": v_cache})
-    check_apart("v_cache", v_cache, {"k": k, "v": v, "slots": slots})
+    inputs = {"k": k, "v": v, "slots": slots}
+    is_latent = k_scale == v_scale and _begins(v_cache, k_cache) and _begins(v, k)
+    check_apart("k_cache", k_cache, inputs if is_latent else inputs | {"v_cache": v_cache})
+    check_apart("v_cache", v_cache, inputs)
     if holds_host_data(layouts[4]) and (highest := to_host(slots).max(initial=-1)) >= slot_count:
         raise ValueError(f"slots holds {highest}, but the cache has only {slot_count} slots")
     scales = tuple(
