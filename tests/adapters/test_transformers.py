@@ -55,8 +55,9 @@ def test_padded_batches_generate_as_before(kind, settings, cache, device):
 
 
 @DEVICES
-def test_continuous_batching(device):
-    model, prompts = model_of("mistral", sliding_window=6), [[5, 6, 7], list(range(2, 40)), [9]]
+@pytest.mark.parametrize("kind", ["phimoe", "gemma2"])
+def test_continuous_batching(device, kind):
+    model, prompts = model_of(kind, sliding_window=6), [[5, 6, 7], list(range(2, 40)), [9]]
     wanted = [model.generate(torch.tensor([p]), max_new_tokens=5)[0, len(p) :].tolist() for p in prompts]
     model.to(device).set_attn_implementation("tilewright")
     results = model.generate_batch(

@@ -6,6 +6,7 @@ The cache is read where it lies, as pages of one key, so no length causes a comp
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 from typing import Any
 
@@ -86,6 +87,27 @@ def _as_pages(key: Tensor, value: Tensor) -> tuple[list[Tensor], int]:
     ], spacing
 
 
+def _configured_window(module: Any) -> int | None:
+    """Some models leave their window to the mask, and continuous batching makes none for us."""
+    config = getattr(module, "config", None)
+    kinds = getattr(config, "layer_types", None)
+    is_sliding = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    return (is_sliding and getattr(config, "sliding_window", None)) or None
+
+
+def _with_paged_cache(
+    module: Any, key: Tensor, value: Tensor, is_sliding: bool, others: dict[str, Any]
+) -> Any:
+    """In continuous batching, releases whose models don't update the cache leave that to the attention."""
+    cache, is_by_kind = others["cache"], isinstance(ends := others["cu_seq_lens_k"], dict)
+    if "kwargs" in inspect.signature(cache.update).parameters:  # it picks this layer's ends too
+        return cache.update(key, value, module.layer_idx, others) if is_by_kind else (key, value)
+    if is_by_kind:
+        others["cu_seq_lens_k"] = ends["sliding_attention" if is_sliding else "full_attention"]
+    found = cache.update(key, value, module.layer_idx, others["read_index"], others["write_index"])
+    return [x.transpose(0, 1)[None] for x in found]
+
+
 @torch.compiler.disable
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, dropout: float = 0.0,
@@ -98,6 +120,10 @@ def _attend(
     ).items():
         if is_asked:
             raise NotImplementedError(f"tilewright's attention does not support {name}")
+    if is_continuous := "read_index" in others:
+        sliding_window = sliding_window or _configured_window(module)
+        if others.get("cache") is not None:
+            key, value = _with_paged_cache(module, key, value, bool(sliding_window), others)
     batch, heads, queries, size = query.shape
     dtype = (
         torch.get_autocast_dtype(query.device.type)
@@ -114,7 +140,8 @@ def _attend(
     }
 
     ends = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
-    if batch == 1 and isinstance(ends[0], Tensor) and isinstance(ends[1], Tensor):
+    is_packed = is_continuous or (attention_mask is None and batch == 1)
+    if is_packed and ends[0] is not None and ends[1] is not None:
         if sliding_window and not causal:
             raise NotImplementedError("tilewright does not support a window on both sides in a packed batch")
         # Continuous batching replays this from a CUDA graph with new lengths, so each layer plans.
