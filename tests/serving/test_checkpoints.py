@@ -123,6 +123,7 @@ def test_random_weights(tiny):
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
         ({"hidden_act": "gelu"}, "unsupported activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "unsupported RoPE scaling 'dynamic'"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ({"is_causal": False}, "is_causal"),
         ({"eos_token_id": "2"}, "eos_token_id"),
         ({"num_hidden_layers": 1}, "hold model.layers.1.input_layernorm.weight"),
@@ -155,6 +156,10 @@ def test_missing_things(folder):
             Engine.from_pretrained(folder, **options)
     with pytest.raises(ModelError, match="is not a folder"):
         Engine.from_pretrained(folder / "absent")
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ModelError, match="merge the adapter"):
+        Engine.from_pretrained(folder)
+    (folder / "adapter_config.json").unlink()
     for name, message in (("model.safetensors", "is missing"), ("config.json", "has no config")):
         (folder / name).unlink()
         with pytest.raises(ModelError, match=message):

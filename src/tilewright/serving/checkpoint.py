@@ -30,11 +30,15 @@ _PIECE = 4 << 20  # elements read through one mapping of a file, whose pages cou
 
 
 def _read_config(folder: Path) -> PreTrainedConfig:
+    if (folder / "adapter_config.json").exists():  # transformers would apply it
+        raise ModelError(f"{folder} has an adapter_config.json; merge the adapter into the weights first")
     if not (folder / "config.json").exists():
         raise ModelError(f"{folder} has no config.json")
     with reading(f"{folder / 'config.json'}"):
         settings = PreTrainedConfig.get_config_dict(folder)[0]
         family_of(settings.get("model_type"), settings.get("architectures"))
+        if (file := settings.get("transformers_weights")) not in (None, _SINGLE, _INDEX):
+            raise ModelError(f"the config's transformers_weights={file!r} is not supported")
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
