@@ -11,6 +11,8 @@ from torch import Tensor
 
 from tilewright import ops
 
+_library = torch.library.Library("tilewright", "FRAGMENT")
+
 
 def _op(fake: Callable[..., Any] = lambda *_, **__: None, writes: Sequence[str] = ()) -> Callable[[Any], Any]:
     """`fake` gives the results' shapes and dtypes."""
@@ -19,6 +21,19 @@ def _op(fake: Callable[..., Any] = lambda *_, **__: None, writes: Sequence[str] 
         op = torch.library.custom_op(f"tilewright::{function.__name__}", function, mutates_args=writes)
         op.register_fake(fake)
         return op
+
+    return register
+
+
+def _inner_op(fake: Callable[..., Any], writes: Sequence[str]) -> Callable[[Any], Any]:
+    """For ops that autograd never sees. `custom_op`'s wrappers would cost several times their launches."""
+
+    def register(function: Any) -> Any:
+        name = function.__name__
+        _library.define(name + torch.library.infer_schema(function, mutates_args=writes))
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tilewright::{name}", fake, lib=_library)
+        return function
 
     return register
 
@@ -134,7 +149,7 @@ def paged_attention_with_lse(
     return ops.paged_attention(**locals(), return_lse=True)
 
 
-@_op(writes=("order",))
+@_inner_op(lambda *_: None, writes=("order",))
 def _plan_attention(
     handle: int, order: Tensor, qo_indptr: Tensor, kv_indptr: Tensor | None, kv_indices: Tensor,
     context_lens: Tensor, causal: bool, window: int | None, validate: bool,
@@ -146,16 +161,32 @@ def _plan_attention(
     BY_HANDLE[handle].plan(*batch, causal=causal, window=window, validate=validate)
 
 
-@_op(writes=("out", "lse"))
+def _new_results(
+    handle: int, order: Tensor, kv_indices: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None,
+    return_lse: bool, *_: Any,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output and the LSE; one that is not wanted is empty. Inductor can fail on writes to a graph's own `empty`."""
+    return (
+        q.new_empty((*q.shape[:2], *v_cache.shape[3:]) if out is None else 0),
+        q.new_empty(q.shape[:2] if return_lse else 0, dtype=torch.float32),
+    )
+
+
+@_inner_op(_new_results, writes=("out",))
 def _run_attention(
-    handle: int, order: Tensor, kv_indices: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor,
-    lse: Tensor | None, owns_out: bool, sm_scale: float | None, softcap: float | None, sinks: Tensor | None,
-    k_scale: float, v_scale: float, tree_mask: Tensor | None, window: int | None,
-) -> None:  # fmt: skip
+    handle: int, order: Tensor, kv_indices: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None,
+    return_lse: bool, sm_scale: float | None, softcap: float | None, sinks: Tensor | None, k_scale: float,
+    v_scale: float, tree_mask: Tensor | None, window: int | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     from tilewright.ops.attention.paged import BY_HANDLE, Options
 
+    layer = (kv_indices, q, k_cache, v_cache)
+    new, lse = _new_results(handle, order, *layer, out, return_lse)
     options = Options(sm_scale, softcap, sinks, k_scale, v_scale, tree_mask, window)
-    BY_HANDLE[handle]._launch(kv_indices, q, k_cache, v_cache, out, lse, owns_out, options)
+    BY_HANDLE[handle]._launch(
+        *layer, new if out is None else out, lse if return_lse else None, out is None, options
+    )
+    return new, lse
 
 
 @_op(lambda x, weight, *_: x.new_empty((*x.shape[:-1], len(weight))))
@@ -250,7 +281,6 @@ def _write_kv_for_autograd(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tenso
 
 
 # torch takes no backward formula for a custom op that writes in place, and would pass gradients through unchanged.
-_library = torch.library.Library("tilewright", "FRAGMENT")
 for _key in ("AutogradCPU", "AutogradCUDA"):
     _library.impl("rope", _rope_for_autograd, _key)
     _library.impl("write_kv", _write_kv_for_autograd, _key)

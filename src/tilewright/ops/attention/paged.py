@@ -196,11 +196,19 @@ class PagedAttention:
         heads, owns_out = self._heads, out is None
         options = Options(sm_scale, softcap, sinks, k_scale, v_scale, tree_mask, window)
         if self._torch and self._torch.compiler.is_compiling():
-            out = q.new_empty((q.shape[0], heads.qo_heads, heads.v_size)) if owns_out else out
-            lse = q.new_empty(q.shape[:2], dtype=self._torch.float32) if return_lse else None
-            self._torch.ops.tilewright._run_attention(
-                self._handle, self._order, self._kv_indices, q, k_cache, v_cache, out, lse, owns_out, *options
-            )
+            with self._torch.no_grad():
+                new, lse = self._torch.ops.tilewright._run_attention(
+                    self._handle,
+                    self._order,
+                    self._kv_indices,
+                    q,
+                    k_cache,
+                    v_cache,
+                    out,
+                    return_lse,
+                    *options,
+                )
+            out = new if owns_out else out
         else:
             queries = layout_of("q", q)
             rows = (*queries.shape[:1], heads.qo_heads)
