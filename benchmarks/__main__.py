@@ -33,6 +33,7 @@ NAMES = [
     "gpu_fusion",
     "gpu_planner",
     "gpu_attention",
+    "gpu_attention_forms",
     "cpu_serving",
     "cpu_transformers",
     "cpu_latency",

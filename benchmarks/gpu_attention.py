@@ -40,7 +40,7 @@ def flashinfer_contender(name: str, batch: PagedBatch) -> Contender:
     out, pages = torch.empty_like(batch.q), (batch.kv_indptr, batch.kv_indices)
     last_lens = (batch.context_lens - 1) % batch.page + 1
     workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
-    options: dict[str, Any] = {"q_data_type": batch.q.dtype, "kv_data_type": batch.q.dtype}
+    options: dict[str, Any] = {"q_data_type": batch.q.dtype, "kv_data_type": batch.k.dtype}
     if name.startswith("decode"):
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=name != "decode")
         arguments = (*pages, last_lens, *batch.heads, batch.size, batch.page)

@@ -26,6 +26,7 @@ def settings(*rows: tuple[int, ...]) -> list[Settings]:
 MATMUL = settings((128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4), (128, 128, 64, 4, 3))
 FP8 = settings((128, 256, 128, 8, 3), (128, 128, 128, 8, 5), (64, 128, 128, 4, 3), (64, 128, 128, 4, 4))
 ATTENTION = settings((128, 128, 8, 2), (128, 128, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3), (64, 128, 4, 2))
+TALL = settings((256, 64, 8, 3), (256, 64, 16, 3), (256, 32, 16, 4))
 SMALL = settings((64, 128, 64, 4, 4), (128, 64, 64, 4, 4), (64, 64, 64, 4, 4))
 
 
@@ -53,10 +54,12 @@ POINTERS = {
         attention(kernels.block_pointer_attention, 8192, 128), ATTENTION[:4], vendor="cuDNN"
     ),
     "causal attention, block pointers, 8k, 64": Case(
-        attention(kernels.block_pointer_attention, 8192, 64), ATTENTION[:4]
+        attention(kernels.block_pointer_attention, 8192, 64), ATTENTION[:4] + TALL
     ),
     "causal attention, masks, 6,000, 128": Case(attention(kernels.pointer_attention, 6000, 128), ATTENTION),
-    "causal attention, masks, 6,000, 64": Case(attention(kernels.pointer_attention, 6000, 64), ATTENTION),
+    "causal attention, masks, 6,000, 64": Case(
+        attention(kernels.pointer_attention, 6000, 64), ATTENTION + TALL
+    ),
 }
 OTHERS = {
     "matmul, 8,192^3": Case(lambda make: make.wrapped(8192, 8192, 8192), MATMUL, vendor="cuBLAS"),

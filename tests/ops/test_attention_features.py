@@ -26,6 +26,46 @@ def test_an_fp8_cache_holds_scaled_values(device, fp8):
     assert_right(found, replace(case, k_cache=held[0], v_cache=held[1]))
 
 
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}, {"sm_scale": -0.1}])
+def test_an_fp8_cache_takes_queries_outside_float16_s_range(device, options):
+    case = make_case([(1, 300), (3, 9), (40, 150)], device, (8, 2), (128, 128), 16, torch.bfloat16)
+    case.q[:, 1], case.q[:, 2], case.q[:, 3] = case.q[:, 1] * 2**-20, case.q[:, 2] * 2**-127, 0
+    case.q[:, 4] = torch.eye(128)[7] * 2**20
+    caches = [x.to(FP8) for x in case.layer[1:]]
+    found = tw.ops.paged_attention(case.q, *caches, *case.batch, **options)
+    held = replace(case, k_cache=caches[0].float(), v_cache=caches[1].float())
+    assert_close(found, reference(held, **options)[0].bfloat16(), 2)
+
+
+@pytest.mark.gpu
+def test_a_tree_mask_on_the_matrix_units():
+    case = make_case(
+        [(32, 4096), (1, 9), (200, 300), (5, 129)], "cuda", (8, 2), (128, 128), 16, torch.bfloat16
+    )
+    mask = torch.rand(len(case.q), 200, generator=torch.Generator().manual_seed(0)) < 0.4
+    found = tw.ops.paged_attention(*case.layer, *case.batch, tree_mask=mask.cuda(), return_lse=True)
+    assert_right(found, case, tree_mask=mask)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "page"), [(16, 64), (128, 64), (128, 1), (96, 16), (40, 128)])
+def test_latent_attention_on_the_matrix_units(heads, page):
+    case = make_case(
+        [(1, 3000), (2, 500), (9, 40), (1, 1)], "cuda", (heads, 1), (576, 512), page, torch.bfloat16
+    )
+    check(replace(case, v_cache=case.k_cache[..., :512]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "k_size"), [(torch.bfloat16, 576), (FP8, 576), (torch.bfloat16, 520)])
+def test_latent_attention_s_sizes_with_other_caches(dtype, k_size):
+    case = make_case([(1, 700), (9, 40)], "cuda", (16, 1), (k_size, 512), 16, torch.bfloat16)
+    k, v = (x.to(dtype) for x in case.layer[1:])
+    for values in (v, k[..., :512]):
+        found = tw.ops.paged_attention(case.q, k, values, *case.batch, return_lse=True)
+        assert_right(found, replace(case, k_cache=k.float(), v_cache=values.float()))
+
+
 def test_a_tree_mask_picks_among_the_new_tokens(device):
     case = make_case([(5, 700), (1, 9), (0, 4), (70, 70), (33, 200)], device)
     mask = torch.rand(len(case.q), 75, generator=torch.Generator().manual_seed(0)) < 0.4
@@ -83,6 +123,32 @@ def test_invariant_bits_depend_on_neither_batch_nor_chunks(device, window, dtype
     for start, end in [(0, 1), (1, 130), (130, 299), (299, 300)]:
         assert torch.equal(attend(case.q[start:end], [0, end - start], [0, 75], [end]), whole[start:end])
     assert torch.equal(attend(case.q[300:301], [0, 1], [75, 575], [2000]), whole[300:301])
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "options"),
+    [
+        (32, torch.float32, {"window": 2500}),
+        (128, torch.bfloat16, {}),
+        pytest.param(128, torch.float16, {"window": 2500, "softcap": 9.0}, marks=pytest.mark.gpu),
+    ],
+)
+def test_invariant_bits_do_not_depend_on_who_folds_the_segments(device, size, dtype, options):
+    case = make_case([(30, 6150)], device, (4, 1), (size, size), 16, dtype)
+    sinks = torch.randn(4, device=device)
+
+    def attend(start, end):
+        batch = [0, end - start], [0, 385], [6120 + end]
+        qo_indptr, kv_indptr, lengths = (torch.tensor(x, dtype=torch.int32, device=device) for x in batch)
+        return tw.ops.paged_attention(
+            *(case.q[start:end], *case.layer[1:], qo_indptr, kv_indptr, case.kv_indices, lengths),
+            **options | {"sinks": sinks, "return_lse": True, "batch_invariant": True},
+        )
+
+    whole = attend(0, 30)
+    assert_right(whole, case, sinks=sinks, **options)
+    for start, end in [(0, 1), (23, 25), (3, 22), (29, 30)]:
+        assert all(torch.equal(part, all_[start:end]) for part, all_ in zip(attend(start, end), whole))
 
 
 def test_plan_and_run_trace_whole(device):

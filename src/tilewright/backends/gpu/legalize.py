@@ -59,7 +59,8 @@ class _Legalizer(Rewriter):
     def _cast(self, op: Op, x: Value) -> list[Value]:
         ends = (x.dtype, op.attrs["to"])
         direct = all(t.is_floating() and t.bits <= 32 for t in ends) and not all(t.is_fp8() for t in ends)
-        if any(map(is_narrow_float, ends)) and not direct:
+        is_slow = ends == (types.fp8e4nv, types.bf16)  # Triton's way runs at a quarter of the rate
+        if any(map(is_narrow_float, ends)) and (is_slow or not direct):
             return [self.cast(self.cast(x, types.fp32), ends[1])]
         return self.copy(op, [x])
 

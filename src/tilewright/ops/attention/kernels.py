@@ -27,6 +27,7 @@ from tilewright.ops.attention.planning import (
     MOST_GROUP_ROWS,
     TILES,
     UNCUT,
+    UNITS,
     WINDOW,
 )
 from tilewright.ops.planner.tiles import (
@@ -104,8 +105,17 @@ def _places(cache: Any, page: Any, slot: Any, SIZE: tl.constexpr, FIRST: tl.cons
 
 
 @jit
+def _into_half_range(largest: Any) -> Any:
+    """The power of two that takes this to about 2 ** 14, and its inverse. Both stay far from float32's ends."""
+    exponent = tl.clamp((largest.to(tl.int32, bitcast=True) >> 23) - 14, 127 - 48, 127 + 120)
+    return ((254 - exponent) << 23).to(tl.float32, bitcast=True), (exponent << 23).to(
+        tl.float32, bitcast=True
+    )
+
+
+@jit
 def _attend_blocks(
-    queries: Any, live: Any, keys: Any, values: Any, pages: Any, start: Any, stop: Any, bounds: Any, tree: Any,
+    start: Any, stop: Any, queries: Any, live: Any, keys: Any, values: Any, pages: Any, bounds: Any, tree: Any,
     scale: Any, softcap: Any, RISING: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
     KEYS: tl.constexpr, PEEL: tl.constexpr, SPECIALIZED: tl.constexpr,
 ) -> Any:  # fmt: skip
@@ -118,8 +128,6 @@ def _attend_blocks(
     page_list, listed, last_page = pages
     low, high, common_low, common_high, row_low, row_high = bounds  # what any, every and each row sees
     lanes = tl.arange(0, KEYS)
-    # This much of the scaling waits for the subtraction of the peak, with which it fuses.
-    factor = LOG2_E * (softcap if softcap is not None else scale if RISING else 1.0)
 
     # Page numbers load one step ahead, so that the loads of keys and values don't wait for them.
     # A warp-specialised kernel runs ahead by itself, and copies a page at once if it can see the pages.
@@ -129,6 +137,22 @@ def _attend_blocks(
     )
     if MAIN < K_SIZE:
         q_rest = tl.load(queries[0] + tl.arange(MAIN, K_SIZE)[None, :] * queries[1], live[:, None])
+    # FP8 becomes float16 in one instruction, and bfloat16 in four. So the queries become float16 instead.
+    if keys[0].dtype.element_ty.is_fp8() and q.dtype == tl.bfloat16:
+        largest = tl.max(tl.abs(q.to(tl.float32)), 1)
+        if MAIN < K_SIZE:
+            largest = tl.maximum(largest, tl.max(tl.abs(q_rest.to(tl.float32)), 1))
+        lift, drop = _into_half_range(largest)
+        q, scale = (q * lift[:, None]).to(tl.float16), scale * drop
+        if MAIN < K_SIZE:
+            q_rest = (q_rest * lift[:, None]).to(tl.float16)
+    scale = tl.broadcast_to(scale, [ROWS])
+    # This much of the scaling waits for the subtraction of the peak, with which it fuses.
+    factor = LOG2_E * (
+        scale
+        if softcap is None and RISING
+        else tl.full([ROWS], 1.0 if softcap is None else softcap, tl.float32)
+    )
     acc = tl.zeros([ROWS, V_SIZE], tl.float32)
     peak, mass = tl.full([ROWS], NEVER, tl.float32), tl.zeros([ROWS], tl.float32)
     tl.assume(start < stop)  # or ptxas, wary of the zeros in acc, serialises every matrix instruction
@@ -152,9 +176,9 @@ def _attend_blocks(
             k_rest = tl.load(_places(keys, page, slot, K_SIZE - MAIN, MAIN)).to(q.dtype)
             scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="tf32x3")
         if softcap is not None:
-            scores = tl.tanh(scores * (scale / softcap))
+            scores = tl.tanh(scores * (scale / softcap)[:, None])
         elif not RISING:
-            scores *= scale
+            scores *= scale[:, None]
         if not PEEL or (first < common_low) | (first + KEYS > common_high):
             seen = _within(lanes[None, :], (row_low - first)[:, None], (row_high - first)[:, None])
             scores = tl.where(seen, scores, NEVER)
@@ -166,42 +190,71 @@ def _attend_blocks(
                 scores = tl.where((new < 0) | (chosen != 0), scores, NEVER)
 
         top = tl.maximum(peak, tl.max(scores, 1) * factor)
-        weights = tl.exp2(scores * factor - _finite(top)[:, None])
+        weights = tl.exp2(scores * factor[:, None] - _finite(top)[:, None])
         shrink = tl.exp2(peak - _finite(top))
-        peak, mass = top, mass * shrink + tl.sum(weights, 1)
         acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision="tf32x3")
+        peak, mass = top, mass * shrink + tl.sum(weights, 1)
     return acc, peak, mass
 
 
 @jit
-def _partial_places(partials: Any, slot: Any, row: Any, ROWS: tl.constexpr, V_SIZE: tl.constexpr) -> Any:
-    """Where a row's acc starts, and where its peak and its mass lie."""
-    own = partials + slot * (ROWS * (V_SIZE + 2))
-    return own + row * V_SIZE, own + ROWS * V_SIZE + row, own + ROWS * (V_SIZE + 1) + row
+def _partial_places(partials: Any, slot: Any, row: Any, rows: Any, V_SIZE: tl.constexpr) -> Any:
+    """Where a row's acc starts, and where its peak and its mass lie, in slots of so many rows."""
+    own = partials + slot * (rows * (V_SIZE + 2))
+    return own + row * V_SIZE, own + rows * V_SIZE + row, own + rows * (V_SIZE + 1) + row
 
 
 @jit
-def _read_cut(table: Any, width: Any, share: Any, programs: Any) -> Any:
-    cut = table + tl.minimum(share, programs)
+def _save(state: Any, places: Any, live: Any) -> None:
+    tl.store(places[0][:, None] + tl.arange(0, state[0].shape[1])[None, :], state[0], live[:, None])
+    tl.store(places[1], state[1], live)
+    tl.store(places[2], state[2], live)
+
+
+@jit
+def _restore(places: Any, live: Any, V_SIZE: tl.constexpr) -> Any:
+    acc = tl.load(places[0][:, None] + tl.arange(0, V_SIZE)[None, :], live[:, None])
+    return acc, tl.load(places[1], live, NEVER), tl.load(places[2], live)
+
+
+@jit
+def _fold(earlier: Any, later: Any) -> Any:
+    """Two running softmaxes as one. The roundings are spelled out, so that every kernel gets the same bits."""
+    top = tl.maximum(earlier[1], later[1])
+    a, b = tl.exp2(earlier[1] - _finite(top)), tl.exp2(later[1] - _finite(top))
+    return tl.fma(later[0], b[:, None], earlier[0] * a[:, None]), top, tl.fma(later[2], b, earlier[2] * a)
+
+
+@jit
+def _read_cut(table: Any, width: Any, share: Any, shares: Any) -> Any:
+    cut = table + tl.minimum(share, shares)
     return _read(cut + CUT_ITEM * width), _read(cut + CUT_BLOCK * width)
+
+
+@jit
+def _draw(tickets: Any, jobs: Any) -> Any:
+    """A run draws one ticket for each job, so the next run starts afresh."""
+    return (tl.atomic_add(tickets, 1, sem="relaxed") % jobs).to(tl.int32)
 
 
 @jit
 def _attend_item(
     item: Any, plan: Any, share: Any, inputs: Any, results: Any, sinks: Any, scale: Any, softcap: Any,
-    GROUP: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, RISING: tl.constexpr, PEEL: tl.constexpr, SPECIALIZED: tl.constexpr,
+    GROUP: tl.constexpr, SPREAD: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr, FOLD: tl.constexpr, RISING: tl.constexpr,
+    PEEL: tl.constexpr, SPECIALIZED: tl.constexpr,
 ) -> None:  # fmt: skip
-    table, width, partials, tiles, causal, window = plan
-    first_item, first_cut, end_item, end_cut = share
+    BLOCKS: tl.constexpr = UNIT // KEYS
+    table, width, partials, slot_rows, tiles, causal, window = plan
+    number, first_item, first_cut, end_item, end_cut = share
     kv_indices, last_page, tokens, q, k, v, own_window, tree_mask = inputs
     kv_head, tile = item // tiles, table + item % tiles
     first_token, first_row = _read(tile + FIRST_TOKEN * width), _read(tile + FIRST_ROW * width)
     queries, context = _read(tile + QUERIES * width), _read(tile + CONTEXT * width)
     first_page = _read(tile + FIRST_PAGE * width)
     pages = (kv_indices + first_page, _read(tile + END_PAGE * width) - first_page, last_page)
-    keys = (k[0] + kv_head * k[3], k[1], k[2], k[4])
-    values = None if v[0] is None else (v[0] + kv_head * v[3], v[1], v[2], v[4])
+    keys = (k[0] + kv_head // SPREAD * k[3], k[1], k[2], k[4])
+    values = None if v[0] is None else (v[0] + kv_head // SPREAD * v[3], v[1], v[2], v[4])
 
     row = first_row + tl.arange(0, ROWS)
     token, head, live = _locate(first_token, row, kv_head, tokens, GROUP)
@@ -216,8 +269,8 @@ def _attend_item(
     low, common_high = visible_keys(first_row // GROUP, queries, context, causal, window)
     common_low, high = visible_keys(last_query, queries, context, causal, window)
     skipped = tl.where(item == first_item, first_cut, 0)
-    start = low // KEYS + skipped
-    stop = tl.where(item == end_item, low // KEYS + end_cut, tl.cdiv(high, KEYS))
+    start = tl.maximum((low // UNIT + skipped) * BLOCKS, low // KEYS)
+    stop = tl.where(item == end_item, (low // UNIT + end_cut) * BLOCKS, tl.cdiv(high, KEYS))
     if own_window is not None:  # cuts count from the plan's window, and no share may take another's block
         window = own_window
         low = visible_keys(first_row // GROUP, queries, context, causal, window)[0]
@@ -227,52 +280,75 @@ def _attend_item(
     own_query = tl.minimum(row // GROUP, last_query)
     row_low, row_high = visible_keys(own_query, queries, context, causal, window)
     bounds = (low, high, common_low, common_high, row_low, row_high)
-    state = _attend_blocks(
-        q_rows, live, keys, values, pages, start, tl.maximum(stop, start + 1), bounds, tree, scale, softcap,
-        RISING, K_SIZE, V_SIZE, PAGE, KEYS, PEEL, SPECIALIZED,
-    )  # fmt: skip
-
-    if (skipped > 0) | (item == end_item):
-        acc, peak, mass = state
-        slot = 2 * tl.program_id(0) + tl.where(skipped > 0, 0, 1)
-        accs, peaks, masses = _partial_places(partials, slot, tl.arange(0, ROWS), ROWS, V_SIZE)
-        tl.store(accs[:, None] + tl.arange(0, V_SIZE)[None, :], acc, live[:, None])
-        tl.store(peaks, peak, live)
-        tl.store(masses, mass, live)
+    work = (q_rows, live, keys, values, pages, bounds, tree, scale, softcap)
+    SIZES: tl.constexpr = (RISING, K_SIZE, V_SIZE, PAGE, KEYS, PEEL, SPECIALIZED)
+    stop, is_cut = tl.maximum(stop, start + 1), (skipped > 0) | (item == end_item)
+    slot = 2 * number + tl.where(skipped > 0, 0, 1)
+    places = _partial_places(partials, slot, tl.arange(0, ROWS), slot_rows, V_SIZE)
+    if FOLD:
+        for first in range(start // BLOCKS * BLOCKS, stop, BLOCKS):
+            state = _attend_blocks(tl.maximum(first, start), tl.minimum(first + BLOCKS, stop), *work, *SIZES)
+            if first > start:
+                state = _fold(_restore(places, live, V_SIZE), state)
+            if is_cut | (first + BLOCKS < stop):
+                _save(state, places, live)
+            else:
+                _finish(state, token, head, live, results, sinks)
     else:
-        _finish(state, token, head, live, results, sinks)
+        state = _attend_blocks(start, stop, *work, *SIZES)
+        if is_cut:
+            _save(state, places, live)
+        else:
+            _finish(state, token, head, live, results, sinks)
 
 
 @jit(
     do_not_specialize=[
-        *("programs", "kv_indices", "sinks", "width", "tokens"),
+        *("shares", "kv_indices", "sinks", "width", "tokens"),
         *("last_page", "tickets", "window", "tree_mask"),
     ]
 )
 def attend(
-    table: Any, partials: Any, tickets: Any, programs: Any, kv_indices: Any, q: Any, k_cache: Any, v_cache: Any,
+    table: Any, partials: Any, slot_rows: Any, tickets: Any, shares: Any, kv_indices: Any, q: Any, k_cache: Any,
+    v_cache: Any,
     out: Any, lse: Any, sinks: Any, scale: Any, softcap: Any, v_scale: Any, window: Any, tree_mask: Any,
     width: Any, tokens: Any, last_page: Any,
     q_token_stride: Any, q_head_stride: Any, q_dim_stride: Any, k_page_stride: Any, k_slot_stride: Any,
     k_head_stride: Any, k_dim_stride: Any, v_page_stride: Any, v_slot_stride: Any, v_head_stride: Any,
     v_dim_stride: Any, out_token_stride: Any, out_head_stride: Any, out_dim_stride: Any, RISING: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, PEEL: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SPREAD: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
+    PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr, FOLD: tl.constexpr,
+    PEEL: tl.constexpr, SPECIALIZED: tl.constexpr,
 ) -> None:  # fmt: skip
     """RISING says that `scale` is positive. With PEEL, blocks that every row sees whole skip the mask.
 
-    With `tickets`, the kernel is to be warp-specialised, and the programs of an uncut plan draw their items.
+    Each KV head counts as SPREAD of them, with GROUP query heads each. Cuts are in units of UNIT keys, which with
+    FOLD are segments. With `tickets`, programs draw their segments, or the items of an uncut plan.
     """
-    SIZES: tl.constexpr = (GROUP, K_SIZE, V_SIZE, PAGE, ROWS, KEYS, RISING, PEEL, tickets is not None)
+    SIZES: tl.constexpr = (
+        GROUP,
+        SPREAD,
+        K_SIZE,
+        V_SIZE,
+        PAGE,
+        ROWS,
+        KEYS,
+        UNIT,
+        FOLD,
+        RISING,
+        PEEL,
+        SPECIALIZED,
+    )
     gdc_launch_dependents()
     tiles = _read(table + TILES)
-    plan = (table, width, partials, tiles, _read(table + CAUSAL), _read(table + WINDOW))
-    first_item, first_cut = _read_cut(table, width, tl.program_id(0), programs)
-    end_item, end_cut = _read_cut(table, width, tl.program_id(0) + 1, programs)
+    plan = (table, width, partials, slot_rows, tiles, _read(table + CAUSAL), _read(table + WINDOW))
+    first_item, first_cut = _read_cut(table, width, tl.program_id(0), shares)
+    end_item, end_cut = _read_cut(table, width, tl.program_id(0) + 1, shares)
     uncut, step = _read(table + UNCUT) != 0, tl.full([], 1, tl.int32)
     if uncut:
         first_item, end_item, step = tl.program_id(0), tiles * (HEADS // GROUP), tl.num_programs(0)
-    share, stop = (first_item, first_cut, end_item, end_cut), end_item + tl.where(end_cut > 0, 1, 0)
+    share = (tl.program_id(0), first_item, first_cut, end_item, end_cut)
+    stop = end_item + tl.where(end_cut > 0, 1, 0)
 
     inputs = (
         kv_indices, last_page, tokens, (q, q_token_stride, q_head_stride, q_dim_stride),
@@ -280,17 +356,46 @@ def attend(
         (v_cache, v_page_stride, v_slot_stride, v_head_stride, v_dim_stride), window, tree_mask,
     )  # fmt: skip
     results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS, v_scale)
-    if tickets is None:
+    if FOLD:
+        job, jobs = tl.program_id(0), tl.where(uncut, stop, _read(table + UNITS))
+        while job < jobs:
+            share = (tl.program_id(0), job, 0, job + 1, 0)
+            if not uncut:
+                share = (
+                    job,
+                    *_read_cut(table, width, job, shares),
+                    *_read_cut(table, width, job + 1, shares),
+                )
+            _attend_item(share[1], plan, share, inputs, results, sinks, scale, softcap, *SIZES)
+            job = _draw(tickets, jobs) + tl.num_programs(0)
+    elif tickets is None:
         for item in tl.range(first_item, stop, step, disable_licm=True):
             _attend_item(item, plan, share, inputs, results, sinks, scale, softcap, *SIZES)
     else:
         item = first_item
         while item < stop:
             _attend_item(item, plan, share, inputs, results, sinks, scale, softcap, *SIZES)
-            if uncut:  # a run draws one ticket for each item, so the next run starts afresh
-                item = (tl.atomic_add(tickets, 1, sem="relaxed") % stop).to(tl.int32)
+            if uncut:
+                item = _draw(tickets, stop)
             item += step
     gdc_wait()  # prefill may have started beside decode, and the merge waits only for prefill
+
+
+@jit
+def _slot(cut: Any, nth: Any) -> Any:
+    """Of the nth partial of the group that this cut leads."""
+    return 2 * (cut + nth - 1) + tl.where(nth == 0, 1, 0)
+
+
+@jit
+def _fold_many(state: Any, places: Any, real: Any) -> Any:
+    acc, peak, mass = state
+    accs = tl.load(places[0][:, :, None] + tl.arange(0, acc.shape[1])[None, None, :], real[:, :, None])
+    peaks, masses = tl.load(places[1], real, NEVER), tl.load(places[2], real)
+    top = tl.maximum(peak, tl.max(peaks, 0))
+    shrink, weights = tl.exp2(peak - _finite(top)), tl.exp2(peaks - _finite(top)[None, :])
+    acc = acc * shrink[:, None] + tl.sum(accs * weights[:, :, None], 0)
+    return acc, top, mass * shrink + tl.sum(masses * weights, 0)
 
 
 @jit
@@ -298,7 +403,7 @@ def _merge_groups(
     table: Any, partials: Any, width: Any, tokens: Any, results: Any, sinks: Any, GROUP: tl.constexpr,
     V_SIZE: tl.constexpr, SIZES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """SIZES is a tile's rows, then how many rows and how many partials to merge at once."""
+    """SIZES is a slot's rows, how many rows and how many partials to merge at once, and whether in order."""
     ROWS: tl.constexpr = SIZES[0]
     SLICE: tl.constexpr = min(SIZES[1], ROWS)
     AT_ONCE: tl.constexpr = SIZES[2]
@@ -315,19 +420,17 @@ def _merge_groups(
 
         acc = tl.zeros([SLICE, V_SIZE], tl.float32)
         peak, mass = tl.full([SLICE], NEVER, tl.float32), tl.zeros([SLICE], tl.float32)
+        state = (acc, peak, mass)
         for first in range(0, size, AT_ONCE):
-            nth = first + tl.arange(0, AT_ONCE)[:, None]
-            slot = 2 * (cut + nth - 1) + tl.where(nth == 0, 1, 0)
-            real = (nth < size) & live[None, :]
-            accs, peaks, masses = _partial_places(partials, slot, row[None, :], ROWS, V_SIZE)
-            their_accs = tl.load(accs[:, :, None] + tl.arange(0, V_SIZE)[None, None, :], real[:, :, None])
-            their_peaks, their_masses = tl.load(peaks, real, NEVER), tl.load(masses, real)
-            top = tl.maximum(peak, tl.max(their_peaks, 0))
-            shrink, weights = tl.exp2(peak - _finite(top)), tl.exp2(their_peaks - _finite(top)[None, :])
-            acc = acc * shrink[:, None] + tl.sum(their_accs * weights[:, :, None], 0)
-            mass = mass * shrink + tl.sum(their_masses * weights, 0)
-            peak = top
-        _finish((acc, peak, mass), token, head, live, results, sinks)
+            if SIZES[3]:
+                for k in tl.static_range(AT_ONCE):
+                    places = _partial_places(partials, _slot(cut, first + k), row, ROWS, V_SIZE)
+                    state = _fold(state, _restore(places, live & (first + k < size), V_SIZE))
+            else:
+                nth = first + tl.arange(0, AT_ONCE)[:, None]
+                places = _partial_places(partials, _slot(cut, nth), row[None, :], ROWS, V_SIZE)
+                state = _fold_many(state, places, (nth < size) & live[None, :])
+        _finish(state, token, head, live, results, sinks)
 
 
 @jit(do_not_specialize=["sinks", "width", "tokens", "owns_out"])

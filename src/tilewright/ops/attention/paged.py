@@ -37,8 +37,10 @@ class _Phase(NamedTuple):
 
     tiling: Tiling
     programs: int
+    shares: int
     table: Any
     partials: Any
+    slot_rows: int
     tickets: Any  # the counter from which programs draw items, if they do
     constants: tuple[Any, ...]  # the last arguments of `attend`
 
@@ -78,11 +80,13 @@ class PagedAttention:
         )
 
         # With no more tokens than requests, prefill is too unlikely to be worth a launch in every run.
-        rows = self.max_tokens * heads.group
-        decode_only = batch_invariant or self.max_tokens <= self.max_batch or rows <= tilings.most_decode_rows
+        self._group, self._spread = heads.group // tilings.spread, tilings.spread
+        rows = self.max_tokens * self._group
+        is_unlikely = self.max_tokens <= self.max_batch and not batch_invariant
+        decode_only = is_unlikely or rows <= tilings.most_decode_rows
         kinds = (tilings.decode,) if decode_only else (tilings.decode, tilings.prefill)
         capacity = self.max_batch + rows // min(tiling.rows for tiling in kinds)
-        self._width = max(capacity, planning.TOTALS, *(units * tiling.programs for tiling in kinds)) + 1
+        self._width = max(capacity, planning.TOTALS, *(units * tiling.shares for tiling in kinds)) + 1
         self._tables = arrays.empty(
             (len(kinds), planning.TABLE_ROWS.value, self._width), types.i64, heads.device
         )
@@ -93,18 +97,22 @@ class PagedAttention:
         first, last = self._phases[0], self._phases[-1]
         self._plan_sizes = (
             *(self._width, capacity, NO_LIMIT - 1 if decode_only else tilings.most_decode_rows),
-            *(first.programs, last.programs, heads.kv_heads, heads.page_size, heads.group),
-            *((t.rows, t.keys, t.overhead, t.margin) for t in (first.tiling, last.tiling)),
+            *(first.shares, last.shares, heads.qo_heads // self._group, heads.page_size, self._group),
+            *((t.rows, t.unit_keys, t.overhead, t.margin) for t in (first.tiling, last.tiling)),
             tilings.small_item,
         )
-        self._merge_buffers = (first.table, first.partials, *((None, None) if decode_only else last[2:4]))
+        self._merge_buffers = (
+            first.table,
+            first.partials,
+            *((None, None) if decode_only or batch_invariant else (last.table, last.partials)),
+        )
         self._merge_sizes = (
-            *(heads.qo_heads, heads.group, heads.v_size),
-            *((t.rows, *t.merge) for t in (first.tiling, last.tiling)),
+            *(heads.qo_heads, self._group, heads.v_size),
+            *((p.slot_rows, *p.tiling.merge, batch_invariant) for p in (first, last)),
         )
         self._kv_indices: Any = None
         self._needs: checks.Needs | None = None
-        self._window, self._is_invariant = NO_LIMIT, batch_invariant
+        self._window = NO_LIMIT
         self._torch: Any = sys.modules.get("torch")
         if self._torch:
             importlib.import_module("tilewright.ops.torch_ops")
@@ -112,13 +120,21 @@ class PagedAttention:
             BY_HANDLE[self._handle] = self
 
     def _phase(self, tiling: Tiling, units: int, table: Any) -> _Phase:
-        heads, programs = self._heads, units * tiling.programs
-        partials = arrays.empty((2 * programs, tiling.rows * (heads.v_size + 2)), types.fp32, heads.device)
-        sizes = (heads.qo_heads, heads.group, heads.k_size, heads.v_size, heads.page_size)
-        tickets = table[0, planning.TICKETS.value :][:1] if tiling.specialized else None
-        return _Phase(
-            tiling, programs, table, partials, tickets, (*sizes, tiling.rows, tiling.keys, tiling.peel)
+        heads, shares, rows = self._heads, units * tiling.shares, tiling.slot_rows or tiling.rows
+        partials = arrays.empty((2 * shares, rows * (heads.v_size + 2)), types.fp32, heads.device)
+        tickets = table[0, planning.TICKETS.value :][:1] if tiling.specialized or tiling.segments else None
+        constants = (
+            *(heads.qo_heads, self._group, self._spread, heads.k_size, heads.v_size, heads.page_size),
+            *(
+                tiling.rows,
+                tiling.keys,
+                tiling.unit_keys,
+                tiling.segments > 0,
+                tiling.peel,
+                tiling.specialized,
+            ),
         )
+        return _Phase(tiling, units * tiling.programs, shares, table, partials, rows, tickets, constants)
 
     @property
     def workspace_bytes(self) -> int:
@@ -262,12 +278,12 @@ class PagedAttention:
             tree and (tree_mask, *tree.strides, tree.shape[1]), self._width, tokens, pages - 1, *queries.strides,
             *keys.strides, *values.strides, *results.strides, scale > 0,
         )  # fmt: skip
-        for (tiling, programs, table, partials, tickets, constants), grid in zip(
+        for (tiling, _, shares, table, partials, slot_rows, tickets, constants), grid in zip(
             self._phases, self._grids(tokens)
         ):
             kernels.attend[(grid,)](
-                table, partials, tickets, programs, *layer, *constants, num_warps=tiling.warps,
-                num_stages=tiling.stages, specialize=tiling.specialized,
+                table, partials, slot_rows, tickets, shares, *layer, *constants, num_warps=tiling.warps,
+                num_stages=tiling.stages, maxnreg=tiling.registers, specialize=tiling.specialized,
                 launch_pdl=table is not self._phases[0].table,
             )  # fmt: skip
         kernels.merge_partials[(self._merge_programs,)](
@@ -292,14 +308,14 @@ class PagedAttention:
 
     def _grids(self, tokens: int) -> tuple[int, int]:
         """Prefill gets a program for each item that an uncut plan may have. An empty grid still compiles."""
-        decode, prefill, rows = self._phases[0], self._phases[-1], tokens * self._heads.group
-        if self._is_invariant:
-            return self._heads.kv_heads * (min(tokens, self.max_batch) + rows // decode.tiling.rows), 0
+        decode, prefill, rows = self._phases[0], self._phases[-1], tokens * self._group
         if rows <= self._most_decode_rows:
             return decode.programs, 0
-        if prefill.tiling.specialized:
+        if prefill.tickets is not None:
             return decode.programs, prefill.programs
-        return decode.programs, max(prefill.programs, self._heads.kv_heads * -(-rows // prefill.tiling.rows))
+        return decode.programs, max(
+            prefill.programs, self._heads.kv_heads * self._spread * -(-rows // prefill.tiling.rows)
+        )
 
     def draw_plan(self) -> str:
         """The last plan as an SVG picture, with one bar of work for each program. It waits for a GPU."""
@@ -307,7 +323,7 @@ class PagedAttention:
 
         if self._kv_indices is None:
             raise ValueError("there is no plan yet: call plan before draw_plan")
-        return draw_plan([(p.tiling, p.programs, arrays.to_host(p.table)) for p in self._phases], self._units)
+        return draw_plan([(p.tiling, p.shares, arrays.to_host(p.table)) for p in self._phases], self._units)
 
 
 def _layout_if(name: str, x: Any) -> arrays.Layout | None:

@@ -47,7 +47,7 @@ def _panel(name: str, tiling: Tiling, programs: int, table: Table, units: int, t
     loads = [sum(cost for *_, cost in share) for share in shares]
     yield (
         f'<text x="{_EDGE}" y="{top + 24}">{name}: {programs} shares on {units} compute units, '
-        f"each with {min(loads)} to {max(loads)} blocks of {tiling.keys} keys; "
+        f"each with {min(loads)} to {max(loads)} blocks of {tiling.unit_keys} keys; "
         f"{table[0, planning.GROUPS.value]} items split</text>"
     )
     step, scale = (_WIDTH - 2 * _EDGE) / programs, _BARS / max(loads)

@@ -8,6 +8,9 @@ item that it doesn't finish. The partials of one item are a group.
 Where prefill has many small items, the plan is uncut: each item gets a program of its own, and the device
 balances them as it starts them. A warp-specialised kernel's programs draw them from a counter instead. Those that
 run together then read the same keys, and find them in the cache.
+
+For results that do not depend on the batch, the unit is a segment: a fixed range of key positions. Each starts a softmax
+of its own, and they are folded together in order, whether one program takes them all or each is a share.
 """
 
 from __future__ import annotations
@@ -29,8 +32,8 @@ from tilewright.ops.planner.tiles import (
 )
 
 # In the table's first row.
-TOTALS = 9
-TILES, UNCUT, GROUPS, MOST_GROUP_ROWS, CAUSAL, WINDOW, BATCH_START, BATCH_END, TICKETS = map(
+TOTALS = 10
+TILES, UNITS, UNCUT, GROUPS, MOST_GROUP_ROWS, CAUSAL, WINDOW, BATCH_START, BATCH_END, TICKETS = map(
     tl.constexpr, range(TOTALS)
 )
 CUT_ITEM, CUT_BLOCK = map(tl.constexpr, range(TILE_FIELDS, TILE_FIELDS + 2))
@@ -96,7 +99,7 @@ def plan_attention(
     """Program 0 plans the decode rows, and program 1 the rest.
 
     Each kind has (rows, keys, overhead, margin). Items are small if SMALL of the dearest fit in a share.
-    With SMALL of 0, nothing is ever cut.
+    With SMALL of 0, decode is cut after every unit of keys if there are shares enough, and nothing else is.
     """
     decodes = tl.program_id(0) == 0
     table = tables + tl.program_id(0) * TABLE_ROWS * width
@@ -109,15 +112,18 @@ def plan_attention(
     batch = (qo_indptr, kv_indptr, context_lens, requests, listed_pages)
     tiles, units, dearest = list_tiles(
         table, width, capacity, batch, page_size, (GROUP, tile_rows), rows_taken, unit_keys, overhead, causal,
-        window, BLOCK,
+        window, BLOCK, LEAST=1,
     )  # fmt: skip
     programs = tl.where(decodes, decode_programs, prefill_programs)
     batch_start, batch_end = tl.load(qo_indptr).to(tl.int64), tl.load(qo_indptr + requests).to(tl.int64)
     # `run` sizes its grid by the full tiles that q could hold, so there must be many of those too.
     many = heads * (batch_end - batch_start) * GROUP >= SMALL // 2 * programs * tile_rows
-    uncut = (SMALL == 0) | (~decodes & many & (dearest * SMALL * programs <= heads * units))
+    uncut = ~decodes & many & (dearest * SMALL * programs <= heads * units)
+    if SMALL == 0:
+        uncut = ~decodes | (heads * units > programs)
     _cut_shares(table, width, tiles, units, heads, programs, uncut, GROUP, tile_rows, overhead, margin, BLOCK)
     tl.store(table + TILES, tiles)
+    tl.store(table + UNITS, heads * units)
     tl.store(table + UNCUT, uncut)
     tl.store(table + TICKETS, 0)
     tl.store(table + CAUSAL, causal)

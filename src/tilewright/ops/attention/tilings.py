@@ -11,6 +11,7 @@ from tilewright.runtime.sizes import next_power_of_2
 from tilewright.targets import GpuTarget
 
 _SMALLEST_TILE = 16  # that a GPU's matrix units take
+_SEGMENT_KEYS, _SEGMENT_LANES = 2048, 32 << 10  # and the room for segments' results, for each compute unit
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,26 @@ class Tiling:
     rows: int
     keys: int  # in one block
     programs: int  # for each compute unit
-    overhead: int  # what it costs to start and end an item, in blocks
-    margin: int  # the fewest blocks worth a partial result
+    overhead: int  # what it costs to start and end an item, in the plan's units
+    margin: int  # the fewest units worth a partial result
     peel: bool  # whether blocks that every row sees whole skip the mask
     merge: tuple[int, int]  # how many rows, and how many partials of each, are merged at once
     warps: int = 4
     stages: int = 3
     specialized: bool = False  # whether it is sized for a warp-specialised kernel
+    registers: int | None = None  # the most that a thread may have
+    unit: int = 0  # the keys in which the plan counts, if they are more than a block
+    segments: int = 0  # for each compute unit, how many there may be if each is to be a share
+    slot_rows: int = 0  # of a partial result, if fewer than a tile's are ever live
+
+    @property
+    def unit_keys(self) -> int:
+        return self.unit or self.keys
+
+    @property
+    def shares(self) -> int:
+        """For each compute unit."""
+        return max(self.programs, self.segments)
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,9 @@ class Tilings:
     most_decode_rows: int  # a request with more rows than this is prefill
     merge_programs: int  # for each compute unit
     small_item: int = 8  # prefill is left uncut if a share holds this many of its dearest item
+    spread: int = (
+        1  # as how many the plan counts each KV head. Their programs then read its keys at the same time.
+    )
 
 
 def tilings_for(
@@ -44,10 +61,17 @@ def tilings_for(
     tilings = _fastest(device, group, k_size, v_size, dtype)
     if not is_invariant:
         return tilings
-    # One kernel takes every row, and no item is cut, so that a row's sums always have one order.
-    # On a CPU, a taller tile's product would take a short cut when few of its rows are live.
-    rows = 8 if device == "cpu" else max(min(tilings.prefill.rows, 64), tilings.decode.rows)
-    return replace(tilings, decode=replace(tilings.decode, rows=rows), small_item=0)
+    if device == "cpu":  # a taller tile's product would take a short cut when few of its rows are live
+        tilings = replace(tilings, prefill=replace(tilings.decode, rows=8), most_decode_rows=8)
+    return invariant(tilings, v_size)
+
+
+def invariant(tilings: Tilings, v_size: int) -> Tilings:
+    """One kernel takes every row, a segment at a time, so that a row's sums always have one order."""
+    prefill = replace(tilings.prefill, unit=_SEGMENT_KEYS, overhead=0, margin=1, segments=1, merge=(1, 8))
+    rows = min(next_power_of_2(tilings.most_decode_rows), prefill.rows)
+    decode = replace(prefill, slot_rows=rows, segments=min(max(_SEGMENT_LANES // (rows * v_size), 2), 16))
+    return replace(tilings, decode=decode, prefill=prefill, most_decode_rows=rows, small_item=0)
 
 
 def _fastest(device: str, group: int, k_size: int, v_size: int, dtype: ScalarType) -> Tilings:
@@ -61,12 +85,26 @@ def _fastest(device: str, group: int, k_size: int, v_size: int, dtype: ScalarTyp
     main = v_size if k_size > max(v_size, 256) else 0
     sizes = (main and next_power_of_2(main)) + next_power_of_2(k_size - main), next_power_of_2(v_size)
     plain = for_gpu(group, *sizes, dtype.itemsize, gpu.shared_bytes if gpu else 64 << 10)
-    if gpu and not why_never_specialized(gpu.arch) and dtype.itemsize == 2 and max(sizes) <= 256:
-        return for_hopper(plain, *sizes)
+    if gpu and not why_never_specialized(gpu.arch) and dtype.itemsize == 2:
+        return for_hopper(plain, group, *sizes)
     return plain
 
 
-def for_hopper(plain: Tilings, k_size: int, v_size: int) -> Tilings:
+def for_hopper(plain: Tilings, group: int, k_size: int, v_size: int) -> Tilings:
+    if v_size == 512 < k_size <= 576:  # latent attention: the queries and two blocks fill shared memory
+        both = Tiling(
+            64, 64, 1, overhead=2, margin=2, peel=True, merge=(1, 8), warps=8, stages=2, specialized=True
+        )
+        spread = group // both.rows if group % both.rows == 0 else 1
+        return replace(
+            plain,
+            decode=both,
+            prefill=replace(both, merge=(8, 1)),
+            most_decode_rows=max(both.rows, group // spread),
+            spread=spread,
+        )
+    if max(k_size, v_size) > 256:
+        return plain
     keys = 128 if max(k_size, v_size) <= 128 else 64
     prefill = replace(plain.prefill, rows=128, keys=keys, overhead=2, margin=2, stages=2, specialized=True)
     return replace(plain, prefill=replace(prefill, programs=1, warps=8))

@@ -11,6 +11,7 @@ from typing import Any
 
 import tilewright.language as tl
 from tilewright.decorator import jit
+from tilewright.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @jit
@@ -73,6 +74,8 @@ def extend_slots(
     narrowest type that holds them, which is that of `starts`.
     """
     COUNT: tl.constexpr = starts.dtype.element_ty
+    gdc_launch_dependents()
+    gdc_wait()  # the kernel is so short that its launch is worth overlapping with the one before
     group = tl.cast(0, tl.int32)
     for bit in range(halvings - 1, -1, -1):
         later = group + (1 << bit)

@@ -61,13 +61,13 @@ def visible_keys(query: Any, queries: Any, context: Any, causal: Any, window: An
 @jit
 def list_tiles(
     table: Any, width: Any, capacity: Any, batch: Any, page_size: Any, tiling: Any, rows_taken: Any,
-    unit_keys: Any, overhead: Any, causal: Any, window: Any, BLOCK: tl.constexpr,
+    unit_keys: Any, overhead: Any, causal: Any, window: Any, BLOCK: tl.constexpr, LEAST: tl.constexpr = 0,
 ) -> Any:  # fmt: skip
     """Fills the table's tile rows, and returns the number of tiles, their total cost and the highest cost.
 
     Only requests whose number of rows lies in `rows_taken` get tiles. A tile costs `overhead` plus one
-    for each block of `unit_keys` keys that it sees. Whatever the batch holds, the table is sound: a
-    context is cut to its pages, and more tiles than `capacity` give an empty plan.
+    for each block of `unit_keys` keys that it sees, and at least LEAST. Whatever the batch holds, the table is sound:
+    a context is cut to its pages, and more tiles than `capacity` give an empty plan.
     """
     qo_indptr, kv_indptr, context_lens, requests, listed_pages = batch
     group, tile_rows = tiling
@@ -110,7 +110,7 @@ def list_tiles(
         low, _ = visible_keys(first_row // group, queries, context, causal, window)
         _, high = visible_keys(last_row // group, queries, context, causal, window)
         blocks = tl.where(high > low, tl.cdiv(high, unit_keys) - low // unit_keys, 0)
-        cost = tl.where(real, blocks + overhead, 0)
+        cost = tl.where(real, tl.maximum(blocks + overhead, LEAST), 0)
 
         tl.store(table + START * width + t, total + tl.cumsum(cost, 0) - cost, real)
         tl.store(table + REQUEST * width + t, b, real)

@@ -65,6 +65,7 @@ class Writer:
     def __init__(self, seed):
         self.rng, self.values = random.Random(seed), torch.Generator().manual_seed(seed)
         self.arguments, self.descriptors, self.lines, self.depth = {}, {}, [], 1
+        self.is_wide = seed % 20 in (8, 9)  # for one group's registers
 
     def one_of(self, *choices):
         return self.rng.choice(choices)
@@ -207,6 +208,7 @@ class Writer:
             (64, 64), (64, 128), (128, 32), (128, 64), (128, 128), (16, 128), (256, 64), (128, 256)
         )
         bk = self.one_of(32, 64, 128)
+        bm, bn, bk = (64, 512, 32) if self.is_wide else (bm, bn, bk)
         m, n, k = self.size(bm), self.size(bn, 2), self.size(bk, 6)
         self.arguments |= {"M": m, "N": n, "K": k, "depth": self.one_of(0, 1, k, k, k, k)}
         grid = self.open_tiles(cdiv(m, bm), cdiv(n, bn))
@@ -252,6 +254,7 @@ class Writer:
     def attention(self):
         dtype = self.one_of(torch.float16, torch.bfloat16)
         bm, bn, d = self.one_of(64, 128, 128), self.one_of(16, 32, 64, 128), self.one_of(32, 64, 128)
+        bm, bn, d = (64, min(bn, 32), 512) if self.is_wide else (bm, bn, d)
         m, n = self.size(bm), self.size(bn, 6)
         self.arguments |= {
             "M": m,

@@ -137,13 +137,16 @@ def test_a_planted_fault_is_found(plant, found):
             rehearsal.rehearse(record.executable.schedule, record.grid, record.arguments, random.Random(seed))
 
 
-@pytest.mark.parametrize(("page", "window", "units"), [(16, None, 2), (16, 70, 30), (2, 9, 2)])
-def test_paged_prefill_keeps_unused_slots_out(page, window, units, monkeypatch):
-    hopper = tilings.for_hopper(tilings.for_gpu(4, 32, 32, 2, 227 << 10), 32, 32)
-    monkeypatch.setattr(paged, "tilings_for", lambda *_: replace(hopper, small_item=2))
-    case = make_case([(150, 150), (40, 300), (1, 77)], heads=(8, 2), page=page, dtype=torch.bfloat16)
+def rehearse_attention(monkeypatch, case, change=lambda tilings: tilings, units=2, window=None, **options):
+    """Two runs of one plan, on the tilings of an H100, with every specialised kernel rehearsed."""
+    (tokens, heads, k_size), (_, page, kv_heads, v_size) = case.q.shape, case.v_cache.shape
+    shape = (heads // kv_heads, k_size, v_size)
+    chosen = change(tilings.for_hopper(tilings.for_gpu(*shape, 2, 227 << 10), *shape))
+    monkeypatch.setattr(paged, "tilings_for", lambda *_: chosen)
     attention = tw.ops.PagedAttention(
-        8, 2, 32, page, torch.bfloat16, "cpu", max_batch=3, max_tokens=191, num_cus=units
+        *(heads, kv_heads, k_size, page, torch.bfloat16, "cpu"),
+        **{"max_batch": 3, "max_tokens": tokens + 3, "num_cus": units, "v_head_dim": v_size},
+        batch_invariant=chosen.small_item == 0,
     )
     attention.plan(*case.batch, window=window)
 
@@ -154,9 +157,33 @@ def test_paged_prefill_keeps_unused_slots_out(page, window, units, monkeypatch):
         assert not getattr(record.executable, "declined", 0)
 
     with recording(launch):
-        outputs = [attention.run(*case.layer) for _ in range(2)]
+        outputs = [attention.run(*case.layer, **options) for _ in range(2)]
     for out in outputs:
-        assert_close(out, reference(case, window=window)[0].to(out.dtype), slack=2)
+        assert_close(out, reference(case, window=window, **options)[0].to(out.dtype), slack=2)
+
+
+@pytest.mark.parametrize(("page", "window", "units"), [(16, None, 2), (16, 70, 30), (2, 9, 2)])
+def test_paged_prefill_keeps_unused_slots_out(page, window, units, monkeypatch):
+    case = make_case([(150, 150), (40, 300), (1, 77)], heads=(8, 2), page=page, dtype=torch.bfloat16)
+    rehearse_attention(monkeypatch, case, lambda tilings: replace(tilings, small_item=2), units, window)
+
+
+def test_a_tree_mask_is_read_beside_the_products(monkeypatch):
+    case = make_case([(20, 270), (7, 30)], heads=(8, 2), page=16, dtype=torch.bfloat16)
+    rehearse_attention(monkeypatch, case, tree_mask=torch.rand(27, 20) < 0.5)
+
+
+@pytest.mark.parametrize("units", [1, 3])
+def test_segments_are_folded_by_one_program_or_by_the_merge(units, monkeypatch):
+    monkeypatch.setattr(tilings, "_SEGMENT_KEYS", 256)
+    case = make_case([(1, 2100), (20, 520), (2, 0)], heads=(8, 2), page=16, dtype=torch.bfloat16)
+    rehearse_attention(monkeypatch, case, lambda chosen: tilings.invariant(chosen, 32), units)
+
+
+def test_latent_attention_s_groups_work_abreast(monkeypatch):
+    case = make_case([(1, 330), (2, 20)], heads=(128, 1), sizes=(576, 512), page=16, dtype=torch.bfloat16)
+    case.v_cache = case.k_cache[..., :512]
+    rehearse_attention(monkeypatch, case, units=4)
 
 
 def test_random_loops():

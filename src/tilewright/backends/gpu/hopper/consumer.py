@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from tilewright.analysis.lanes import long_axes
 from tilewright.backends.gpu.coordinates import BoxAddress
-from tilewright.backends.gpu.hopper.layouts import Layout, Place, blocked, of_products
-from tilewright.backends.gpu.hopper.ops import GROUP_WARPS, Barrier, Face, NotSpecialized, Ring
-from tilewright.backends.gpu.hopper.plan import Plan, Sent, is_relaid
+from tilewright.backends.gpu.hopper.layouts import Layout, Place, blocked, of_instructions, of_products
+from tilewright.backends.gpu.hopper.ops import Barrier, Face, NotSpecialized, Ring
+from tilewright.backends.gpu.hopper.plan import Plan, Sent
 from tilewright.backends.gpu.tensor_maps import GRANULE
 from tilewright.ir import Block, Function, Op, Rewriter, Value, types
 from tilewright.passes.lanes import LaneReader
@@ -31,7 +31,7 @@ def drain_at_end(function: Function) -> Function:
 class _Consumer(Rewriter):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self.plan, self.lanes, self.products = plan, LaneReader(self), of_products(plan.groups)
+        self.plan, self.lanes, self.products = plan, LaneReader(self), of_products(plan.team)
         self.taken: dict[tuple[Block, Ring], Value] = {}
         self.slots: dict[Op, Value] = {}
         self.meeting = Barrier("groups_met", 1, plan.groups)
@@ -111,13 +111,15 @@ class _Consumer(Rewriter):
         assert right
         if left and left[1].transposed and a.dtype.bits == 8:  # the matrix units transpose only 16 bits
             left = None
-        columns = right[1].shape[1]
+        layout = of_instructions(right[1].shape[1], self.plan.team.abreast, a.dtype)
         x, face = left or (
-            self.value("mma.left", self._transposed(self.new[a], flipped), columns=columns),
+            self.value("mma.left", self._transposed(self.new[a], flipped), product=layout),
             None,
         )
         acc = self._transposed(operands[2], flipped)
-        return self._transposed(self.value("mma", acc, x, right[0], left=face, right=right[1]), flipped)
+        return self._transposed(
+            self.value("mma", acc, x, right[0], left=face, right=right[1], product=layout), flipped
+        )
 
     def _meet(self) -> list[Value]:
         """No group goes on until all have done their memory operations."""
@@ -138,7 +140,7 @@ class _Consumer(Rewriter):
             return []
 
         if row_axis is None:
-            layout = blocked(GROUP_WARPS, op.pointer.shape[axes[-1]] if axes else 1)
+            layout = blocked(self.plan.team.consumer_warps, op.pointer.shape[axes[-1]] if axes else 1)
             is_first = self.binary("eq", self.value("group"), 0)
             self.branch(is_first, lambda: write(layout, axes[0] if axes[1:] else None), list)
         elif sent := self.plan.sent.get(op):
@@ -146,11 +148,13 @@ class _Consumer(Rewriter):
                 sent, operands[1], Place(self.products, tuple(int(a != row_axis) for a in axes))
             )
             self.branch(holds, send, lambda: write(self.products, row_axis))
-        elif is_relaid(op, self.plan.facts):
+        elif self.plan.is_relaid(op):
             fast = next(a for a in axes[::-1] if self.plan.facts.view(op).offset.constant_stride(a) == 1)
             extent = op.pointer.shape[fast] // (self.plan.groups if fast == row_axis else 1)
             vector = min(GRANULE // operands[1].dtype.itemsize, extent)
-            layout = blocked(GROUP_WARPS, extent, vector, int(fast != row_axis), self.plan.groups)
+            layout = blocked(
+                self.plan.team.consumer_warps, extent, vector, int(fast != row_axis), self.plan.groups
+            )
             write(layout, row_axis, self.value("relayout", operands[1]))
         else:
             write(self.products, row_axis)

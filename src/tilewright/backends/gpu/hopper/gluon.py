@@ -13,6 +13,7 @@ from tilewright.backends.gpu.tensor_maps import GRANULE, TensorMap, maps_of
 from tilewright.ir import Function, Op, ScalarType
 
 _ONE_LANE = "tl.BlockedLayout([1], [32], [tl.num_warps()], [0])"
+_DEEPEST_HELD = 256  # columns of a left operand
 _HEADER = """\
 from triton.experimental import gluon
 from triton.experimental.gluon import language as tl
@@ -30,7 +31,8 @@ _RESERVED = (
 
 def launch_options(schedule: Schedule) -> dict[str, int]:
     """The first group gets the registers that the others leave."""
-    return {"num_warps": GROUP_WARPS, "maxnreg": schedule.plan.team.launch_registers}
+    team = schedule.plan.team
+    return {"num_warps": team.consumer_warps, "maxnreg": team.launch_registers}
 
 
 def descriptor_type(map: TensorMap) -> str:
@@ -252,15 +254,9 @@ def _read(op: Op, slot: Expr) -> Expr:
     return call(op, f"{_seen(op.attrs['face'], slot)}.load", op.attrs["layout"])
 
 
-def _product_layout(columns: int, dtype: ScalarType) -> str:
-    widest = 256 if dtype.is_floating() else 128  # Triton refuses a wider instruction for integers
-    return f"tl.NVMMADistributedLayout([3, 0], [4, 1], [16, {min(columns, widest)}, {256 // dtype.bits}])"
-
-
 @spells("mma.left")
 def _left(op: Op, x: Expr) -> Expr:
-    dtype = op.result.dtype
-    layout = f"tl.DotOperandLayout(0, {_product_layout(op.attrs['columns'], dtype)}, {32 // dtype.bits})"
+    layout = f"tl.DotOperandLayout(0, {op.attrs['product']}, {32 // op.result.dtype.bits})"
     return call(op, "tl.convert_layout", x.whole.text, layout)
 
 
@@ -268,7 +264,10 @@ def _left(op: Op, x: Expr) -> Expr:
 def _mma(op: Op, acc: Expr, left: Expr, right: Expr) -> Expr:
     faces, total = (op.attrs["left"], op.attrs["right"]), acc.whole.text
     if not op.attrs["chained"]:
-        total = f"tl.convert_layout({total}, {_product_layout(acc.type.shape[1], faces[1].tile.dtype)})"
+        total = f"tl.convert_layout({total}, {op.attrs['product']})"
+    if faces[0] and faces[0].shape[1] > _DEEPEST_HELD:
+        # This adds 0, but changes in the loop. LLVM would otherwise hold each instruction's descriptor in registers.
+        left = replace(left, text=f"{left.text} + ({right.text} >> 16)", constant=None)
     operands = (_seen(face, x) if face else x.text for face, x in zip(faces, (left, right)))
     return call(op, "warpgroup_mma", *operands, total, f"use_acc={acc.constant != 0}", "is_async=True")
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.analysis.uses import Uses
+from tilewright.backends.gpu.hopper.layouts import Layout, Place
 from tilewright.ir import Block, Function, Op, Rewriter, Value, types
 
 
@@ -94,6 +95,8 @@ class _Rotator(Rewriter):
         slots = [x for x in last.operands[1:] if x.op in body.ops and x.made_by("ring.next")]
         releases = [op for op in body.ops if op.name == "barrier.arrive" and op.operands[0] in slots]
         takes = [x.op for x in slots if all(user is last or user in releases for user in self.uses.users(x))]
+        if len(takes) < len(slots) and last.attrs["right"].tile.copies < 3:
+            return None  # two iterations would hold both stages, and none would be filling
         tail = [op for op in body.ops if op is last or op in releases or op in takes]
         if any(
             body.ops.index(op) > body.ops.index(last) and x in _inputs(op)
@@ -163,9 +166,9 @@ class _Rotator(Rewriter):
         return [*state[:slot], tail(state[count:]), *state[slot:count]]
 
 
-def wait_for_products(function: Function) -> Function:
+def wait_for_products(function: Function, products: Layout) -> Function:
     """Waits for each product only where its result is needed, and releases its stages then."""
-    return _Waiter(Uses(function.body)).run(function)
+    return _Waiter(Uses(function.body), products).run(function)
 
 
 @dataclass
@@ -176,9 +179,9 @@ class _Flight:
 
 
 class _Waiter(Rewriter):
-    def __init__(self, uses: Uses) -> None:
+    def __init__(self, uses: Uses, products: Layout) -> None:
         super().__init__()
-        self.uses = uses
+        self.uses, self.place = uses, Place(products, (0, 1))
 
     def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
         flights = self._start(block, arguments)
@@ -231,7 +234,7 @@ class _Waiter(Rewriter):
 
     def _wait(self, results: list[Value], pending: int, lefts: Sequence[Value] = ()) -> list[Value]:
         waited = self.append("mma.wait", [*results, *lefts], pending=pending, results=len(results)).results
-        return [self.value("relayout", x, layout="MMA") for x in waited]
+        return [self.value("relayout", x, layout=self.place.text(x.shape[1])) for x in waited]
 
     def _can_stream(self, loop: Op) -> bool:
         """Whether its products only add up, from shared memory, so that they may run on into the next iteration."""

@@ -11,8 +11,7 @@ from tilewright.backends.gpu.guards import guard_edge_cases
 from tilewright.backends.gpu.hopper.consumer import as_consumer, drain_at_end
 from tilewright.backends.gpu.hopper.cursors import carry_cursors
 from tilewright.backends.gpu.hopper.full_masks import skip_full_masks
-from tilewright.backends.gpu.hopper.layouts import place_tiles
-from tilewright.backends.gpu.hopper.ops import GROUP_WARPS
+from tilewright.backends.gpu.hopper.layouts import of_products, place_tiles
 from tilewright.backends.gpu.hopper.overlap import delay_last_products, hold_briefly, wait_for_products
 from tilewright.backends.gpu.hopper.persistence import is_uneven, is_worth_persisting, persist
 from tilewright.backends.gpu.hopper.plan import Plan, plan_for
@@ -92,7 +91,7 @@ def schedule_of(facts: Facts, shared_bytes: int, stages: int | None) -> Schedule
             hoist_scalars,
             *persisting,
             simplify,
-            partial(place_tiles, warps=crew.warps, groups=1),
+            partial(place_tiles, warps=crew.warps),
             hold_briefly,
             carry_cursors,
         )
@@ -104,10 +103,10 @@ def schedule_of(facts: Facts, shared_bytes: int, stages: int | None) -> Schedule
         *persisting,
         drain_at_end,
         simplify,
-        partial(place_tiles, warps=GROUP_WARPS, groups=plan.groups),
+        partial(place_tiles, warps=plan.team.consumer_warps, products=of_products(plan.team)),
         hold_briefly,
         *[delay_last_products] * (plan.team.holds(plan.tile_bytes(with_operands=True))),
-        wait_for_products,
+        partial(wait_for_products, products=of_products(plan.team)),
         carry_cursors,
     )
     return Schedule(plan, producers, consumer, is_persistent)

@@ -54,6 +54,7 @@ class Plan:
     staged: dict[Op, Staged]
     row_axis: dict[Op, int]  # of each write of the products' rows
     team: Team = field(init=False)
+    stages_stores: bool = True  # whether results go out through shared memory
     crews: list[Crew] = field(default_factory=list)
     tiles: dict[Op, Tile] = field(default_factory=dict)
     rings: dict[Op, Ring] = field(default_factory=dict)
@@ -85,6 +86,13 @@ class Plan:
         """Whether copying it takes a whole group of warps."""
         staged = self.staged[load]
         return isinstance(staged.way, Copy) and len(staged.axes) > 1 and not self.is_copied_in_pieces(staged)
+
+    def is_relaid(self, write: Op) -> bool:
+        """Whether a store is worth a change of layout, to get wide writes."""
+        value, offset = write.operands[1], self.facts.view(write).offset
+        axes = long_axes(value.shape)
+        is_narrow = len(axes) == 2 and value.dtype.itemsize < 4 and not write.traits.atomic
+        return self.stages_stores and is_narrow and any(offset.constant_stride(axis) == 1 for axis in axes)
 
     def sides(self, dot: Op) -> list[Value]:
         """Its left and right operands as the matrix units get them, but for being transposed if `flipped`."""
@@ -140,7 +148,7 @@ def _divided(
     roomy = [team for team in teams if team.holds(plan.tile_bytes(with_operands=True))]
     if not roomy and not teams[-1].holds(plan.tile_bytes(with_operands=False)):
         raise NotSpecialized("this loop's tiles need too many registers", loop.loc)
-    for plan.team in roomy or teams[-1:]:
+    for plan.stages_stores, plan.team in itertools.product((True, False), roomy or teams[-1:]):
         if _Allotter(plan, stages).allot(shared_bytes):
             return plan
     raise NotSpecialized("shared memory cannot hold two stages of this loop's tiles", loop.loc)
@@ -157,7 +165,7 @@ class _Allotter:
         plan.kept = self._kept_operands()
         sets = self._ring_sets()
         hot = [s for s in sets if self.stager.is_hot(s[0][0])]
-        boxes = {op: box for op in plan.row_axis if (box := self._stored_box(op))}
+        boxes = {op: box for op in plan.row_axis if plan.stages_stores and (box := self._stored_box(op))}
         fixed = team.groups * (sum(tile.bytes for tile in plan.kept.values()) + self._relayout_bytes(boxes))
         stage = sum(self._bytes(s[0]) for s in hot)
         wanted = self._wanted_stages(hot, stage)
@@ -278,17 +286,7 @@ class _Allotter:
 
     def _relayout_bytes(self, boxes: dict[Op, Box]) -> int:
         """Triton finds the room through which the other stores change their layout. This is what it takes."""
-        values = (
-            op.operands[1] for op in self.plan.row_axis if op not in boxes and is_relaid(op, self.facts)
-        )
+        values = (op.operands[1] for op in self.plan.row_axis if op not in boxes and self.plan.is_relaid(op))
         return max(
             (min(v.type.size * v.dtype.itemsize // self.plan.groups, 16 << 10) for v in values), default=0
         )
-
-
-def is_relaid(write: Op, facts: Facts) -> bool:
-    """Whether a store is worth a change of layout, to get wide writes."""
-    value, offset = write.operands[1], facts.view(write).offset
-    axes = long_axes(value.shape)
-    is_narrow = len(axes) == 2 and value.dtype.itemsize < 4 and not write.traits.atomic
-    return is_narrow and any(offset.constant_stride(axis) == 1 for axis in axes)

@@ -86,7 +86,8 @@ class Stager:
         used = feeding(self.body, values, lambda op: () if op in direct or op in hot else op.operands)
         loads = [op for op in self.body.walk() if op in direct or (op in hot and op.result in used)]
         for op in loads:
-            if not self.staged(op) and len(long_axes(op.result.shape)) > 1:
+            is_occasional = op not in direct and not self.facts.order.ancestors(op)[0].traits.loop
+            if not self.staged(op) and len(long_axes(op.result.shape)) > 1 and not is_occasional:
                 raise NotSpecialized("this load cannot be fetched ahead", op.loc)
         return [staged for op in loads if (staged := self.staged(op))]
 
