@@ -361,11 +361,8 @@ def attend(
         while job < jobs:
             share = (tl.program_id(0), job, 0, job + 1, 0)
             if not uncut:
-                share = (
-                    job,
-                    *_read_cut(table, width, job, shares),
-                    *_read_cut(table, width, job + 1, shares),
-                )
+                begin, end = _read_cut(table, width, job, shares), _read_cut(table, width, job + 1, shares)
+                share = (job, begin[0], begin[1], end[0], end[1])
             _attend_item(share[1], plan, share, inputs, results, sinks, scale, softcap, *SIZES)
             job = _draw(tickets, jobs) + tl.num_programs(0)
     elif tickets is None:

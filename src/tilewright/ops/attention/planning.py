@@ -9,8 +9,8 @@ Where prefill has many small items, the plan is uncut: each item gets a program 
 balances them as it starts them. A warp-specialised kernel's programs draw them from a counter instead. Those that
 run together then read the same keys, and find them in the cache.
 
-For results that do not depend on the batch, the unit is a segment: a fixed range of key positions. Each starts a softmax
-of its own, and they are folded together in order, whether one program takes them all or each is a share.
+For results that do not depend on the batch, the unit is a segment: a fixed range of key positions. Each starts a
+softmax of its own, and they are folded together in order, whether one program takes them all or each is a share.
 """
 
 from __future__ import annotations

@@ -214,6 +214,9 @@ class Writer:
         grid = self.open_tiles(cdiv(m, bm), cdiv(n, bn))
         kind = "tl.int32" if dtype is torch.int8 and extra != "scales" else "tl.float32"
         self.emit(f"total = tl.zeros([{bm}, {bn}], {kind})", "gate = total")
+        if extra == "scales":
+            self.arguments["group"] = (1, 48, bn, 2 * bn)[k // bk % 4]
+            self.emit(f"groups = scales + (n * {bn} + tl.arange(0, {bn})) % N // group")
         self.open_loop(0, "depth", bk)
 
         def right(name, dtype):
@@ -229,9 +232,7 @@ class Writer:
         if extra == "scales":
             self.arguments["scales"] = self.numbers((max(m, n) * 8,), torch.float32)
             by_row = f"tl.load(scales + (m * {bm} + tl.arange(0, {bm})) % M * 8 + k // {bk})[:, None]"
-            by_column = self.one_of(
-                "tl.load(scales + n)", f"tl.load(scales + tl.arange(0, {bn}) % N + k // {bk})[None, :]"
-            )
+            by_column = self.one_of("tl.load(scales + n)", f"tl.load(groups + k // {bk})[None, :]")
             self.emit(f"total += tl.dot(x, y) * {by_row} * {by_column}")
         else:
             self.emit(self.one_of("total += tl.dot(x, y)", f"total = tl.dot(x, y, total, out_dtype={kind})"))

@@ -261,8 +261,9 @@ class Role(Program):
     def _opaque_number(self, op):
         return [np.int32(op.attrs["value"])]
 
-    def _shared_read(self, op, slot):
-        return [self._read_now(op.attrs["face"], slot)]
+    def _shared_read(self, op, slot, is_uniform=False):
+        lanes = self._read_now(op.attrs["face"], slot)
+        return [np.full_like(lanes, lanes[0]) if is_uniform else lanes]
 
     def _read_now(self, face, slot):
         self.unit.begin_read(face.tile, slot)

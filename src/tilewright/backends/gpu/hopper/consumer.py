@@ -34,6 +34,7 @@ class _Consumer(Rewriter):
         self.plan, self.lanes, self.products = plan, LaneReader(self), of_products(plan.team)
         self.taken: dict[tuple[Block, Ring], Value] = {}
         self.slots: dict[Op, Value] = {}
+        self.is_uniform: dict[Op, Value] = {}
         self.meeting = Barrier("groups_met", 1, plan.groups)
         self.needless: set[Op] = set()
         self.awaiting: set[Op] = set()
@@ -61,6 +62,8 @@ class _Consumer(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op in self.awaiting:
             self.append("ring.next", [], barrier=self.meeting)
+        if op in self.plan.stager.hot_loops:
+            self._compare_addresses(op)
         if op in self.plan.staged:
             results = [self._take(op)]
         elif op in self.plan.stager.draws:
@@ -83,12 +86,20 @@ class _Consumer(Rewriter):
                 self.append("shared.fence", [])
         return results
 
+    def _compare_addresses(self, loop: Op) -> None:
+        """A vector with one address is read as one number, which leaves shared memory to the products."""
+        for load in (op for op in loop.walk() if op in self.plan.staged):
+            if pointers := self.plan.stager.grouped_addresses(load, loop):
+                numbers = self.reshape(self.value("bitcast", self.new[pointers], to=types.i64), [pointers.type.size])
+                ends = (self.value("reduce", numbers, kind=kind, axis=0) for kind in ("min", "max"))
+                self.is_uniform[load] = self.value("eq", *ends)
+
     def _take(self, load: Op) -> Value:
         ring, staged = self.plan.rings[load], self.plan.staged[load]
         if (self.block, ring) not in self.taken:
             self.taken[self.block, ring] = self.value("ring.next", barrier=ring.full, then=ring.empty)
         self.slots[load] = self.taken[self.block, ring]
-        tile = self.value("shared.read", self.slots[load], face=Face(self.plan.tiles[load]))
+        tile = self.value("shared.read", self.slots[load], *filter(None, [self.is_uniform.get(load)]), face=Face(self.plan.tiles[load]))
         return self.reshape(
             self._transposed(tile, list(staged.axes) != sorted(staged.axes)), load.result.shape
         )

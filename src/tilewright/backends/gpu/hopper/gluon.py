@@ -23,9 +23,17 @@ from triton.language import PropagateNan, cumprod, cumsum
 from triton.language.extra import libdevice
 
 MMA = tl.constexpr(tl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))"""
+_READ_VECTOR = """\
+@gluon.jit
+def read_vector(stage, is_uniform, layout: tl.constexpr):
+    if is_uniform:
+        lanes = tl.broadcast(stage.slice(0, 1).load(layout), tl.full(stage.shape, 0, tl.int1, layout))[0]
+    else:
+        lanes = stage.load(layout)
+    return lanes"""
 _RESERVED = (
     *("gluon", "async_copy", "fence_async_shared", "mbarrier", "tma", "warpgroup_mma", "warpgroup_mma_wait"),
-    *("PropagateNan", "cumprod", "cumsum", "MMA", "GROUP", "stage"),
+    *("PropagateNan", "cumprod", "cumsum", "MMA", "GROUP", "stage", "read_vector"),
 )
 
 
@@ -70,7 +78,8 @@ def gluon_module(schedule: Schedule) -> TritonModule:
     lines = [line for item in shared for line in _allocation(item)]
     lines += ["tl.warp_specialize([", *(f"    {p}," for p in partitions), f"], {warps}, {registers})"]
     definitions.append("\n    ".join([f"{printer.decorator()}\n{printer.signature()}", *lines]))
-    text = "\n\n\n".join([_HEADER, *definitions]) + "\n"
+    helpers = [_READ_VECTOR] * any("read_vector(" in text for text in definitions)
+    text = "\n\n\n".join([_HEADER, *helpers, *definitions]) + "\n"
     for name in ("PropagateNan", "cumprod", "cumsum"):  # which Gluon lacks
         text = text.replace(f"tl.{name}", name)
     return TritonModule(text, printer.kernel, (*printer.params, *printer.maps), ())
@@ -250,7 +259,9 @@ def _fence(op: Op) -> Expr:
 
 
 @spells("shared.read")
-def _read(op: Op, slot: Expr) -> Expr:
+def _read(op: Op, slot: Expr, is_uniform: Expr | None = None) -> Expr:
+    if is_uniform:
+        return call(op, "read_vector", _seen(op.attrs["face"], slot), is_uniform.text, op.attrs["layout"])
     return call(op, f"{_seen(op.attrs['face'], slot)}.load", op.attrs["layout"])
 
 

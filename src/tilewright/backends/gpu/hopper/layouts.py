@@ -198,6 +198,7 @@ class _Placer:
             assert place.layout
             shares = place.layout.shares if 0 in place.dims else 1
             attrs["face"] = Face(attrs["face"].tile, place.dims == (1, 0), shares)
+            operands = operands[: 1 if 0 in place.dims else 2]  # a thread has only two rows
         regions = [_copied(region, op) for region in op.regions]
         results = b.append(op.name, operands, regions, **attrs).results
         return [self._refitted(x, place, 1) for x in results] if op.traits.reduces else results

@@ -112,7 +112,7 @@ def _no_results(op: Op) -> list[TileType]:
 
 @define("shared.read")
 def _read(op: Op) -> list[TileType]:
-    """shared.read(slot) {face}."""
+    """shared.read(slot[, is_uniform]) {face}. If so, every lane is known to equal the first."""
     face = op.attrs["face"]
     return [TileType(face.tile.dtype, face.shape)]
 

@@ -277,7 +277,10 @@ class _Allotter:
         groups, value = self.plan.groups, store.operands[1]
         transposed = self.plan.row_axis[store] == box.columns.axis
         rows, columns = (box.columns.span, box.rows.span) if transposed else (box.rows.span, box.columns.span)
-        parts = max(min(parts, columns * value.dtype.itemsize // 128), 1)
+        # Each part must lie in all the threads, which groups abreast would not have.
+        parts = (
+            max(min(parts, columns * value.dtype.itemsize // 128), 1) if self.plan.team.abreast == 1 else 1
+        )
         shape = (rows // groups, columns // parts)[:: -1 if transposed else 1]
         tile = Tile("", value.dtype, shape, groups)
         return Sent(
