@@ -8,6 +8,7 @@ from functools import partial
 from tilewright.backends.gpu.assembler import refresh_left_operands
 from tilewright.backends.gpu.block_pointers import block_pointer_ops
 from tilewright.backends.gpu.descriptors import keep_descriptors, raise_boxes
+from tilewright.backends.gpu.fp8_pairs import unpack_fp8_pairs
 from tilewright.backends.gpu.guards import guard_edge_cases
 from tilewright.backends.gpu.legalize import fit_dots, legalize, without_tf32
 from tilewright.backends.gpu.roundings import spell_roundings_in_ptx
@@ -42,6 +43,7 @@ def for_gpu(function: Function, target: GpuTarget, warps: int, tma: Tma = Tma.NO
         *[refresh_left_operands] * target.has_ptx,
         partial(insert_barriers, threads=warps * target.warp_size),
         guard_edge_cases,
+        *[unpack_fp8_pairs] * target.has_ptx,
         *[widen_short_integers] * target.mispacks_short_integers,
         *[spell_roundings_in_ptx] * target.has_ptx,
         legalize,

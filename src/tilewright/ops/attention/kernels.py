@@ -105,6 +105,18 @@ def _places(cache: Any, page: Any, slot: Any, SIZE: tl.constexpr, FIRST: tl.cons
 
 
 @jit
+def _load_pairs(
+    cache: Any, page: Any, slot: Any, wanted: Any, SIZE: tl.constexpr, DTYPE: tl.constexpr
+) -> Any:
+    """The even and the odd features of FP8 values. A GPU can transpose lanes of 16 bits as it reads them, but no bytes."""
+    head, page_stride, slot_stride, _ = cache
+    rows = (head + page * page_stride + slot * slot_stride).to(tl.pointer_type(tl.uint16))
+    pairs = tl.load(rows[:, None] + tl.arange(0, SIZE // 2)[None, :], wanted[:, None])
+    even, odd = pairs.to(tl.uint8), (pairs >> 8).to(tl.uint8)
+    return even.to(tl.float8e4nv, bitcast=True).to(DTYPE), odd.to(tl.float8e4nv, bitcast=True).to(DTYPE)
+
+
+@jit
 def _into_half_range(largest: Any) -> Any:
     """The power of two that takes this to about 2 ** 14, and its inverse. Both stay far from float32's ends."""
     exponent = tl.clamp((largest.to(tl.int32, bitcast=True) >> 23) - 14, 127 - 48, 127 + 120)
@@ -117,7 +129,7 @@ def _into_half_range(largest: Any) -> Any:
 def _attend_blocks(
     start: Any, stop: Any, queries: Any, live: Any, keys: Any, values: Any, pages: Any, bounds: Any, tree: Any,
     scale: Any, softcap: Any, RISING: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
-    KEYS: tl.constexpr, PEEL: tl.constexpr, SPECIALIZED: tl.constexpr,
+    KEYS: tl.constexpr, PEEL: tl.constexpr, PAIRED: tl.constexpr, SPECIALIZED: tl.constexpr,
 ) -> Any:  # fmt: skip
     """The running softmax of one tile over the blocks of keys from `start` to `stop`.
 
@@ -137,15 +149,10 @@ def _attend_blocks(
     )
     if MAIN < K_SIZE:
         q_rest = tl.load(queries[0] + tl.arange(MAIN, K_SIZE)[None, :] * queries[1], live[:, None])
-    # FP8 becomes float16 in one instruction, and bfloat16 in four. So the queries become float16 instead.
-    if keys[0].dtype.element_ty.is_fp8() and q.dtype == tl.bfloat16:
-        largest = tl.max(tl.abs(q.to(tl.float32)), 1)
-        if MAIN < K_SIZE:
-            largest = tl.maximum(largest, tl.max(tl.abs(q_rest.to(tl.float32)), 1))
-        lift, drop = _into_half_range(largest)
+    # FP8 becomes float16 in one instruction, and bfloat16 in four. So short queries become float16 instead.
+    if keys[0].dtype.element_ty.is_fp8() and q.dtype == tl.bfloat16 and MAIN == K_SIZE <= 256:
+        lift, drop = _into_half_range(tl.max(tl.abs(q.to(tl.float32)), 1))
         q, scale = (q * lift[:, None]).to(tl.float16), scale * drop
-        if MAIN < K_SIZE:
-            q_rest = (q_rest * lift[:, None]).to(tl.float16)
     scale = tl.broadcast_to(scale, [ROWS])
     # This much of the scaling waits for the subtraction of the peak, with which it fuses.
     factor = LOG2_E * (
@@ -153,8 +160,11 @@ def _attend_blocks(
         if softcap is None and RISING
         else tl.full([ROWS], 1.0 if softcap is None else softcap, tl.float32)
     )
-    acc = tl.zeros([ROWS, V_SIZE], tl.float32)
-    peak, mass = tl.full([ROWS], NEVER, tl.float32), tl.zeros([ROWS], tl.float32)
+    IN_PAIRS: tl.constexpr = PAIRED and values is not None
+    acc = odd = tl.zeros([ROWS, V_SIZE // 2 if IN_PAIRS else V_SIZE], tl.float32)
+    # Where threads that must meet share a row, and it is small, each lane keeps a sum of its own.
+    BY_LANE: tl.constexpr = ROWS <= 16 or V_SIZE > 256
+    peak, mass = tl.full([ROWS], NEVER, tl.float32), tl.zeros([ROWS, KEYS] if BY_LANE else [ROWS], tl.float32)
     tl.assume(start < stop)  # or ptxas, wary of the zeros in acc, serialises every matrix instruction
     for block in range(start, stop):
         if SPECIALIZED:
@@ -169,7 +179,14 @@ def _attend_blocks(
         else:
             wanted = _within(lanes, low - first, high - first)
         k = tl.load(_places(keys, page, slot, MAIN), wanted[:, None] if values is None else None).to(q.dtype)
-        v = k if values is None else tl.load(_places(values, page, slot, V_SIZE), wanted[:, None]).to(q.dtype)
+        if IN_PAIRS:
+            v, v_odd = _load_pairs(values, page, slot, wanted, V_SIZE, q.dtype)
+        else:
+            v = (
+                k
+                if values is None
+                else tl.load(_places(values, page, slot, V_SIZE), wanted[:, None]).to(q.dtype)
+            )
 
         scores = tl.dot(q, tl.trans(k), input_precision="tf32x3")
         if MAIN < K_SIZE:
@@ -193,8 +210,10 @@ def _attend_blocks(
         weights = tl.exp2(scores * factor[:, None] - _finite(top)[:, None])
         shrink = tl.exp2(peak - _finite(top))
         acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision="tf32x3")
-        peak, mass = top, mass * shrink + tl.sum(weights, 1)
-    return acc, peak, mass
+        if IN_PAIRS:
+            odd = tl.dot(weights.to(v.dtype), v_odd, odd * shrink[:, None])
+        peak, mass = top, mass * shrink[:, None] + weights if BY_LANE else mass * shrink + tl.sum(weights, 1)
+    return tl.interleave(acc, odd) if IN_PAIRS else acc, peak, tl.sum(mass, 1) if BY_LANE else mass
 
 
 @jit
@@ -242,7 +261,7 @@ def _attend_item(
     item: Any, plan: Any, share: Any, inputs: Any, results: Any, sinks: Any, scale: Any, softcap: Any,
     GROUP: tl.constexpr, SPREAD: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr, FOLD: tl.constexpr, RISING: tl.constexpr,
-    PEEL: tl.constexpr, SPECIALIZED: tl.constexpr,
+    PEEL: tl.constexpr, PAIRED: tl.constexpr, SPECIALIZED: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = UNIT // KEYS
     table, width, partials, slot_rows, tiles, causal, window = plan
@@ -281,7 +300,7 @@ def _attend_item(
     row_low, row_high = visible_keys(own_query, queries, context, causal, window)
     bounds = (low, high, common_low, common_high, row_low, row_high)
     work = (q_rows, live, keys, values, pages, bounds, tree, scale, softcap)
-    SIZES: tl.constexpr = (RISING, K_SIZE, V_SIZE, PAGE, KEYS, PEEL, SPECIALIZED)
+    SIZES: tl.constexpr = (RISING, K_SIZE, V_SIZE, PAGE, KEYS, PEEL, PAIRED, SPECIALIZED)
     stop, is_cut = tl.maximum(stop, start + 1), (skipped > 0) | (item == end_item)
     slot = 2 * number + tl.where(skipped > 0, 0, 1)
     places = _partial_places(partials, slot, tl.arange(0, ROWS), slot_rows, V_SIZE)
@@ -318,7 +337,7 @@ def attend(
     v_dim_stride: Any, out_token_stride: Any, out_head_stride: Any, out_dim_stride: Any, RISING: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SPREAD: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
     PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr, FOLD: tl.constexpr,
-    PEEL: tl.constexpr, SPECIALIZED: tl.constexpr,
+    PEEL: tl.constexpr, PAIRED: tl.constexpr, SPECIALIZED: tl.constexpr,
 ) -> None:  # fmt: skip
     """RISING says that `scale` is positive. With PEEL, blocks that every row sees whole skip the mask.
 
@@ -326,19 +345,8 @@ def attend(
     FOLD are segments. With `tickets`, programs draw their segments, or the items of an uncut plan.
     """
     SIZES: tl.constexpr = (
-        GROUP,
-        SPREAD,
-        K_SIZE,
-        V_SIZE,
-        PAGE,
-        ROWS,
-        KEYS,
-        UNIT,
-        FOLD,
-        RISING,
-        PEEL,
-        SPECIALIZED,
-    )
+        GROUP, SPREAD, K_SIZE, V_SIZE, PAGE, ROWS, KEYS, UNIT, FOLD, RISING, PEEL, PAIRED, SPECIALIZED,
+    )  # fmt: skip
     gdc_launch_dependents()
     tiles = _read(table + TILES)
     plan = (table, width, partials, slot_rows, tiles, _read(table + CAUSAL), _read(table + WINDOW))
@@ -400,12 +408,36 @@ def _merge_groups(
     table: Any, partials: Any, width: Any, tokens: Any, results: Any, sinks: Any, GROUP: tl.constexpr,
     V_SIZE: tl.constexpr, SIZES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """SIZES is a slot's rows, how many rows and how many partials to merge at once, and whether in order."""
-    ROWS: tl.constexpr = SIZES[0]
-    SLICE: tl.constexpr = min(SIZES[1], ROWS)
-    AT_ONCE: tl.constexpr = SIZES[2]
-    groups = _read(table + GROUPS)
-    tasks = groups * tl.cdiv(_read(table + MOST_GROUP_ROWS), SLICE)
+    """SIZES is a slot's rows, a tiling's `merge`, and whether the partials must be folded in order."""
+    groups, most_rows = _read(table + GROUPS), _read(table + MOST_GROUP_ROWS)
+    given = (
+        table,
+        partials,
+        width,
+        tokens,
+        results,
+        sinks,
+        groups,
+        most_rows,
+        GROUP,
+        V_SIZE,
+        SIZES[0],
+        SIZES[2],
+    )
+    if len(SIZES[1]) == 1 or groups * tl.cdiv(most_rows, SIZES[1][0][0]) <= tl.num_programs(0):
+        _merge_slices(*given, *SIZES[1][0])
+    else:
+        _merge_slices(*given, *SIZES[1][-1])
+
+
+@jit
+def _merge_slices(
+    table: Any, partials: Any, width: Any, tokens: Any, results: Any, sinks: Any, groups: Any, most_rows: Any,
+    GROUP: tl.constexpr, V_SIZE: tl.constexpr, ROWS: tl.constexpr, IN_ORDER: tl.constexpr, MOST: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:  # fmt: skip
+    SLICE: tl.constexpr = min(MOST, ROWS)
+    tasks = groups * tl.cdiv(most_rows, SLICE)
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
         group, row = table + task % groups, task // groups * SLICE + tl.arange(0, SLICE)
         cut, size = _read(group + GROUP_CUT * width), _read(group + GROUP_SIZE * width)
@@ -419,7 +451,7 @@ def _merge_groups(
         peak, mass = tl.full([SLICE], NEVER, tl.float32), tl.zeros([SLICE], tl.float32)
         state = (acc, peak, mass)
         for first in range(0, size, AT_ONCE):
-            if SIZES[3]:
+            if IN_ORDER:
                 for k in tl.static_range(AT_ONCE):
                     places = _partial_places(partials, _slot(cut, first + k), row, ROWS, V_SIZE)
                     state = _fold(state, _restore(places, live & (first + k < size), V_SIZE))

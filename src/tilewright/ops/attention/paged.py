@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
 import sys
@@ -42,7 +43,6 @@ class _Phase(NamedTuple):
     partials: Any
     slot_rows: int
     tickets: Any  # the counter from which programs draw items, if they do
-    constants: tuple[Any, ...]  # the last arguments of `attend`
 
 
 class PagedAttention:
@@ -108,7 +108,7 @@ class PagedAttention:
         )
         self._merge_sizes = (
             *(heads.qo_heads, self._group, heads.v_size),
-            *((p.slot_rows, *p.tiling.merge, batch_invariant) for p in (first, last)),
+            *((p.slot_rows, p.tiling.merge, batch_invariant) for p in (first, last)),
         )
         self._kv_indices: Any = None
         self._needs: checks.Needs | None = None
@@ -123,18 +123,7 @@ class PagedAttention:
         heads, shares, rows = self._heads, units * tiling.shares, tiling.slot_rows or tiling.rows
         partials = arrays.empty((2 * shares, rows * (heads.v_size + 2)), types.fp32, heads.device)
         tickets = table[0, planning.TICKETS.value :][:1] if tiling.specialized or tiling.segments else None
-        constants = (
-            *(heads.qo_heads, self._group, self._spread, heads.k_size, heads.v_size, heads.page_size),
-            *(
-                tiling.rows,
-                tiling.keys,
-                tiling.unit_keys,
-                tiling.segments > 0,
-                tiling.peel,
-                tiling.specialized,
-            ),
-        )
-        return _Phase(tiling, units * tiling.programs, shares, table, partials, rows, tickets, constants)
+        return _Phase(tiling, units * tiling.programs, shares, table, partials, rows, tickets)
 
     @property
     def workspace_bytes(self) -> int:
@@ -277,12 +266,21 @@ class PagedAttention:
             kv_indices, q, k_cache, v_cache, out, lse, sinks, scale, softcap, v_scale, window,
             tree and (tree_mask, *tree.strides, tree.shape[1]), self._width, tokens, pages - 1, *queries.strides,
             *keys.strides, *values.strides, *results.strides, scale > 0,
+            heads.qo_heads, self._group, self._spread, heads.k_size, heads.v_size, heads.page_size,
         )  # fmt: skip
-        for (tiling, _, shares, table, partials, slot_rows, tickets, constants), grid in zip(
+        is_regular = (
+            _has_aligned_rows(queries, keys, values)
+            and not (address_of(q) | address_of(k_cache) | (0 if v_cache is None else address_of(v_cache)))
+            % 16
+            and (v_cache is None or heads.k_size <= 256)
+        )
+        for (planned, _, shares, table, partials, slot_rows, tickets), grid in zip(
             self._phases, self._grids(tokens)
         ):
+            tiling = planned.suited(keys.dtype.is_fp8(), is_regular)
             kernels.attend[(grid,)](
-                table, partials, slot_rows, tickets, shares, *layer, *constants, num_warps=tiling.warps,
+                table, partials, slot_rows, tickets, shares, *layer, tiling.rows, tiling.keys, planned.unit_keys,
+                planned.segments > 0, tiling.peel, tiling.paired, tiling.specialized, num_warps=tiling.warps,
                 num_stages=tiling.stages, maxnreg=tiling.registers, specialize=tiling.specialized,
                 launch_pdl=table is not self._phases[0].table,
             )  # fmt: skip
@@ -324,6 +322,13 @@ class PagedAttention:
         if self._kv_indices is None:
             raise ValueError("there is no plan yet: call plan before draw_plan")
         return draw_plan([(p.tiling, p.shares, arrays.to_host(p.table)) for p in self._phases], self._units)
+
+
+@functools.lru_cache(256)
+def _has_aligned_rows(*layouts: arrays.Layout) -> bool:
+    return all(
+        x.strides[-1] == 1 and not any(n % 16 for n in (x.shape[-1], *x.strides[:-1])) for x in layouts
+    )
 
 
 def _layout_if(name: str, x: Any) -> arrays.Layout | None:

@@ -90,7 +90,9 @@ class _Consumer(Rewriter):
         """A vector with one address is read as one number, which leaves shared memory to the products."""
         for load in (op for op in loop.walk() if op in self.plan.staged):
             if pointers := self.plan.stager.grouped_addresses(load, loop):
-                numbers = self.reshape(self.value("bitcast", self.new[pointers], to=types.i64), [pointers.type.size])
+                numbers = self.reshape(
+                    self.value("bitcast", self.new[pointers], to=types.i64), [pointers.type.size]
+                )
                 ends = (self.value("reduce", numbers, kind=kind, axis=0) for kind in ("min", "max"))
                 self.is_uniform[load] = self.value("eq", *ends)
 
@@ -99,7 +101,12 @@ class _Consumer(Rewriter):
         if (self.block, ring) not in self.taken:
             self.taken[self.block, ring] = self.value("ring.next", barrier=ring.full, then=ring.empty)
         self.slots[load] = self.taken[self.block, ring]
-        tile = self.value("shared.read", self.slots[load], *filter(None, [self.is_uniform.get(load)]), face=Face(self.plan.tiles[load]))
+        tile = self.value(
+            "shared.read",
+            self.slots[load],
+            *filter(None, [self.is_uniform.get(load)]),
+            face=Face(self.plan.tiles[load]),
+        )
         return self.reshape(
             self._transposed(tile, list(staged.axes) != sorted(staged.axes)), load.result.shape
         )
