@@ -108,7 +108,7 @@ def _places(cache: Any, page: Any, slot: Any, SIZE: tl.constexpr, FIRST: tl.cons
 def _load_pairs(
     cache: Any, page: Any, slot: Any, wanted: Any, SIZE: tl.constexpr, DTYPE: tl.constexpr
 ) -> Any:
-    """The even and the odd features of FP8 values. A GPU can transpose lanes of 16 bits as it reads them, but no bytes."""
+    """The even and the odd features of FP8 values. A GPU transposes 16-bit lanes as it reads, but no bytes."""
     head, page_stride, slot_stride, _ = cache
     rows = (head + page * page_stride + slot * slot_stride).to(tl.pointer_type(tl.uint16))
     pairs = tl.load(rows[:, None] + tl.arange(0, SIZE // 2)[None, :], wanted[:, None])
@@ -162,8 +162,7 @@ def _attend_blocks(
     )
     IN_PAIRS: tl.constexpr = PAIRED and values is not None
     acc = odd = tl.zeros([ROWS, V_SIZE // 2 if IN_PAIRS else V_SIZE], tl.float32)
-    # Where threads that must meet share a row, and it is small, each lane keeps a sum of its own.
-    BY_LANE: tl.constexpr = ROWS <= 16 or V_SIZE > 256
+    BY_LANE: tl.constexpr = ROWS <= 16  # a short tile's row spans warps, which would meet for every sum
     peak, mass = tl.full([ROWS], NEVER, tl.float32), tl.zeros([ROWS, KEYS] if BY_LANE else [ROWS], tl.float32)
     tl.assume(start < stop)  # or ptxas, wary of the zeros in acc, serialises every matrix instruction
     for block in range(start, stop):
@@ -410,24 +409,11 @@ def _merge_groups(
 ) -> None:  # fmt: skip
     """SIZES is a slot's rows, a tiling's `merge`, and whether the partials must be folded in order."""
     groups, most_rows = _read(table + GROUPS), _read(table + MOST_GROUP_ROWS)
-    given = (
-        table,
-        partials,
-        width,
-        tokens,
-        results,
-        sinks,
-        groups,
-        most_rows,
-        GROUP,
-        V_SIZE,
-        SIZES[0],
-        SIZES[2],
-    )
+    given = (table, partials, width, tokens, results, sinks, groups, most_rows)
     if len(SIZES[1]) == 1 or groups * tl.cdiv(most_rows, SIZES[1][0][0]) <= tl.num_programs(0):
-        _merge_slices(*given, *SIZES[1][0])
+        _merge_slices(*given, GROUP, V_SIZE, SIZES[0], SIZES[2], *SIZES[1][0])
     else:
-        _merge_slices(*given, *SIZES[1][-1])
+        _merge_slices(*given, GROUP, V_SIZE, SIZES[0], SIZES[2], *SIZES[1][-1])
 
 
 @jit

@@ -141,8 +141,8 @@ class Role(Program):
     def seen(self, face, slot):
         whole = self.unit.tile(face.tile)[int(slot)]
         whole = whole.T if face.transposed else whole
-        first = self.group * face.shape[0] * (face.shares > 1)
-        return whole[first : first + face.shape[0]]
+        whole = np.split(whole, face.shares)[self.group % face.shares]
+        return np.split(whole, face.abreast, -1)[self.group % face.abreast]
 
     def piece(self, tile, slot, piece, rows):
         strip, row = divmod(int(piece) * rows, tile.shape[0])
@@ -239,7 +239,7 @@ class Role(Program):
 
     def _shared_put(self, op, slot, x):
         face = op.attrs["face"]
-        part = np.split(x, op.attrs.get("parts", 1), axis=1)[op.attrs.get("part", 0)]
+        part = np.split(x, op.attrs.get("parts", 1), axis=-1)[op.attrs.get("part", 0)]
         self._write_now(face.tile, slot, self.seen(face, slot), part)
 
     def _shared_patch(self, op, slot, piece, x):
@@ -344,14 +344,14 @@ def rehearse(schedule, grid, arguments, rng):
     """Returns False for a launch that the schedule declines."""
     if schedule.is_persistent:
         grid, arguments = (min(math.prod(grid), RESIDENT), 1, 1), [*arguments, *grid]
-    launch = Launch(schedule.consumer, grid, arguments)
+    launch = Launch(schedule.consumers[0], grid, arguments)
     if not launch.takes(*schedule.roles):
         return False
     for program_id in itertools.product(*map(range, grid)):
         unit = Multiprocessor(rng)
         parts = [
             *((f, 0) for f in schedule.producers),
-            *((schedule.consumer, k) for k in range(schedule.plan.groups)),
+            *((f, k) for k, f in enumerate(schedule.consumers * schedule.plan.groups)),
         ]
         unit.run([Role(launch, unit, function, program_id, group) for function, group in parts])
     return True

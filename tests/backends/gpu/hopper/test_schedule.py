@@ -100,12 +100,12 @@ def ops_named(function, name, barrier):
 
 
 def never_release(schedule):
-    for block, op in ops_named(schedule.consumer, "barrier.arrive", "empty"):
+    for block, op in ops_named(schedule.consumers[0], "barrier.arrive", "empty"):
         block.ops.remove(op)
 
 
 def never_wait_for_data(schedule):
-    for block, op in ops_named(schedule.consumer, "barrier.wait", "full"):
+    for block, op in ops_named(schedule.consumers[0], "barrier.wait", "full"):
         block.ops.remove(op)
 
 
@@ -115,7 +115,7 @@ def never_wait_for_room(schedule):
 
 
 def release_too_soon(schedule):
-    for op in schedule.consumer.walk():
+    for op in schedule.consumers[0].walk():
         if op.name == "mma.wait" and op.attrs["pending"]:
             op.attrs["pending"] += 1
 

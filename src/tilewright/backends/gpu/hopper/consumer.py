@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from tilewright.analysis.lanes import long_axes
 from tilewright.backends.gpu.coordinates import BoxAddress
-from tilewright.backends.gpu.hopper.layouts import Layout, Place, blocked, of_instructions, of_products
-from tilewright.backends.gpu.hopper.ops import Barrier, Face, NotSpecialized, Ring
+from tilewright.backends.gpu.hopper.layouts import Layout, Place, blocked, of_products
+from tilewright.backends.gpu.hopper.ops import GROUP_WARPS, Barrier, Face, NotSpecialized, Ring, Tile
 from tilewright.backends.gpu.hopper.plan import Plan, Sent
 from tilewright.backends.gpu.tensor_maps import GRANULE
 from tilewright.ir import Block, Function, Op, Rewriter, Value, types
 from tilewright.passes.lanes import LaneReader
 
 
-def as_consumer(function: Function, plan: Plan) -> Function:
-    return _Consumer(plan).run(function)
+def as_consumer(function: Function, plan: Plan, leads: bool) -> Function:
+    return _Consumer(plan, leads).run(function)
 
 
 def drain_at_end(function: Function) -> Function:
@@ -29,13 +29,15 @@ def drain_at_end(function: Function) -> Function:
 
 
 class _Consumer(Rewriter):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, leads: bool) -> None:
         super().__init__()
-        self.plan, self.lanes, self.products = plan, LaneReader(self), of_products(plan.team)
+        self.leads = leads
+        self.plan, self.lanes, self.products = plan, LaneReader(self), of_products(plan.groups)
         self.taken: dict[tuple[Block, Ring], Value] = {}
         self.slots: dict[Op, Value] = {}
         self.is_uniform: dict[Op, Value] = {}
-        self.meeting = Barrier("groups_met", 1, plan.groups)
+        self.heard: dict[Value, Value] = {}  # the slot of each value that the lead has handed over
+        self.meeting = Barrier("groups_met", 1, plan.team.consumers)
         self.needless: set[Op] = set()
         self.awaiting: set[Op] = set()
 
@@ -81,10 +83,27 @@ class _Consumer(Rewriter):
             results = [] if op.name == "assume" else self.copy(op, operands)
         for old, new in zip(op.results, results):
             if tile := self.plan.kept.get(old):
-                place = Place(self.products, (1, 0) if self.plan.flipped else (0, 1))
-                self.append("shared.put", [self.value("group"), new], face=Face(tile), place=place)
-                self.append("shared.fence", [])
-        return results
+                self._put(self.value("group"), new, tile)
+        return [
+            self._hand(old, new) if old in self.plan.handed else new for old, new in zip(op.results, results)
+        ]
+
+    def _put(self, slot: Value, x: Value, tile: Tile) -> None:
+        dims = (0,) if len(tile.shape) == 1 else (1, 0) if self.plan.flipped else (0, 1)
+        self.append("shared.put", [slot, x], face=Face(tile), place=Place(self.products, dims))
+        if len(dims) > 1:  # which the matrix units will read
+            self.append("shared.fence", [])
+
+    def _hand(self, old: Value, new: Value) -> Value:
+        tile, ring = self.plan.handed[old]
+        if self.leads:
+            slot = self.value("ring.next", barrier=ring.empty, is_open=True)
+            self._put(slot, new, tile)
+            self.append("barrier.arrive", [slot], barrier=ring.full)
+            return new
+        self.heard[old] = self.value("ring.next", barrier=ring.full, then=ring.empty)
+        read = self.value("shared.read", self.heard[old], face=Face(tile))
+        return self.reshape(self._transposed(read, self.plan.flipped and len(tile.shape) > 1), old.shape)
 
     def _compare_addresses(self, loop: Op) -> None:
         """A vector with one address is read as one number, which leaves shared memory to the products."""
@@ -101,12 +120,8 @@ class _Consumer(Rewriter):
         if (self.block, ring) not in self.taken:
             self.taken[self.block, ring] = self.value("ring.next", barrier=ring.full, then=ring.empty)
         self.slots[load] = self.taken[self.block, ring]
-        tile = self.value(
-            "shared.read",
-            self.slots[load],
-            *filter(None, [self.is_uniform.get(load)]),
-            face=Face(self.plan.tiles[load]),
-        )
+        given = filter(None, [self.slots[load], self.is_uniform.get(load)])
+        tile = self.value("shared.read", *given, face=Face(self.plan.tiles[load]))
         return self.reshape(
             self._transposed(tile, list(staged.axes) != sorted(staged.axes)), load.result.shape
         )
@@ -120,6 +135,8 @@ class _Consumer(Rewriter):
             return self.slots[staged.load], Face(
                 self.plan.tiles[staged.load], transposed != self.plan.flipped, shares
             )
+        if operand in self.heard:
+            return self.heard[operand], Face(self.plan.handed[operand][0])
         tile = self.plan.kept.get(operand)
         return (self.value("group"), Face(tile)) if tile else None
 
@@ -127,17 +144,19 @@ class _Consumer(Rewriter):
         flipped, (a, b) = self.plan.flipped, self.plan.sides(dot)
         left, right = self._in_shared(a, self.plan.groups), self._in_shared(b, 1)
         assert right
+        right = (
+            right[0],
+            right[1]._replace(abreast=self.plan.team.abreast if dot in self.plan.halving.dots else 1),
+        )
         if left and left[1].transposed and a.dtype.bits == 8:  # the matrix units transpose only 16 bits
             left = None
-        layout = of_instructions(right[1].shape[1], self.plan.team.abreast, a.dtype)
+        columns = right[1].shape[1]
         x, face = left or (
-            self.value("mma.left", self._transposed(self.new[a], flipped), product=layout),
+            self.value("mma.left", self._transposed(self.new[a], flipped), columns=columns),
             None,
         )
         acc = self._transposed(operands[2], flipped)
-        return self._transposed(
-            self.value("mma", acc, x, right[0], left=face, right=right[1], product=layout), flipped
-        )
+        return self._transposed(self.value("mma", acc, x, right[0], left=face, right=right[1]), flipped)
 
     def _meet(self) -> list[Value]:
         """No group goes on until all have done their memory operations."""
@@ -157,8 +176,12 @@ class _Consumer(Rewriter):
             self.append(op.name, [operands[0], value, *operands[2:]], **op.attrs, place=place)
             return []
 
-        if row_axis is None:
-            layout = blocked(self.plan.team.consumer_warps, op.pointer.shape[axes[-1]] if axes else 1)
+        if self.plan.team.abreast > 1 and op in self.plan.halving.writes and row_axis is not None:
+            write(of_products(1, self.plan.team.abreast), row_axis)
+        elif not self.leads:
+            pass
+        elif row_axis is None:
+            layout = blocked(GROUP_WARPS, op.pointer.shape[axes[-1]] if axes else 1)
             is_first = self.binary("eq", self.value("group"), 0)
             self.branch(is_first, lambda: write(layout, axes[0] if axes[1:] else None), list)
         elif sent := self.plan.sent.get(op):
@@ -170,9 +193,7 @@ class _Consumer(Rewriter):
             fast = next(a for a in axes[::-1] if self.plan.facts.view(op).offset.constant_stride(a) == 1)
             extent = op.pointer.shape[fast] // (self.plan.groups if fast == row_axis else 1)
             vector = min(GRANULE // operands[1].dtype.itemsize, extent)
-            layout = blocked(
-                self.plan.team.consumer_warps, extent, vector, int(fast != row_axis), self.plan.groups
-            )
+            layout = blocked(GROUP_WARPS, extent, vector, int(fast != row_axis), self.plan.groups)
             write(layout, row_axis, self.value("relayout", operands[1]))
         else:
             write(self.products, row_axis)

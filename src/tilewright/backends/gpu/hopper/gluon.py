@@ -39,8 +39,7 @@ _RESERVED = (
 
 def launch_options(schedule: Schedule) -> dict[str, int]:
     """The first group gets the registers that the others leave."""
-    team = schedule.plan.team
-    return {"num_warps": team.consumer_warps, "maxnreg": team.launch_registers}
+    return {"num_warps": GROUP_WARPS, "maxnreg": schedule.plan.team.launch_registers}
 
 
 def descriptor_type(map: TensorMap) -> str:
@@ -55,7 +54,9 @@ def shared_items(functions: Iterable[Function]) -> list[Tile | Barrier]:
 
 
 def gluon_module(schedule: Schedule) -> TritonModule:
-    roles = {f"produce_{k}": f for k, f in enumerate(schedule.producers)} | {"consume": schedule.consumer}
+    producers = {f"produce_{k}": f for k, f in enumerate(schedule.producers)}
+    consumers = dict(zip(("consume", "follow"), schedule.consumers))
+    roles = producers | consumers
     maps, shared, plan = maps_of(*roles.values()), shared_items(roles.values()), schedule.plan
     definitions: list[str] = []
     for role, function in roles.items():
@@ -64,17 +65,18 @@ def gluon_module(schedule: Schedule) -> TritonModule:
         )
         printer.block(function.body)
         given = ", ".join([*printer.params, *printer.maps, *map(_name, shared)])
-        header = f"def {role}({given}{', GROUP: tl.constexpr' * (role == 'consume')}):"
+        header = f"def {role}({given}{', GROUP: tl.constexpr' * (role in consumers)}):"
         definitions += [
             *printer.helpers,
             "\n".join(["@gluon.jit", header, *(text for text, _ in printer.lines)]),
         ]
-    partitions = [*(f"(consume, ({given}, tl.constexpr({k})))" for k in range(plan.groups))]
-    partitions += [f"({role}, ({given}))" for role in list(roles)[:-1]]
-    warps = [*[GROUP_WARPS] * (plan.groups - 1), *(crew.warps for crew in plan.crews)]
-    registers = [plan.team.consumer_registers] * (plan.groups - 1) + [plan.team.producer_registers] * len(
-        plan.crews
-    )
+    team, others = plan.team, plan.team.consumers - 1
+    partitions = [
+        f"({role}, ({given}, tl.constexpr({k})))" for k, role in enumerate([*consumers] * team.groups)
+    ]
+    partitions += [f"({role}, ({given}))" for role in producers]
+    warps = [*[GROUP_WARPS] * others, *(crew.warps for crew in plan.crews)]
+    registers = [team.consumer_registers] * others + [team.producer_registers] * len(plan.crews)
     lines = [line for item in shared for line in _allocation(item)]
     lines += ["tl.warp_specialize([", *(f"    {p}," for p in partitions), f"], {warps}, {registers})"]
     definitions.append("\n    ".join([f"{printer.decorator()}\n{printer.signature()}", *lines]))
@@ -116,6 +118,9 @@ def _seen(face: Face, slot: Expr) -> str:
     text, rows = f"{_name(face.tile)}.index({slot.bare.text})", face.shape[0]
     if face.shares > 1:
         text += f".slice(GROUP * {rows}, {rows}, {int(face.transposed)})"
+    if face.abreast > 1:
+        columns, axis = face.shape[-1], 0 if face.transposed else len(face.shape) - 1
+        text += f".slice(GROUP * {columns}, {columns}, {axis})"
     return text + ".permute((1, 0))" * face.transposed
 
 
@@ -213,7 +218,7 @@ def _copy_to(place: str, op: Op, pointers: Expr, mask: Expr | None = None) -> Ex
 
 @spells("shared.put")
 def _put(op: Op, slot: Expr, x: Expr) -> Expr:
-    text, (rows, columns) = x.whole.text, x.type.shape
+    text, rows, columns = x.whole.text, x.type.shape[0], x.type.shape[-1]
     part, parts = op.attrs.get("part", 0), op.attrs.get("parts", 1)
     while parts > 1:
         parts, columns = parts // 2, columns // 2
@@ -265,9 +270,15 @@ def _read(op: Op, slot: Expr, is_uniform: Expr | None = None) -> Expr:
     return call(op, f"{_seen(op.attrs['face'], slot)}.load", op.attrs["layout"])
 
 
+def _product_layout(columns: int, dtype: ScalarType) -> str:
+    widest = 256 if dtype.is_floating() else 128  # Triton refuses a wider instruction for integers
+    return f"tl.NVMMADistributedLayout([3, 0], [4, 1], [16, {min(columns, widest)}, {256 // dtype.bits}])"
+
+
 @spells("mma.left")
 def _left(op: Op, x: Expr) -> Expr:
-    layout = f"tl.DotOperandLayout(0, {op.attrs['product']}, {32 // op.result.dtype.bits})"
+    dtype = op.result.dtype
+    layout = f"tl.DotOperandLayout(0, {_product_layout(op.attrs['columns'], dtype)}, {32 // dtype.bits})"
     return call(op, "tl.convert_layout", x.whole.text, layout)
 
 
@@ -275,7 +286,7 @@ def _left(op: Op, x: Expr) -> Expr:
 def _mma(op: Op, acc: Expr, left: Expr, right: Expr) -> Expr:
     faces, total = (op.attrs["left"], op.attrs["right"]), acc.whole.text
     if not op.attrs["chained"]:
-        total = f"tl.convert_layout({total}, {op.attrs['product']})"
+        total = f"tl.convert_layout({total}, {_product_layout(acc.type.shape[1], faces[1].tile.dtype)})"
     if faces[0] and faces[0].shape[1] > _DEEPEST_HELD:
         # This adds 0, but changes in the loop. LLVM would otherwise hold each instruction's descriptor in registers.
         left = replace(left, text=f"{left.text} + ({right.text} >> 16)", constant=None)

@@ -15,8 +15,7 @@ from typing import NamedTuple
 from tilewright.analysis.flow import closure, slot_owners
 from tilewright.analysis.lanes import axis_mapping, long_axes, regroups
 from tilewright.backends.gpu.hopper.ops import Face, NotSpecialized
-from tilewright.backends.gpu.hopper.teams import Team
-from tilewright.ir import Block, Function, Op, OpBuilder, Rewriter, ScalarType, TileType, Value, types
+from tilewright.ir import Block, Function, Op, OpBuilder, Rewriter, TileType, Value, types
 
 
 class Layout(NamedTuple):
@@ -24,20 +23,11 @@ class Layout(NamedTuple):
 
     text: str  # in Gluon
     shares: int = 1  # the groups among which its rows are divided
-    abreast: int = (
-        1  # the groups among which its columns are. Each has one run, so the text depends on the width.
-    )
+    abreast: int = 1  # and those among which its columns are
 
 
-def of_products(team: Team) -> Layout:
-    return Layout("MMA", team.groups, team.abreast)
-
-
-def of_instructions(columns: int, abreast: int, dtype: ScalarType = types.fp16) -> str:
-    """The layout of a product of this type of operands."""
-    widest = 256 if dtype.is_floating() else 128  # Triton refuses a wider instruction for integers
-    shape = [16, min(max(columns // abreast, 8), widest), 256 // dtype.bits]
-    return f"tl.NVMMADistributedLayout([3, 0], [4, {abreast}], {shape})"
+def of_products(groups: int, abreast: int = 1) -> Layout:
+    return Layout("MMA", groups, abreast)
 
 
 def blocked(warps: int, extent: int, vector: int = 1, fast: int = 1, shares: int = 1) -> Layout:
@@ -52,13 +42,17 @@ class Place(NamedTuple):
     dims: tuple[int, ...] = ()  # the layout's dimension for each long axis of the tile
 
     def keeping(self, dims: Sequence[int]) -> Place:
-        return Place(self.layout, tuple(dims)) if dims else SCALAR
+        layout = self.layout if 1 in dims or not self.layout else self.layout._replace(abreast=1)
+        return Place(layout, tuple(dims)) if dims else SCALAR
 
-    def text(self, columns: int) -> str:
-        """For a matrix of so many columns, or a vector along one."""
+    @property
+    def text(self) -> str:
         assert self.layout
-        whole = of_instructions(columns, self.layout.abreast) if self.layout.abreast > 1 else self.layout.text
-        return whole if len(self.dims) == 2 else f"tl.SliceLayout({1 - self.dims[0]}, {whole})"
+        return (
+            self.layout.text
+            if len(self.dims) == 2
+            else f"tl.SliceLayout({1 - self.dims[0]}, {self.layout.text})"
+        )
 
 
 SCALAR = Place()
@@ -66,14 +60,14 @@ _LANEWISE = ("mma.left", "libdevice", "ptx")
 Wanted = tuple[Value, Place]
 
 
-def place_tiles(function: Function, warps: int, products: Layout | None = None) -> Function:
+def place_tiles(function: Function, warps: int, groups: int) -> Function:
     """Takes ops with effects that have a `place`, or only scalars."""
-    return _Placer(function, warps, products).run()
+    return _Placer(function, warps, groups).run()
 
 
 class _Placer:
-    def __init__(self, function: Function, warps: int, products: Layout | None) -> None:
-        self.function, self.warps, self.products = function, warps, products
+    def __init__(self, function: Function, warps: int, groups: int) -> None:
+        self.function, self.warps, self.groups = function, warps, groups
         self.owners = slot_owners(function.body)
         roots = [(x, SCALAR) for op in function.walk() if op.traits.control for x in op.steering]
         for op in (op for op in function.walk() if not op.regions and op.has_effects):
@@ -103,10 +97,12 @@ class _Placer:
         elif op.traits.reduces or op.traits.scans:
             place = self._before_combining(op, place)
         elif op.name == "relayout":
-            place = Place(self.products, place.dims)
+            place = Place(of_products(self.groups), place.dims)
         elif op.name == "mma":
-            if place != Place(self.products, (0, 1)):
+            if place != Place(of_products(self.groups, op.attrs["right"].abreast), (0, 1)):
                 raise NotSpecialized("this product is transposed, or its rows are combined", op.loc)
+            left = Place(of_products(self.groups), (0, 1)) if op.operands[1].shape else SCALAR
+            return list(zip(op.operands, (place, left, SCALAR)))
         elif not (op.traits.elementwise or op.traits.accesses or op.traits.ordered or op.name in _LANEWISE):
             if any(x.shape for x in op.operands):
                 raise NotSpecialized(f"{op.name} is not taken beside a product", op.loc)
@@ -132,8 +128,8 @@ class _Placer:
 
     def _shape(self, value: Value, place: Place) -> tuple[int, ...]:
         extents = dict(zip(place.dims, (value.shape[axis] for axis in long_axes(value.shape))))
-        shares = place.layout.shares if place.layout else 1
-        return tuple(extents[dim] // (1 if dim else shares) for dim in sorted(extents))
+        shares = (place.layout.shares, place.layout.abreast) if place.layout else ()
+        return tuple(extents[dim] // shares[dim] for dim in sorted(extents))
 
     def _region(self, block: Block, params: Sequence[Wanted], yields: Sequence[Wanted]) -> Block:
         def build(*values: Value) -> list[Value]:
@@ -193,42 +189,31 @@ class _Placer:
                 return operands
             attrs["axis"] = sorted(source.dims).index(source.dims[long_axes(shape).index(axis)])
         elif op.name in ("shared.read", "relayout"):
-            attrs["layout"] = self._text(op.result, place)
+            attrs["layout"] = place.text
         if op.name == "shared.read":
             assert place.layout
             shares = place.layout.shares if 0 in place.dims else 1
-            attrs["face"] = Face(attrs["face"].tile, place.dims == (1, 0), shares)
+            attrs["face"] = Face(attrs["face"].tile, place.dims == (1, 0), shares, place.layout.abreast)
             operands = operands[: 1 if 0 in place.dims else 2]  # a thread has only two rows
         regions = [_copied(region, op) for region in op.regions]
-        results = b.append(op.name, operands, regions, **attrs).results
-        return [self._refitted(x, place, 1) for x in results] if op.traits.reduces else results
-
-    def _text(self, value: Value, place: Place) -> str:
-        return place.text(self._shape(value, place)[-1] if 1 in place.dims else 1)
-
-    def _refitted(self, x: Value, place: Place, columns: int) -> Value:
-        """A value for each row lies in the same threads whatever the width, but Gluon must be told so."""
-        is_needed = place.dims == (0,) and place.layout and place.layout.abreast > 1
-        return self.b.value("relayout", x, layout=place.text(columns)) if is_needed else x
+        return b.append(op.name, operands, regions, **attrs).results
 
     def _spread(self, op: Op, place: Place, source: Place, operands: list[Value]) -> Value:
         b, shape = self.b, self._shape(op.result, place)
-        layout = self._text(op.result, place) if shape else ""
         if op.name == "arange":
             start = b.const(op.attrs["start"], types.i32)
             if not shape:
                 return start
             if shape != op.result.shape:
                 start = b.value("add", start, b.binary("mul", b.value("group"), shape[0]))
-            lanes = b.value("arange", start=0, end=shape[0], layout=layout)
-            return b.value("add", lanes, b.value("broadcast", start, shape=shape, layout=layout))
+            lanes = b.value("arange", start=0, end=shape[0], layout=place.text)
+            return b.value("add", lanes, b.value("broadcast", start, shape=shape, layout=place.text))
         (x,) = operands
         if x.shape == shape:
             return x
         if x.shape:
-            x = self._refitted(x, source, shape[1])
             x = b.reshape(x, (*x.shape, 1) if source.dims == (0,) else (1, *x.shape))
-        return b.value("broadcast", x, shape=shape, layout=layout)
+        return b.value("broadcast", x, shape=shape, layout=place.text)
 
 
 def _copied(region: Block, op: Op) -> Block:

@@ -54,11 +54,13 @@ class Face(NamedTuple):
     tile: Tile
     transposed: bool = False
     shares: int = 1  # the groups among which its first axis, as seen, is divided
+    abreast: int = 1  # and those among which its last is
 
     @property
     def shape(self) -> tuple[int, ...]:
         first, *rest = self.tile.shape[:: -1 if self.transposed else 1]
-        return (first // self.shares, *rest)
+        *rest, last = first // self.shares, *rest
+        return (*rest, last // self.abreast)
 
 
 class Barrier(NamedTuple):

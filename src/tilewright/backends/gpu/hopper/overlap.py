@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.analysis.uses import Uses
-from tilewright.backends.gpu.hopper.layouts import Layout, Place
 from tilewright.ir import Block, Function, Op, Rewriter, Value, types
 
 
@@ -166,9 +165,9 @@ class _Rotator(Rewriter):
         return [*state[:slot], tail(state[count:]), *state[slot:count]]
 
 
-def wait_for_products(function: Function, products: Layout) -> Function:
+def wait_for_products(function: Function) -> Function:
     """Waits for each product only where its result is needed, and releases its stages then."""
-    return _Waiter(Uses(function.body), products).run(function)
+    return _Waiter(Uses(function.body)).run(function)
 
 
 @dataclass
@@ -179,9 +178,9 @@ class _Flight:
 
 
 class _Waiter(Rewriter):
-    def __init__(self, uses: Uses, products: Layout) -> None:
+    def __init__(self, uses: Uses) -> None:
         super().__init__()
-        self.uses, self.place = uses, Place(products, (0, 1))
+        self.uses = uses
 
     def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
         flights = self._start(block, arguments)
@@ -234,7 +233,7 @@ class _Waiter(Rewriter):
 
     def _wait(self, results: list[Value], pending: int, lefts: Sequence[Value] = ()) -> list[Value]:
         waited = self.append("mma.wait", [*results, *lefts], pending=pending, results=len(results)).results
-        return [self.value("relayout", x, layout=self.place.text(x.shape[1])) for x in waited]
+        return [self.value("relayout", x, layout="MMA") for x in waited]
 
     def _can_stream(self, loop: Op) -> bool:
         """Whether its products only add up, from shared memory, so that they may run on into the next iteration."""

@@ -1,4 +1,4 @@
-"""From a kernel to its schedule: a function for each producer, and one for the consumers."""
+"""From a kernel to its schedule: the functions of its producers and of its consumers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from tilewright.backends.gpu.guards import guard_edge_cases
 from tilewright.backends.gpu.hopper.consumer import as_consumer, drain_at_end
 from tilewright.backends.gpu.hopper.cursors import carry_cursors
 from tilewright.backends.gpu.hopper.full_masks import skip_full_masks
-from tilewright.backends.gpu.hopper.layouts import of_products, place_tiles
+from tilewright.backends.gpu.hopper.layouts import place_tiles
+from tilewright.backends.gpu.hopper.ops import GROUP_WARPS
 from tilewright.backends.gpu.hopper.overlap import delay_last_products, hold_briefly, wait_for_products
 from tilewright.backends.gpu.hopper.persistence import is_uneven, is_worth_persisting, persist
 from tilewright.backends.gpu.hopper.plan import Plan, plan_for
@@ -37,12 +38,12 @@ from tilewright.passes.views import expand_views
 class Schedule:
     plan: Plan
     producers: list[Function]
-    consumer: Function
+    consumers: list[Function]  # one that every group runs, or one for each group abreast
     is_persistent: bool  # then all take the grid's extents as three more parameters
 
     @property
     def roles(self) -> list[Function]:
-        return [*self.producers, self.consumer]
+        return [*self.producers, *self.consumers]
 
 
 @as_pass
@@ -91,22 +92,25 @@ def schedule_of(facts: Facts, shared_bytes: int, stages: int | None) -> Schedule
             hoist_scalars,
             *persisting,
             simplify,
-            partial(place_tiles, warps=crew.warps),
+            partial(place_tiles, warps=crew.warps, groups=1),
             hold_briefly,
             carry_cursors,
         )
         for crew in plan.crews
     ]
-    consumer = run_passes(
-        function,
-        partial(as_consumer, plan=plan),
-        *persisting,
-        drain_at_end,
-        simplify,
-        partial(place_tiles, warps=plan.team.consumer_warps, products=of_products(plan.team)),
-        hold_briefly,
-        *[delay_last_products] * (plan.team.holds(plan.tile_bytes(with_operands=True))),
-        partial(wait_for_products, products=of_products(plan.team)),
-        carry_cursors,
-    )
-    return Schedule(plan, producers, consumer, is_persistent)
+    consumers = [
+        run_passes(
+            function,
+            partial(as_consumer, plan=plan, leads=not follows),
+            *persisting,
+            drain_at_end,
+            simplify,
+            partial(place_tiles, warps=GROUP_WARPS, groups=plan.groups),
+            hold_briefly,
+            *[delay_last_products] * plan.fits(plan.team, with_operands=True),
+            wait_for_products,
+            carry_cursors,
+        )
+        for follows in range(plan.team.abreast)
+    ]
+    return Schedule(plan, producers, consumers, is_persistent)

@@ -11,6 +11,7 @@ from tilewright.analysis.flow import feeding
 from tilewright.analysis.lanes import long_axes
 from tilewright.analysis.reach import reach_of
 from tilewright.backends.gpu.boxes import Box, box_of
+from tilewright.backends.gpu.hopper.abreast import Halving, halving_of
 from tilewright.backends.gpu.hopper.ops import (
     GROUP_ROWS,
     GROUP_WARPS,
@@ -53,8 +54,8 @@ class Plan:
     flipped: bool  # whether each product is computed as its transpose
     staged: dict[Op, Staged]
     row_axis: dict[Op, int]  # of each write of the products' rows
+    halving: Halving
     team: Team = field(init=False)
-    stages_stores: bool = True  # whether results go out through shared memory
     crews: list[Crew] = field(default_factory=list)
     tiles: dict[Op, Tile] = field(default_factory=dict)
     rings: dict[Op, Ring] = field(default_factory=dict)
@@ -62,20 +63,22 @@ class Plan:
         default_factory=dict
     )  # left operands that were computed before their loop
     sent: dict[Op, Sent] = field(default_factory=dict)
+    handed: dict[Value, tuple[Tile, Ring]] = field(default_factory=dict)  # by the lead to the group abreast
 
     @property
     def groups(self) -> int:
         return self.team.groups
 
-    def tile_bytes(self, with_operands: bool) -> int:
-        """That consumers keep in registers; with the left operands, if those are to outlive their iteration."""
+    def fits(self, team: Team, with_operands: bool) -> bool:
+        """Whether its registers hold the tiles; with the left operands, if those are to outlive their iteration."""
 
         def needed(loop: Op) -> int:
             lefts = [self.sides(op)[0] for op in loop.walk() if op.name == "dot" and with_operands]
             own = [x for x in lefts if loop in self.facts.order.loops(x) and not self.stager.operand(x)]
-            return bytes_of([*live_tiles(loop), *own])
+            tiles = [*live_tiles(loop), *own]
+            return sum(bytes_of([x]) // (team.abreast if x in self.halving.tiles else 1) for x in tiles)
 
-        return max(map(needed, self.stager.hot_loops))
+        return team.holds(max(map(needed, self.stager.hot_loops)))
 
     def is_copied_in_pieces(self, staged: Staged) -> bool:
         """That takes longer, but few registers and one warp."""
@@ -92,7 +95,9 @@ class Plan:
         value, offset = write.operands[1], self.facts.view(write).offset
         axes = long_axes(value.shape)
         is_narrow = len(axes) == 2 and value.dtype.itemsize < 4 and not write.traits.atomic
-        return self.stages_stores and is_narrow and any(offset.constant_stride(axis) == 1 for axis in axes)
+        return (
+            self.team.abreast == 1 and is_narrow and any(offset.constant_stride(axis) == 1 for axis in axes)
+        )
 
     def sides(self, dot: Op) -> list[Value]:
         """Its left and right operands as the matrix units get them, but for being transposed if `flipped`."""
@@ -131,7 +136,7 @@ def _divided(
     if fewest.result.shape[flipped] < GROUP_ROWS:
         raise NotSpecialized(f"this product has fewer than {GROUP_ROWS} rows", fewest.loc)
     writes = reach_of([(dot.result, int(flipped)) for dot in dots], facts).writes
-    plan = Plan(facts, stager, flipped, staged, dict(writes))
+    plan = Plan(facts, stager, flipped, staged, dict(writes), halving_of(facts, dots, flipped))
     for dot in dots:
         right = stager.operand(plan.sides(dot)[1])
         if right is None or dot.result.shape[not flipped] < 8:
@@ -142,13 +147,12 @@ def _divided(
             raise NotSpecialized("an 8-bit right operand must be contiguous along the summed axis", dot.loc)
     gathers = sum(map(plan.needs_group, staged))
     columns = max(dot.result.shape[not flipped] for dot in dots)
-    teams = list(
-        teams_for(fewest.result.shape[flipped], columns, (2, 1) if 0 < gathers < len(staged) else (1,))
-    )
-    roomy = [team for team in teams if team.holds(plan.tile_bytes(with_operands=True))]
-    if not roomy and not teams[-1].holds(plan.tile_bytes(with_operands=False)):
+    helpers = (2, 1) if 0 < gathers < len(staged) else (1,)
+    teams = list(teams_for(fewest.result.shape[flipped], columns, helpers, bool(plan.halving.dots)))
+    roomy = [team for team in teams if plan.fits(team, with_operands=True)]
+    if not roomy and not plan.fits(teams[-1], with_operands=False):
         raise NotSpecialized("this loop's tiles need too many registers", loop.loc)
-    for plan.stages_stores, plan.team in itertools.product((True, False), roomy or teams[-1:]):
+    for plan.team in roomy or teams[-1:]:
         if _Allotter(plan, stages).allot(shared_bytes):
             return plan
     raise NotSpecialized("shared memory cannot hold two stages of this loop's tiles", loop.loc)
@@ -165,8 +169,10 @@ class _Allotter:
         plan.kept = self._kept_operands()
         sets = self._ring_sets()
         hot = [s for s in sets if self.stager.is_hot(s[0][0])]
-        boxes = {op: box for op in plan.row_axis if plan.stages_stores and (box := self._stored_box(op))}
-        fixed = team.groups * (sum(tile.bytes for tile in plan.kept.values()) + self._relayout_bytes(boxes))
+        boxes = {op: box for op in plan.row_axis if team.abreast == 1 and (box := self._stored_box(op))}
+        handed = plan.halving.handed if team.abreast > 1 else []
+        kept = sum(tile.bytes for tile in plan.kept.values())
+        fixed = team.consumers * (kept + self._relayout_bytes(boxes)) + bytes_of(handed)
         stage = sum(self._bytes(s[0]) for s in hot)
         wanted = self._wanted_stages(hot, stage)
         rest = sum(self._bytes(s[0]) for s in sets if s not in hot)
@@ -184,10 +190,11 @@ class _Allotter:
         plan.sent = {op: self._sent(op, box, parts) for op, box in boxes.items()}
         has_spare = room(parts) >= stages * stage + rest
         for alike in sets:
-            self._add_ring(alike, stages if alike in hot else 1 + has_spare, team.groups)
+            self._add_ring(alike, stages if alike in hot else 1 + has_spare, team.consumers)
         plan.crews = self._crews()
         for draw in self.stager.draws:
-            self._add_ring([[draw]], 1, team.groups + len(plan.crews) - 1)
+            self._add_ring([[draw]], 1, team.consumers + len(plan.crews) - 1)
+        plan.handed = {x: self._handed(x) for x in handed}
         return True
 
     def _crews(self) -> list[Crew]:
@@ -242,15 +249,24 @@ class _Allotter:
     def _add_ring(self, alike: list[list[Op]], stages: int, readers: int) -> None:
         plan, first = self.plan, alike[0]
         shapes = [plan.staged[op].shape if op in plan.staged else (1,) for op in first]
-        names = [self.names.fresh(f"{op.result.name or 'tile'}_stages") for op in first]
-        tiles = [Tile(name, op.result.dtype, shape, stages) for name, op, shape in zip(names, first, shapes)]
-        full, empty = (
-            self.names.fresh(f"{names[0].removesuffix('_stages')}_{state}") for state in ("full", "empty")
-        )
-        ring = Ring(Barrier(full, stages, len(tiles)), Barrier(empty, stages, readers))
+        tiles = [self._tile(op.result, shape, stages) for op, shape in zip(first, shapes)]
+        ring = self._ring(tiles, readers)
         for loads in alike:
             plan.tiles.update(zip(loads, tiles))
             plan.rings.update(dict.fromkeys(loads, ring))
+
+    def _tile(self, x: Value, shape: tuple[int, ...], stages: int) -> Tile:
+        return Tile(self.names.fresh(f"{x.name or 'tile'}_stages"), x.dtype, shape, stages)
+
+    def _ring(self, tiles: list[Tile], readers: int) -> Ring:
+        name, stages = tiles[0].name.removesuffix("_stages"), tiles[0].copies
+        full, empty = (self.names.fresh(f"{name}_{state}") for state in ("full", "empty"))
+        return Ring(Barrier(full, stages, len(tiles)), Barrier(empty, stages, readers))
+
+    def _handed(self, x: Value) -> tuple[Tile, Ring]:
+        shape = tuple(x.shape[axis] for axis in long_axes(x.shape))
+        tile = self._tile(x, shape[:: -1 if self.plan.flipped else 1], 1)
+        return tile, self._ring([tile], 1)
 
     def _kept_operands(self) -> dict[Value, Tile]:
         plan, order, kept = self.plan, self.facts.order, {}
@@ -260,7 +276,7 @@ class _Allotter:
             if is_invariant and not self.stager.operand(left):
                 rows, depth = left.shape[:: -1 if plan.flipped else 1]
                 name = self.names.fresh(f"{left.name}_kept")
-                kept[left] = Tile(name, left.dtype, (rows // plan.groups, depth), plan.groups)
+                kept[left] = Tile(name, left.dtype, (rows // plan.groups, depth), plan.team.consumers)
         return kept
 
     def _stored_box(self, store: Op) -> Box | None:
@@ -277,10 +293,7 @@ class _Allotter:
         groups, value = self.plan.groups, store.operands[1]
         transposed = self.plan.row_axis[store] == box.columns.axis
         rows, columns = (box.columns.span, box.rows.span) if transposed else (box.rows.span, box.columns.span)
-        # Each part must lie in all the threads, which groups abreast would not have.
-        parts = (
-            max(min(parts, columns * value.dtype.itemsize // 128), 1) if self.plan.team.abreast == 1 else 1
-        )
+        parts = max(min(parts, columns * value.dtype.itemsize // 128), 1)
         shape = (rows // groups, columns // parts)[:: -1 if transposed else 1]
         tile = Tile("", value.dtype, shape, groups)
         return Sent(

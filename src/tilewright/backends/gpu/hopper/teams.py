@@ -18,47 +18,46 @@ class Team(NamedTuple):
     groups: int  # of consumers, which share out the products' rows
     programs: int  # on one multiprocessor
     helpers: int  # groups of warps that the producers lie in
-    abreast: int = 1  # groups of warps in one consumer, which share out the products' columns
+    abreast: int = 1  # groups of consumers that share out the columns instead
 
     @property
-    def consumer_warps(self) -> int:
-        return self.abreast * GROUP_WARPS
-
-    @property
-    def _consuming(self) -> int:
+    def consumers(self) -> int:
         return self.groups * self.abreast
 
     @property
     def launch_registers(self) -> int:
         """What every thread starts with, before the producers give theirs up."""
-        return min(_GROUP_REGISTERS // (8 * (self._consuming + self.helpers) * self.programs) * 8, 168)
+        return min(_GROUP_REGISTERS // (8 * (self.consumers + self.helpers) * self.programs) * 8, 168)
 
     @property
     def producer_registers(self) -> int:
-        spare = self.launch_registers * (self._consuming + self.helpers) - _MOST_REGISTERS * self._consuming
+        spare = self.launch_registers * (self.consumers + self.helpers) - _MOST_REGISTERS * self.consumers
         return max(spare // self.helpers // 8 * 8, 40 if self.launch_registers >= 128 else 32)
 
     @property
     def consumer_registers(self) -> int:
         left = (
-            self.launch_registers * (self._consuming + self.helpers) - self.producer_registers * self.helpers
+            self.launch_registers * (self.consumers + self.helpers) - self.producer_registers * self.helpers
         )
-        return min(left // self._consuming // 8 * 8, _MOST_REGISTERS)
+        return min(left // self.consumers // 8 * 8, _MOST_REGISTERS)
 
     def holds(self, tile_bytes: int) -> bool:
-        """Whether its consumers can keep tiles of so many bytes in their registers."""
+        """Whether its consumers can keep tiles of so many bytes in their registers, sharing out their rows."""
         return (
-            tile_bytes // (4 * 32 * GROUP_WARPS * self._consuming) + _SPARE_REGISTERS
-            <= self.consumer_registers
+            tile_bytes // (4 * 32 * GROUP_WARPS * self.groups) + _SPARE_REGISTERS <= self.consumer_registers
         )
 
 
-def teams_for(rows: int, columns: int, helpers: Sequence[int]) -> Iterator[Team]:
-    """The most consumers first: while some wait for the matrix units, others compute.
-
-    Groups abreast must meet for every reduction along a row, so they come last.
-    """
-    for groups, programs, abreast in ((4, 1, 1), (2, 1, 1), (1, 3, 1), (1, 2, 1), (1, 1, 1), (1, 1, 2)):
+def teams_for(rows: int, columns: int, helpers: Sequence[int], can_halve: bool) -> Iterator[Team]:
+    """The most consumers first: while some wait for the matrix units, others compute."""
+    for groups, programs, abreast in (
+        (4, 1, 1),
+        (2, 1, 1),
+        (1, 3, 1),
+        (1, 2, 1),
+        (1, 1, 1),
+        *[(1, 1, 2)] * can_halve,
+    ):
         if rows >= groups * GROUP_ROWS and (groups > 1 or rows == GROUP_ROWS):
             teams = (Team(groups, programs, count, abreast) for count in helpers)
             # ptxas holds each matrix instruction to the registers of the launch.
