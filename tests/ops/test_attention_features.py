@@ -10,8 +10,10 @@ from tests.ops.attention_cases import make_case, reference
 from tests.ops.test_attention import MIXED, assert_right, attention_for, check
 from tilewright.tolerances import assert_close
 
+FP8 = torch.float8_e4m3fn
 
-@pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2])
+
+@pytest.mark.parametrize("fp8", [FP8, torch.float8_e5m2])
 def test_an_fp8_cache_holds_scaled_values(device, fp8):
     most = torch.finfo(fp8).max
     case, scales = make_case(MIXED, device), {"k_scale": 0.02, "v_scale": 2 / most}
@@ -24,14 +26,18 @@ def test_an_fp8_cache_holds_scaled_values(device, fp8):
     (attention := attention_for(case)).plan(*case.batch)
     found = attention.run(case.q, *caches, return_lse=True, **scales)
     assert_right(found, replace(case, k_cache=held[0], v_cache=held[1]))
+    with pytest.raises(TypeError, match="but v_cache is float32"):
+        attention.run(case.q, caches[0], case.v_cache)
 
 
-@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}, {"sm_scale": -0.1}])
-def test_an_fp8_cache_takes_queries_outside_float16_s_range(device, options):
+@pytest.mark.parametrize(
+    ("fp8", "options"), [(FP8, {}), (FP8, {"softcap": 5.0}), (torch.float8_e5m2, {"sm_scale": -0.1})]
+)
+def test_an_fp8_cache_takes_queries_outside_float16_s_range(device, fp8, options):
     case = make_case([(1, 300), (3, 9), (40, 150)], device, (8, 2), (128, 128), 16, torch.bfloat16)
     case.q[:, 1], case.q[:, 2], case.q[:, 3] = case.q[:, 1] * 2**-20, case.q[:, 2] * 2**-127, 0
     case.q[:, 4] = torch.eye(128)[7] * 2**20
-    caches = [x.to(FP8) for x in case.layer[1:]]
+    caches = [x.to(fp8) for x in case.layer[1:]]
     found = tw.ops.paged_attention(case.q, *caches, *case.batch, **options)
     held = replace(case, k_cache=caches[0].float(), v_cache=caches[1].float())
     assert_close(found, reference(held, **options)[0].bfloat16(), 2)
@@ -155,7 +161,7 @@ def test_plan_and_run_trace_whole(device):
     first, second = (make_case(requests, device) for requests in ([(1, 70), (9, 20)], [(9, 9), (1, 81)]))
     attention = attention_for(first)
 
-    @torch.compile(fullgraph=True, backend="aot_eager")
+    @torch.compile(fullgraph=True, backend="aot_eager", dynamic=True)
     def step(layer, batch, out):
         attention.plan(batch[0], batch[1], batch[2] + 0, batch[3])
         attention.run(*layer, out=out, window=5)

@@ -175,6 +175,8 @@ def check_layer(
             layout.dtype.is_floating() if name == "sinks" else layout.dtype is heads.dtype or is_fp8_cache
         ):
             raise TypeError(f"{name} has the dtype {layout.dtype.long_name}, not {heads.dtype.long_name}")
+    if k_cache.dtype is not v_cache.dtype:
+        raise TypeError(f"k_cache is {k_cache.dtype.long_name}, but v_cache is {v_cache.dtype.long_name}")
     if tree_mask:
         _check_device(heads, "tree_mask", tree_mask)
         if tree_mask.dtype is not types.i1:

@@ -113,7 +113,8 @@ def _load_pairs(
     rows = (head + page * page_stride + slot * slot_stride).to(tl.pointer_type(tl.uint16))
     pairs = tl.load(rows[:, None] + tl.arange(0, SIZE // 2)[None, :], wanted[:, None])
     even, odd = pairs.to(tl.uint8), (pairs >> 8).to(tl.uint8)
-    return even.to(tl.float8e4nv, bitcast=True).to(DTYPE), odd.to(tl.float8e4nv, bitcast=True).to(DTYPE)
+    FP8: tl.constexpr = head.dtype.element_ty
+    return even.to(FP8, bitcast=True).to(DTYPE), odd.to(FP8, bitcast=True).to(DTYPE)
 
 
 @jit
