@@ -76,6 +76,13 @@ def test_a_nan_is_refused(tiny, folder):
         Engine.from_pretrained(folder)
 
 
+def test_an_overflow_is_not_silent(tiny, folder):
+    tensors = {name: x * 1e30 if "mlp" in name else x.clone() for name, x in tiny[1].state_dict().items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    with pytest.warns(UserWarning, match="the logits are NaN"):
+        Engine.from_pretrained(folder).generate([[1, 2]], 2)
+
+
 @pytest.mark.parametrize(
     ("options", "error"), [({"quantize": "int8"}, 0.05), ({"quantize": "int4", "kv_dtype": "float8"}, 0.5)]
 )

@@ -292,6 +292,8 @@ class Engine:
                 picks[row] = self._refiner.penalised_pick(request, logits[row])
         picks = self._ranks.agree(picks)
         for request, row in due.items():
+            if not picks[row] and logits[row, 0].isnan():  # a row of NaN picks token 0
+                warnings.warn(f"the logits are NaN: the model has overflowed {self.dtype}", stacklevel=1)
             done = len(request.tokens) - request.prompt_length
             if request.logits is not None:
                 request.logits[done:] = [logits[row].to(torch.float32, copy=True)]

@@ -72,7 +72,7 @@ class Choice:
 
     def _logprobs(self, steps: list[dict[int, float]], offsets: list[int]) -> dict[str, Any]:
         spelled = [
-            [(self._tokenizer.spelling(t), max(p, -9999.0)) for t, p in step.items()] for step in steps
+            [(self._tokenizer.spelling(t), max(-9999.0, p)) for t, p in step.items()] for step in steps
         ]
         best = [
             sorted(step, key=lambda pair: -pair[1])[: self._request.sampling.logprobs] for step in spelled
