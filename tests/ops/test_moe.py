@@ -32,22 +32,24 @@ def test_any_number_of_tokens(device, dtype, counts):
 
 def test_the_gpu_s_tilings_on_the_interpreter(monkeypatch):
     monkeypatch.setattr(moe, "_tiling", lambda _, *rest, real=moe._tiling: real("cuda", *rest))
-    for tokens in (5, 200):
-        x, *rest = given = layer(tokens, torch.float16)
+    for tokens, experts in ((2, 40), (5, 6), (200, 6)):
+        x, *rest = given = layer(tokens, torch.float16, experts=experts)
         wanted = expected(*given)
         with tw.target("cpu_sim"):
             assert_close(tw.ops.moe(x, *rest, out=x), wanted, 2)
 
 
 @pytest.mark.gpu
-def test_a_graph_replays_with_other_routes():
-    given = layer(50, torch.float16, "cuda")
+@pytest.mark.parametrize("tokens", [2, 50, 500, 1500])
+def test_a_graph_replays_with_other_routes(tokens):
+    given = layer(tokens, torch.bfloat16, "cuda", experts=40, size=328, width=192)
     out = tw.ops.moe(*given)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         tw.ops.moe(*given, out=out)
-    given[3].fill_(5)
-    graph.replay()
-    assert_close(out, expected(*given), 2)
+    for ids in (given[3].flip(0), torch.full_like(given[3], 5)):
+        given[3].copy_(ids)
+        graph.replay()
+        assert_close(out, expected(*given), 2)
 
 
 def test_refusals():

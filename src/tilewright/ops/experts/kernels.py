@@ -1,6 +1,7 @@
 """The kernels of `moe`. A pair is one token with one of its experts, numbered `token * choices + choice`.
 
 `order` lists the pairs expert by expert. A tile is (expert, first, end): up to ROWS of them, which may be none.
+With no `order`, each pair is a tile, and `tiles` is (ids, number of experts).
 Matrices are as in `dense.kernels`, and the experts' weights have the stride between experts last.
 """
 
@@ -28,6 +29,7 @@ def route(
 ) -> None:  # fmt: skip
     """One program for each expert."""
     gdc_launch_dependents()
+    gdc_wait()
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros([BLOCK], tl.int32)
     for start in range(0, pairs, BLOCK):
@@ -52,12 +54,20 @@ def route(
 
 
 @jit
-def _own_tile(tiles: Any, n: Any, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+def _own_tile(order: Any, tiles: Any, CHOICES: tl.constexpr, n: Any, COLUMNS: tl.constexpr) -> Any:
     gdc_launch_dependents()
     gdc_wait()
     across = tl.cdiv(n, COLUMNS)
-    tile, columns = tiles + 3 * (tl.program_id(0) // across), tl.program_id(0) % across * COLUMNS
-    return tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), columns + tl.arange(0, COLUMNS)
+    tile, columns = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    if order is None:
+        expert = tl.load(places(tiles[0], tile // CHOICES, tile % CHOICES)).to(tl.int64)
+        return expert, tile, tile + ((expert >= 0) & (expert < tiles[1])).to(tl.int32), columns
+    return tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2), columns
+
+
+@jit
+def _pairs_at(order: Any, rows: Any, end: Any) -> Any:
+    return rows if order is None else tl.load(order + rows, rows < end)
 
 
 @jit
@@ -66,10 +76,10 @@ def gate_and_up(
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `hidden` [pairs, WIDTH] in the sequence of `order`."""
-    expert, first, end, columns = _own_tile(tiles, WIDTH, ROWS, COLUMNS)
+    expert, first, end, columns = _own_tile(order, tiles, CHOICES, WIDTH, COLUMNS)
     if first < end:
         rows = first + tl.arange(0, ROWS)[:, None]
-        tokens = tl.load(order + rows, rows < end) // CHOICES
+        tokens = _pairs_at(order, rows, end) // CHOICES
         own = (weights[0] + expert * weights[3], weights[1], weights[2])
         gate = widened(tl.zeros([ROWS, COLUMNS], hidden.dtype.element_ty))
         up = gate
@@ -92,11 +102,11 @@ def gate_and_up(
 
 @jit
 def down(
-    hidden: Any, weights: Any, results: Any, order: Any, tiles: Any, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    hidden: Any, weights: Any, results: Any, order: Any, tiles: Any, CHOICES: tl.constexpr, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `results` [pairs, SIZE] by the pairs' numbers."""
-    expert, first, end, columns = _own_tile(tiles, SIZE, ROWS, COLUMNS)
+    expert, first, end, columns = _own_tile(order, tiles, CHOICES, SIZE, COLUMNS)
     if first < end:
         rows = first + tl.arange(0, ROWS)[:, None]
         own = (weights[0] + expert * weights[3], weights[1], weights[2])
@@ -107,7 +117,7 @@ def down(
             inputs = tl.load(hidden + rows * WIDTH + k, (rows < end) & inside)
             downs = tl.load(places(own, columns[:, None], k), (columns[:, None] < SIZE) & inside)
             y = tl.dot(inputs, downs.to(inputs.dtype).T, y, input_precision="tf32x3", out_dtype=y.dtype)
-        pairs = tl.load(order + rows, rows < end).to(tl.int64)
+        pairs = _pairs_at(order, rows, end).to(tl.int64)
         tl.store(results + pairs * SIZE + columns[None, :], y, (rows < end) & (columns[None, :] < SIZE))
 
 
@@ -116,6 +126,7 @@ def combine(
     results: Any, ids: Any, shares: Any, out: Any, experts: Any, CHOICES: tl.constexpr, SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    gdc_launch_dependents()
     gdc_wait()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = widened(tl.zeros([BLOCK], results.dtype.element_ty))

@@ -12,25 +12,34 @@ from tilewright.ops.experts import kernels
 from tilewright.runtime.sizes import cdiv, next_power_of_2
 
 
+class _Product(NamedTuple):
+    columns: int
+    block: int
+    warps: int = 4
+    stages: int = 2
+
+
 class _Tiling(NamedTuple):
     rows: int
-    columns: tuple[int, int]  # of the first product, and of the second
-    block: int
-    options: dict[str, int]
+    up: _Product
+    down: _Product
+    is_routed: bool = True  # otherwise too few pairs share an expert to pay for finding them
 
 
 def _tiling(device: str, pairs: int, experts: int, itemsize: int) -> _Tiling:
-    """By the rows that an expert has on average. There are three classes, each compiled once."""
-    kind = 0 if pairs <= experts * (1 if device == "cpu" else 8) else 1 if pairs <= experts * 32 else 2
+    """By the rows that an expert has on average. There are a few classes, each compiled once."""
     if device == "cpu":
-        return _Tiling((2, 8, 64)[kind], ((32, 32), (32, 32), (64, 64))[kind], 2048, {})
-    columns = ((32, 64), (64, 128), (128, 256))[kind if itemsize == 2 else 0]
-    options = {
-        "num_warps": 8 if kind == 2 else 4,
-        "num_stages": 4 if itemsize == 2 else 2,
-        "launch_pdl": True,
-    }
-    return _Tiling((16, 64, 128)[kind], columns, (256, 128, 128)[kind] // itemsize, options)
+        rows, columns = (2, 32) if pairs <= experts else (8, 32) if pairs <= 32 * experts else (64, 64)
+        return _Tiling(rows, _Product(columns, 2048), _Product(columns, 2048))
+    rows = 16 if pairs <= 8 * experts else 64 if pairs <= 48 * experts else 128
+    if itemsize > 2:
+        up, down = (_Product(columns, 128 // itemsize, max(rows // 16, 4)) for columns in (32, 64))
+        return _Tiling(rows, up, down)
+    if 8 * pairs <= experts:
+        return _Tiling(16, _Product(32, 128, 4, 4), _Product(64, 256, 4, 3), is_routed=False)
+    if rows == 16:
+        return _Tiling(16, _Product(32, 128, 4, 4), _Product(64, 128, 4, 3))
+    return _Tiling(rows, _Product(rows, 64, rows // 16, 4), _Product(128, 64, rows // 16, 3))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,23 +101,32 @@ def moe(x: ArrayT, gate_up: Any, down: Any, expert_ids: Any, expert_weights: Any
     if not (pairs := tokens * choices):
         return out
 
-    rows, columns, block, options = _tiling(device, pairs, experts, own.dtype.itemsize)
-    count = min(pairs, pairs // rows + experts)
-    routing = arrays.temporary((pairs,), types.i32, device), arrays.temporary((count, 3), types.i64, device)
+    rows, *products, is_routed = _tiling(device, pairs, experts, own.dtype.itemsize)
+    chosen, count = (expert_ids, *ids.strides), min(pairs, pairs // rows + experts)
+    routing: tuple[Any, Any] = (None, (chosen, experts))
+    if is_routed:
+        routing = (
+            arrays.temporary((pairs,), types.i32, device),
+            arrays.temporary((count, 3), types.i64, device),
+        )
+        kernels.route[(experts,)](
+            chosen, *routing, pairs, count, rows, choices, 64 * min(rows, 64), num_warps=8, launch_pdl=True
+        )
     hidden, results = (arrays.temporary((pairs, n), own.dtype, device) for n in (width, size))
-    blocks = [
-        cdiv(k, cdiv(k, block)) if device == "cpu" else min(block, next_power_of_2(k)) for k in (size, width)
-    ]
-    chosen = (expert_ids, *ids.strides)
-    kernels.route[(experts,)](chosen, *routing, pairs, count, rows, choices, 64 * min(rows, 64), num_warps=8)
-    kernels.gate_and_up[(count * cdiv(width, columns[0]),)](
-        (x, *own.strides), (gate_up, *ups.strides[1:], ups.strides[0]), hidden, *routing, choices, size, width, rows,
-        columns[0], blocks[0], **options,
-    )  # fmt: skip
-    kernels.down[(count * cdiv(size, columns[1]),)](
-        hidden, (down, *downs.strides[1:], downs.strides[0]), results, *routing, size, width, rows, columns[1],
-        blocks[1], **options,
-    )  # fmt: skip
+    launches = (
+        (kernels.gate_and_up, (x, *own.strides), gate_up, ups, hidden, width),
+        (kernels.down, hidden, down, downs, results, size),
+    )
+    for (kernel, inputs, weights, layout, outputs, n), (columns, most, warps, stages) in zip(
+        launches, products
+    ):
+        k = layout.shape[2]
+        block = cdiv(k, cdiv(k, most)) if device == "cpu" else min(most, next_power_of_2(k))
+        # Most tiles' loops are short, and some are empty: several plain programs hide that better than producers do.
+        kernel[(count * cdiv(n, columns),)](
+            inputs, (weights, *layout.strides[1:], layout.strides[0]), outputs, *routing, choices, size, width, rows,
+            columns, block, num_warps=warps, num_stages=stages, launch_pdl=True, specialize=False,
+        )  # fmt: skip
     kernels.combine[tokens, cdiv(size, 1024)](
         results, chosen, (expert_weights, *shares.strides), (out, *layout_of("out", out).strides), experts, choices,
         size, 1024, launch_pdl=True,
