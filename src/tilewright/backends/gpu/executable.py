@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.backends.base import Argument, Executable, Grid, NativeEntry, Options, is_deferring
-from tilewright.backends.gpu.choice import choose
+from tilewright.backends.gpu.choice import Choice, choose
 from tilewright.backends.gpu.devices import Gpu, find_gpu, is_installed
 from tilewright.backends.gpu.driver import LoadedKernel, find_driver, parameter_count
 from tilewright.backends.gpu.grids import split_grid, take_grid_as_arguments
 from tilewright.backends.gpu.pipeline import Tma
 from tilewright.buffers import Buffer
-from tilewright.errors import Error, LaunchError, MemoryOverflowError
+from tilewright.errors import Error, LaunchError, MemoryOverflowError, recursion_reported
 from tilewright.ir import Function
 from tilewright.targets import GpuTarget
 
@@ -31,10 +31,7 @@ class GpuExecutable(Executable):
     ) -> None:
         self.target, self._given, self._options, self._most = target, function, options, most
         gpu = find_gpu(target)
-        self.program, self.notes = choose(function, target, options, gpu, most)
-        self._is_for_hopper = bool(self.program.maps or self.program.roles[1:])
         self._arch = gpu.arch if gpu else target.arch
-        self.function, self.source = self.program.function, self.program.source
         self._slots = struct.Struct("".join(_SLOT_FORMATS.get(p.dtype.kind, "q") for p in function.params))
         self._loaded: dict[str, LoadedKernel | None] = {}
         self._by_triton: dict[int, Any] = {}
@@ -43,11 +40,23 @@ class GpuExecutable(Executable):
         if not is_deferring.get():
             self.build()
 
+    @functools.cached_property
+    def _choice(self) -> Choice:
+        """Choosing may compile, which a kernel that fusion replaces never needs."""
+        with recursion_reported(self._given.loc):
+            return choose(self._given, self.target, self._options, self._built_for, self._most)
+
+    program = property(lambda self: self._choice.program)
+    notes = property(lambda self: self._choice.notes)
+    function = property(lambda self: self.program.function)
+    source = property(lambda self: self.program.source)
+    _is_for_hopper = property(lambda self: bool(self.program.maps or self.program.roles[1:]))
+
     def build(self) -> Any:
-        if not self.target.triton_backend or not is_installed("triton"):
+        program, gpu, target = self.program, self._built_for, self.target
+        if not target.triton_backend or not is_installed("triton"):
             return None
-        gpu, target = self._built_for, self.target
-        return self._binary_for(gpu) if gpu else self.program.binary(target.arch, target.warp_size)
+        return self._binary_for(gpu) if gpu else program.binary(target.arch, target.warp_size)
 
     @property
     def binary(self) -> Any:
@@ -145,6 +154,8 @@ class GpuExecutable(Executable):
                 binary = self._binary_for(gpu)
                 if parameter_count(self.program, binary) is not None:
                     back = functools.partial(self._launch_for_c, device)
-                    loaded = LoadedKernel(driver, self.program, binary, gpu, back)
+                    loaded = LoadedKernel(
+                        driver, self.program, binary, gpu, back, self._options.get("residents")
+                    )
             self._loaded.setdefault(device, loaded)  # another thread's entry may be in use already
         return self._loaded[device]

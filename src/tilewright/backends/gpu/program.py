@@ -81,9 +81,9 @@ class Program:
         try:
             source = self._source_type()(self.kernel, signature, attrs=hints)
             has_wgmma = arch == "sm_90" and any(op.name in ("dot", "mma") for op in self.function.walk())
-            if not has_wgmma:
+            if not arch.startswith("sm_"):
                 return triton.compile(source, chip, dict(self.options))
-            with sound_assembler() as more:
+            with sound_assembler(has_wgmma) as more:
                 return triton.compile(source, chip, self.options | more)
         except Exception as error:  # Triton raises many kinds, some of them bare
             causes = _chain(error)
