@@ -15,29 +15,14 @@ import torch
 
 import tilewright as tw
 from benchmarks import generation
-from benchmarks.harness import Row, kernel_times, speedup
+from benchmarks.gpu_steps import SHAPES, read_bandwidth
+from benchmarks.harness import Row, speedup
 from tilewright.serving import Engine
 from tilewright.serving.config import ModelConfig
 from tilewright.serving.weights import RandomSource
 
-SHAPES = {
-    "SmolLM2-135M": {
-        "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
-        "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True,
-    },
-    "Llama-3-8B": {
-        "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
-        "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": False,
-    },
-}  # fmt: skip
 PROMPT, NEW, COMPILE_SECONDS = 128, 128, 600
 PEER = "transformers, compiled"
-
-
-def read_bandwidth() -> float:
-    """Bytes a second: the better of a copy, counting both ways, and a sum."""
-    x = torch.ones(2, 1 << 28, device="cuda")
-    return x.nbytes / min(kernel_times({"copy": lambda: x[1].copy_(x[0]), "sum": x.sum}, 5, 3).values())
 
 
 def measure(shape: str, batch: int, pipe: Any) -> None:

@@ -1,19 +1,38 @@
-"""A step of the engine, host work included, against the time that the GPU takes to read its bytes once."""
+"""A step of the engine, host work included, against the time that the GPU takes to read its bytes once.
+
+TILEWRIGHT_BASE may name an older checkout, whose engine then takes turns with this one. Each engine has a process,
+so that they compile at once.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks import generation
-from benchmarks.gpu_serving import SHAPES, read_bandwidth
-from benchmarks.harness import Row
+from benchmarks.harness import Row, kernel_times
 from tilewright.serving import Engine
 
 CONTEXT, STEPS, PROMPT = 176, 48, 128
+SHAPES = {
+    "SmolLM2-135M": {
+        "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+        "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True,
+    },
+    "Llama-3-8B": {
+        "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": False,
+    },
+}  # fmt: skip
 ONE_BILLION = SHAPES["Llama-3-8B"] | {
     "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True,
 }  # fmt: skip
@@ -25,9 +44,10 @@ CASES: dict[str, tuple[dict[str, int], dict[int, tuple[float | None, ...]], floa
 }
 
 
-def engine_for(shape: str) -> Engine:
-    config = CASES[shape][0] | {"model_type": "llama", "max_position_embeddings": 8192}
-    return Engine.from_config(config, "cuda", "bfloat16", num_pages=1024, prefix_cache=False)
+def read_bandwidth() -> float:
+    """Bytes a second: the better of a copy, counting both ways, and a sum."""
+    x = torch.ones(2, 1 << 28, device="cuda")
+    return x.nbytes / min(kernel_times({"copy": lambda: x[1].copy_(x[0]), "sum": x.sum}, 5, 3).values())
 
 
 def step_seconds(engine: Engine, batch: int) -> float:
@@ -52,26 +72,89 @@ def first_token_seconds(engine: Engine) -> float:
     return statistics.median(times)
 
 
-def measure(shape: str, engine: Engine, bandwidth: float) -> Iterator[Row]:
-    config, weights, (_, goals, first_goal) = engine.config, generation.decode_bytes(engine), CASES[shape]
-    token_bytes = 4 * config.layers * config.kv_heads * config.head_dim
-    for batch, goal in goals.items():
-        step = statistics.median(step_seconds(engine, batch) for _ in range(3))
-        share = (weights + batch * (CONTEXT + STEPS // 2) * token_bytes) / step / bandwidth
-        wanted = goal["H200" in torch.cuda.get_device_name()]
+def recording_seconds(engine: Engine) -> float:
+    """To compile a decode step afresh, and to capture its graph. The engine has met its kernels when it loaded."""
+    stepper, start = engine._stepper, time.perf_counter()
+    program = stepper._compile(stepper._decode, 8)
+    for _ in range(2):
+        stepper._rehearse(program.execute)
+    return time.perf_counter() - start
+
+
+def answer(shape: str, version: str) -> None:
+    """Reads the name of a figure from each line, and prints the figure."""
+    config = CASES[shape][0] | {"model_type": "llama", "max_position_embeddings": 8192}
+    options: dict[str, Any] = {} if version == "base" else {"prefix_cache": False}
+    options |= {"quantize": version} if version == "int4" else {}
+    engine = Engine.from_config(config, "cuda", "bfloat16", num_pages=1152, max_step_tokens=1024, **options)
+    own = engine.config
+    figures = {
+        "weights": lambda: generation.decode_bytes(engine),
+        "token": lambda: 4 * own.layers * own.kv_heads * own.head_dim,
+        "first": lambda: first_token_seconds(engine),
+        "recording": lambda: recording_seconds(engine),
+    }
+    torch.cuda.empty_cache()
+    for name in map(str.strip, sys.stdin):
+        print(figures[name]() if name in figures else step_seconds(engine, int(name)), flush=True)
+
+
+def start(shape: str, version: str) -> subprocess.Popen[str]:
+    root = Path(__file__).parents[1]
+    source = Path(os.environ["TILEWRIGHT_BASE"] if version == "base" else root, "src").resolve()
+    return subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.gpu_steps", shape, version], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+        text=True, cwd=root, env=os.environ | {"PYTHONPATH": str(source)},
+    )  # fmt: skip
+
+
+def ask(process: Any, figure: object) -> float:
+    print(figure, file=process.stdin, flush=True)
+    if not (line := process.stdout.readline()):
+        raise RuntimeError(f"the engine of {process.args[-2:]} has failed")
+    return float(line)
+
+
+def medians(engines: dict[str, Any], figure: object) -> dict[str, float]:
+    rounds = [[ask(process, figure) for process in engines.values()] for _ in range(3)]
+    return dict(zip(engines, map(statistics.median, zip(*rounds))))
+
+
+def measure(shape: str, engines: dict[str, Any], bandwidth: float) -> Iterator[Row]:
+    (_, goals, first_goal), unit = CASES[shape], f"of {bandwidth / 1e9:,.0f} GB/s"
+    weights, token_bytes = (ask(engines["bf16"], figure) for figure in ("weights", "token"))
+    if "8B" in shape:
         yield Row(
-            f"{shape}, batch {batch}",
-            f"of {bandwidth / 1e9:,.0f} GB/s",
-            share,
-            wanted,
-            seconds={"step": step},
+            f"{shape}, compiling and recording a step", "s", ask(engines["bf16"], "recording"), at_most=1
         )
-    first = first_token_seconds(engine)
-    work = f"{shape}, first token of {PROMPT}"
-    yield Row(work, "x reading the weights", first * bandwidth / weights, None, first_goal, {"first": first})
+    for batch, goal in goals.items():
+        work, step = f"{shape}, batch {batch}", medians(engines, batch)
+        share = (weights + batch * (CONTEXT + STEPS // 2) * token_bytes) / step["bf16"] / bandwidth
+        yield Row(work, unit, share, goal["H200" in torch.cuda.get_device_name()], seconds=step)
+        if batch == 1 and "base" in step:
+            yield Row(work, "x base", step["base"] / step["bf16"], 2 if "135M" in shape else None)
+        if batch == 1 and "int4" in step:
+            yield Row(f"{work}, int4", "x bf16", step["bf16"] / step["int4"], 2)
+    work, first = f"{shape}, first token of {PROMPT}", medians(engines, "first")
+    yield Row(work, "x reading the weights", first["bf16"] * bandwidth / weights, None, first_goal, first)
 
 
 def run() -> Iterator[Row]:
-    bandwidth = read_bandwidth()
-    for shape in CASES:
-        yield from measure(shape, engine_for(shape), bandwidth)
+    versions = ["bf16", *["base"] * ("TILEWRIGHT_BASE" in os.environ)]
+    with contextlib.ExitStack() as stack:
+        engines = {
+            shape: {
+                name: stack.enter_context(start(shape, name))
+                for name in versions + ["int4"] * ("8B" in shape)
+            }
+            for shape in CASES
+        }
+        for process in (process for own in engines.values() for process in own.values()):
+            ask(process, "token")  # none may still be loading while another is timed
+        bandwidth = read_bandwidth()
+        for shape, own in engines.items():
+            yield from measure(shape, own, bandwidth)
+
+
+if __name__ == "__main__":
+    answer(*sys.argv[1:])

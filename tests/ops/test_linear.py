@@ -28,9 +28,22 @@ def test_any_number_of_rows(device, n, k, dtype, stored):
         assert_close(tw.ops.linear(x, weight, bias), expected(x, weight, bias))
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 10, 300), (1, 5, 20000), (3, 70, 100), (130, 40, 48)])
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [3, 50, 128])
+def test_split_products_follow_one_another_and_take_any_view(m):
+    x, weight, bias = operands(m, 4096, 4096, torch.bfloat16, "cuda")
+    first = tw.ops.linear(x, weight, bias)
+    assert_close(tw.ops.linear(first, weight), expected(first, weight))
+    assert_close(first, expected(x, weight, bias))
+    x, weight = x[:, 1:-63], weight[:1000, 1:-63]  # which the copy engine cannot take
+    assert_close(tw.ops.linear(x, weight), expected(x, weight))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 10, 300), (1, 5, 20000), (3, 70, 100), (130, 40, 48), (3, 80, 2048), (70, 48, 2048)]
+)
 def test_the_gpu_s_tilings_on_the_interpreter(m, n, k, monkeypatch):
-    monkeypatch.setattr(tilings, "on_cpu", lambda m, n, k: tilings.on_gpu(m, n, k, 2, 1))
+    monkeypatch.setattr(tilings, "on_cpu", lambda m, n, k: tilings.on_gpu(m, n, k, 2, 132, True))
     linear._plan.cache_clear()
     x, weight, _ = operands(m, n, k, torch.float16)
     with tw.target("cpu_sim"):

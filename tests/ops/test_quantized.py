@@ -5,6 +5,7 @@ import torch
 import tilewright as tw
 from tests.ops.test_linear import expected, operands
 from tilewright.ops.arrays import layout_of
+from tilewright.ops.dense import tilings
 from tilewright.ops.dense.quantized import _GpuWeight
 from tilewright.tolerances import assert_close
 
@@ -44,19 +45,20 @@ def test_products_are_within_the_stated_error(device, kind, group, dtype, loss):
         ("int8", 128, torch.float32),
     ],
 )
-def test_the_gpu_s_layout_and_kernels(device, kind, group, dtype):
+def test_the_gpu_s_layout_and_kernels(device, kind, group, dtype, monkeypatch):
     """With no GPU, on the interpreter."""
+    shapes = [(1, 70, 300), (3, 32, 512), (19, 16, 1024)]
+    if device == "cpu":
+        monkeypatch.setattr(tilings, "card_of", lambda _: (132, True))
+    else:
+        shapes += [(2, 256, 4096), (9, 256, 8192), (100, 256, 2048), (300, 200, 1101)]
     with tw.target("cpu_sim" if device == "cpu" else "cuda"):
-        for m, n, k in [
-            (1, 70, 300),
-            (19, 32, 1024),
-            *[(9, 256, 8192), (300, 200, 1100)] * (device != "cpu"),
-        ]:
+        for m, n, k in shapes:
             x, weight, bias = operands(m, n, k, dtype, device)
             packed = _GpuWeight.of(weight, layout_of("weight", weight), kind, group)
-            values = packed.dequantize()
+            found, values = tw.ops.linear(x, packed, bias), packed.dequantize()
             assert relative_error(values, weight) < (0.12 if kind == "int4" else 0.008)
-            assert_close(tw.ops.linear(x, packed, bias), expected(x, values, bias))
+            assert_close(found, expected(x, values, bias))
 
 
 def test_extremes_and_nan():

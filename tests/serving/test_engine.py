@@ -250,7 +250,8 @@ def test_linear(device, rows, n=37, k=51):
 
 
 @pytest.mark.gpu
-def test_a_decode_graph_outlives_the_shared_cublas_workspaces():
+def test_a_decode_graph_outlives_the_shared_cublas_workspaces(monkeypatch):
+    monkeypatch.setattr("tilewright.serving.linear._most_rows", lambda *_: 1)
     wide = SIZES | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 1}
     engine, prompts = Engine.from_config(wide, "cuda", "bfloat16", num_pages=64), random_prompts(*[4] * 64)
     before = engine.generate(prompts, 6)

@@ -19,7 +19,7 @@ def launched(monkeypatch):
     """Gives the PTX and the options of each launch of a workload, whose arrays are taken to be on a GPU."""
     for module in (program, context):
         monkeypatch.setattr(module, "target_for", lambda *_: "cuda")
-    monkeypatch.setattr(tilings, "on_cpu", lambda m, n, k: tilings.on_gpu(m, n, k, 2, 132))
+    monkeypatch.setattr(tilings, "on_cpu", lambda m, n, k: tilings.on_gpu(m, n, k, 2, 132, True))
     monkeypatch.setattr(plan, "machine_for", lambda *_: Machine.gpu(132))
     linear._plan.cache_clear()
 
@@ -51,6 +51,20 @@ def test_only_what_no_task_writes_is_loaded_before_the_wait(launched):
     assert "st.global" not in before and "evict_first" in before and "evict_first" not in after
     assert before.count("ld.global.v4") == after.count("ld.global.v4") == 1  # the gain; the input
     assert not any(pdl for _, pdl in launched(layers, fuse=False))
+
+
+def test_a_specialised_product_fetches_its_weights_early_and_announces_late(launched):
+    x, y, weight = (normal(*shape, dtype=torch.bfloat16) for shape in ((8, 256), (8, 256), (256, 256)))
+
+    def layers():
+        ops.linear(x, weight, out=y)
+        ops.linear(y, weight, out=x)
+        ops.linear(x[:, :128], y[:, 128:], out=y[:, :8])
+
+    (first, _), (second, _), (last, _) = launched(layers)
+    assert first.index("wgmma.mma_async") < first.index("launch_dependents")
+    # Its consumers wait, and so does the producer of each operand that a task writes.
+    assert (second.count("griddepcontrol.wait"), last.count("griddepcontrol.wait")) == (2, 3)
 
 
 def test_a_launch_after_a_host_task_is_an_ordinary_one(launched):

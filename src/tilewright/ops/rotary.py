@@ -45,10 +45,12 @@ def rope_heads(
     k_heads: Any, strides: Any, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
     position = tl.load(positions + tl.program_id(0) * position_step)
-    if position >= 0 and position < position_count:
-        pair, q_blocks = tl.arange(0, PAIRS)[None, :], tl.cdiv(q_heads, _HEADS)
-        cosines = widened(tl.load(cos + position * strides[2][0] + pair * strides[2][1]))
-        sines = widened(tl.load(sin + position * strides[3][0] + pair * strides[3][1]))
+    # With no branch around these loads, a dependent launch makes them before it waits.
+    known, pair = (position >= 0) & (position < position_count), tl.arange(0, PAIRS)[None, :]
+    cosines = widened(tl.load(cos + position * strides[2][0] + pair * strides[2][1], known))
+    sines = widened(tl.load(sin + position * strides[3][0] + pair * strides[3][1], known))
+    if known:
+        q_blocks = tl.cdiv(q_heads, _HEADS)
         if tl.program_id(1) < q_blocks:
             _rotate(q, strides[0], tl.program_id(1), q_heads, cosines, sines, INTERLEAVED)
         else:

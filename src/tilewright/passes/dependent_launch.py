@@ -10,9 +10,19 @@ from tilewright.analysis.footprint import footprint_of
 from tilewright.ir import Function, Op, Rewriter, Value
 
 
-def announce_early(function: Function) -> Function:
-    """The next launch may start once every program of this one has."""
-    return _reordered(function, [Op("launch.dependents", [], loc=function.loc), *function.body.ops])
+def staged_products(function: Function) -> list[Op]:
+    """The outermost loops that hold a product. Their programs take much of a multiprocessor's shared memory."""
+    return [op for op in function.body.ops if op.regions and any(inner.name == "dot" for inner in op.walk())]
+
+
+def announce(function: Function) -> Function:
+    """The next launch may start once every program of this one has, and has got through its staged products.
+
+    Started before those end, its programs would crowd onto the few multiprocessors that have room.
+    """
+    ops = function.body.ops
+    at = max((ops.index(loop) + 1 for loop in staged_products(function)), default=0)
+    return _reordered(function, [*ops[:at], Op("launch.dependents", [], loc=function.loc), *ops[at:]])
 
 
 def wait_late(function: Function, constant: Collection[str], most_bytes: int) -> Function:
@@ -34,7 +44,8 @@ def wait_late(function: Function, constant: Collection[str], most_bytes: int) ->
         ready.update(op.results)
     early = closure(loads, lambda op: [x.op for x in op.operands if x.op])
     before, after = ([op for op in function.body.ops if (op in early) == side] for side in (True, False))
-    return _reordered(function, [*before, Op("launch.wait", [], loc=function.loc), *after])
+    wait = Op("launch.wait", [], {"constant": tuple(sorted(constant))}, loc=function.loc)
+    return _reordered(function, [*before, wait, *after])
 
 
 def always_waits(function: Function) -> bool:

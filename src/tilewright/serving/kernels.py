@@ -9,6 +9,8 @@ import torch
 import tilewright as tw
 import tilewright.language as tl
 
+PADDING = tl.constexpr(-2)  # the place of a token that belongs to no request
+
 
 @tw.jit
 def added(a: Any, b: Any) -> Any:
@@ -70,7 +72,7 @@ def _list_pages(
 ) -> None:
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     slot, place = tl.load(slots + token, token < count), tl.load(places + token, token < count)
-    page = slot // PAGE
+    page = tl.where(place == PADDING, 0, slot // PAGE)
     if last_loc is not None:
         tl.store(last_loc + token, slot, token < count)
     tl.store(pages + place, page, (token < count) & (place >= 0) & (page > 0))

@@ -10,12 +10,13 @@ import torch
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.ops.dense import tilings
 
 
 def _most_rows(device: torch.device, dtype: torch.dtype) -> int | None:
-    """For our kernels. A GPU's step is no faster with them from two rows on, and they have no use for AMX."""
+    """For our kernels. They need warp specialisation to beat a GPU's own from two rows on, and have no use for AMX."""
     if device.type != "cpu":
-        return 1
+        return tilings.GPU_FEW_ROWS if dtype.itemsize == 2 and tilings.card_of(str(device))[1] else 1
     return 32 if dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported() else None
 
 

@@ -13,13 +13,14 @@ import torch
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.serving.kernels import list_pages
+from tilewright.serving.kernels import PADDING, list_pages
 from tilewright.serving.limits import Limits
 from tilewright.serving.model import Model
 from tilewright.serving.sampling import SETTINGS, pick_tokens, settings_of
 from tilewright.serving.scheduler import Work
 from tilewright.serving.tables import Tables
 
+_ROOM = 16  # in a request's list, for the pages of steps that run ahead; the GPU idles when that is used up
 _KINDS_OF_LAYER = 3  # that fusion tells apart: the first, the last and the others
 
 
@@ -71,15 +72,13 @@ class Stepper:
             "qo_indptr",
             "kv_indptr",
         )
-        listed = batch * (
-            tw.cdiv(limits.longest(model.config), limits.page_size) + 1
-        )  # requests may share pages
+        # Requests may share pages.
+        listed = batch * (tw.cdiv(limits.longest(model.config), limits.page_size) + _ROOM)
         self._tables = Tables(dict.fromkeys(columns, batch + 1) | {"pages": listed}, device, SETTINGS)
         chunks = dict.fromkeys(("before", "last_rows"), batch)
         self._chunks = Tables(
             chunks | dict.fromkeys(("tokens", "positions", "places"), limits.max_step_tokens), device
         )
-        self._slots = torch.empty(limits.max_step_tokens, dtype=torch.int64, device=device)
         self.allocator = ops.PagedKVAllocator(limits.num_pages + 1, limits.page_size, device)
         own = model.config
         heads = (own.heads, own.kv_heads, own.head_dim, limits.page_size, model.dtype, device)
@@ -99,7 +98,6 @@ class Stepper:
         else:
             rows = _padded(tokens, self._chunk_sizes)
             starts = self._describe(work, self._limits.max_batch, rows)
-            self._allocate(len(work), rows)
             self._program(self._extend, rows).execute()
             self._program(self._conclude, size).execute()
         return self._flight(work, starts)
@@ -127,7 +125,7 @@ class Stepper:
         )
 
     def _describe(self, work: Work, size: int, chunk_rows: int = 0) -> list[int]:
-        """Fills the tables, with room for the pages that this step opens, and for one more. Returns `kv_indptr`."""
+        """Fills the tables, with room for the pages that this step opens, and for more. Returns `kv_indptr`."""
         page_size, pages = self._limits.page_size, array("i")
         tokens: list[int] = []
         positions: list[int] = []
@@ -140,14 +138,15 @@ class Stepper:
             positions += range(before, after)
             places += [-1 if at % page_size else start + at // page_size for at in range(before, after)]
             pages += request.pages
-            pages.extend([0] * (-(-after // page_size) + 1 - len(request.pages)))
+            pages.extend([0] * (-(-after // page_size) + _ROOM - len(request.pages)))
             rows.append((*settings_of(request, after), after, last_loc, before, len(tokens) - 1))
             qo_indptr.append(len(tokens))
             kv_indptr.append(len(pages))
 
         padding, nothing = size - len(work), [0] * ((chunk_rows or size) - len(tokens))
         *by_request, befores, last_rows = zip(*rows, *[(0,) * (len(SETTINGS) + 4)] * padding)
-        by_token = {"tokens": tokens + nothing, "positions": positions + nothing, "places": places + nothing}
+        by_token = {"tokens": tokens + nothing, "positions": positions + nothing}
+        by_token["places"] = places + [PADDING.value] * len(nothing)
         contents: dict[str, Any] = dict(zip((*SETTINGS, "lengths", "last_loc"), by_request))
         contents["qo_indptr"] = qo_indptr + qo_indptr[-1:] * padding
         contents["kv_indptr"] = kv_indptr + kv_indptr[-1:] * padding
@@ -155,15 +154,6 @@ class Stepper:
         if chunk_rows:
             self._chunks.upload({"before": befores, "last_rows": last_rows} | by_token)
         return kv_indptr
-
-    def _allocate(self, batch: int, rows: int) -> None:
-        """How many slots there are differs from step to step, so this is no part of a workload."""
-        device, host = self._tables.device | self._chunks.device, self._tables.host | self._chunks.host
-        slots = self.allocator.alloc_extend(
-            *(device[name][:batch] for name in ("before", "lengths", "last_loc")),
-            *(host[name][:batch] for name in ("before", "lengths")),
-        )
-        self._slots[: len(slots)], self._slots[len(slots) : rows] = slots, 0
 
     def _decode(self, batch: int, layers: Any = None) -> None:
         table = {name: column[:batch] for name, column in self._tables.device.items()}
@@ -177,12 +167,16 @@ class Stepper:
 
     def _extend(self, rows: int, layers: Any = None) -> None:
         """Any mix of prompt chunks and decoding requests."""
-        table, slots = (
+        table, batch = (
             {name: column[:rows] for name, column in self._chunks.device.items()},
-            self._slots[:rows],
+            self._limits.max_batch,
         )
+        columns = self._tables.device | self._chunks.device
+        most = [0] * batch, [rows] + [0] * (batch - 1)  # these lengths only size the result
+        before, lengths, last_loc = (columns[name][:batch] for name in ("before", "lengths", "last_loc"))
+        slots = self.allocator.alloc_extend(before, lengths, last_loc, *most)
         list_pages(slots, table["places"], self._tables.device["pages"], self._limits.page_size)
-        self._plan(self._mixed_attention, self._limits.max_batch)
+        self._plan(self._mixed_attention, batch)
         self._model.run_layers(table["tokens"], table["positions"], slots, self._mixed_attention, layers)
 
     def _conclude(self, batch: int, layers: Any = None) -> None:
@@ -217,7 +211,6 @@ class Stepper:
         """On padding alone."""
         self._describe([], self._limits.max_batch, self._limits.max_step_tokens)
         self._describe([], self._limits.max_batch)
-        self._slots.zero_()
         run()
         self._flight([], [0]).land(1)
 

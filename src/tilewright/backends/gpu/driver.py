@@ -28,9 +28,9 @@ _CALLS = (
     "cuCtxPushCurrent_v2",
     "cuCtxPopCurrent_v2",
 )
-_DEFAULT_SHARED_BYTES = 48 << 10
+_DEFAULT_SHARED_BYTES, _RESERVED_SHARED_BYTES = 48 << 10, 1 << 10
 # The driver's own numbers. A map needs its type only to pad with NaN.
-_MAX_DYNAMIC_SHARED_BYTES, _PREFER_SHARED = 8, 1
+_MAX_DYNAMIC_SHARED_BYTES, _SHARED_CARVEOUT = 8, 9
 _COOPERATIVE, _CLUSTER, _DEPENDENT = 2, 4, 6
 _MAP_TYPES = {types.fp16: 6, types.fp32: 7, types.fp64: 8, types.bf16: 9}
 _MAP_BITS = {8: 0, 16: 1, 32: 2, 64: 4}
@@ -75,7 +75,7 @@ class Driver:
         if code := getattr(self.cuda, name)(*arguments):
             raise LaunchError(f"the CUDA driver's {name} failed: {self.explain(code)}")
 
-    def load(self, binary: Any, device: int) -> tuple[c_void_p, c_void_p]:
+    def load(self, binary: Any, device: int, shared_percent: int = 100) -> tuple[c_void_p, c_void_p]:
         """The kernel's handle and its context. It stays loaded, because a captured graph may hold it."""
         handle, context, module, function = c_int(), c_void_p(), c_void_p(), c_void_p()
         self._call("cuDeviceGet", byref(handle), device)
@@ -85,7 +85,7 @@ class Driver:
             self._call("cuModuleLoadData", byref(module), binary.asm["cubin"])
             self._call("cuModuleGetFunction", byref(function), module, binary.metadata.name.encode())
             if binary.metadata.shared > _DEFAULT_SHARED_BYTES:
-                self._call("cuFuncSetCacheConfig", function, _PREFER_SHARED)
+                self._call("cuFuncSetAttribute", function, _SHARED_CARVEOUT, shared_percent)
                 self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, binary.metadata.shared)
         finally:
             self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
@@ -162,15 +162,19 @@ class LoadedKernel:
         binary: Any,
         gpu: Gpu,
         ask_python: Callable[[Any, Any, int], int],
+        residents: int | None = None,
     ) -> None:
+        """With `residents`, shared memory is set aside for so many programs, and the rest is left to L1."""
         self.driver, metadata = driver, binary.metadata
+        wanted = (residents or 0) * (metadata.shared + _RESERVED_SHARED_BYTES)
+        percent = min(-(-100 * wanted // (gpu.shared_bytes + _RESERVED_SHARED_BYTES)) or 100, 100)
         params = program.function.params[: -3 if program.resident else None]
         table, attributes = _table(program, binary), _attributes(metadata)
         self._kernel = _Kernel(
             tuple(driver.calls),
             AskPython(ask_python),
             None,
-            *driver.load(binary, gpu.index),
+            *driver.load(binary, gpu.index, percent),
             bytes(p.dtype is types.fp32 for p in params),
             (c_int64 * len(table))(*table),
             (_Attribute * len(attributes))(*attributes),

@@ -284,7 +284,7 @@ class PagedAttention:
                 num_stages=tiling.stages, maxnreg=tiling.registers, specialize=tiling.specialized,
                 launch_pdl=table is not self._phases[0].table,
             )  # fmt: skip
-        kernels.merge_partials[(self._merge_programs,)](
+        kernels.merge_partials[(min(self._merge_programs, tokens * heads.qo_heads),)](
             *self._merge_buffers, out, lse, sinks, v_scale, self._width, tokens, int(owns_out), *results.strides,
             *self._merge_sizes, launch_pdl=True,
         )  # fmt: skip

@@ -1,6 +1,7 @@
 """The kernels of `linear`. The grid's first axis goes through the outputs, so that fusion can pair programs.
 
 `x` and `out` are each (array, row stride, step along a row), and so is `weight`, whose rows are the outputs.
+With OVERLAPS a kernel is a dependent launch of its own accord; in a workload, the compiler sees to that.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from typing import Any
 
 import tilewright.language as tl
 from tilewright.decorator import jit
+from tilewright.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tilewright.ops.rows import widened
 
 STREAMS = tl.constexpr(4)  # the weight rows that a CPU's `dot` reads at once
@@ -78,8 +80,19 @@ def linear_row(
 
 
 @jit
-def add_parts(parts: Any, bias: Any, out: Any, n: Any, PARTS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def add_parts(
+    parts: Any,
+    bias: Any,
+    out: Any,
+    n: Any,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr = False,
+) -> None:
     """`parts` is (array, stride between parts): the float32 products of several runs of the inputs."""
+    if OVERLAPS:
+        gdc_launch_dependents()
+        gdc_wait()
     row, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     y = tl.load(parts[0] + row * n + columns, columns < n)
     for part in tl.static_range(1, PARTS):
@@ -91,8 +104,11 @@ def add_parts(parts: Any, bias: Any, out: Any, n: Any, PARTS: tl.constexpr, BLOC
 def linear_tiles(
     x: Any, weight: Any, bias: Any, out: Any, m: Any, n: Any, K: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr = 1, STAGES: tl.constexpr = None,
+    OVERLAPS: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """With PARTS, which divide the blocks evenly, it writes what `add_parts` takes."""
+    if OVERLAPS:
+        gdc_wait()
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     part = tl.program_id(2) if PARTS > 1 else 0
@@ -103,4 +119,6 @@ def linear_tiles(
         inputs = tl.load(places(x, rows, k), (rows < m) & inside)
         weights = tl.load(places(weight, columns[:, None], k), (columns[:, None] < n) & inside)
         y = tl.dot(inputs, weights.to(inputs.dtype).T, y, input_precision="tf32x3", out_dtype=y.dtype)
+    if OVERLAPS:
+        gdc_launch_dependents()
     store_outputs(y, bias, out, part * m + rows, columns[None, :], n, rows < m)

@@ -50,7 +50,7 @@ def _plan(
     if device == "cpu":
         tiling = tilings.on_cpu(m, n, k)
     else:
-        tiling = tilings.on_gpu(m, n, k, x.dtype.itemsize, arrays.compute_units(device))
+        tiling = tilings.on_gpu(m, n, k, x.dtype.itemsize, *tilings.card_of(device))
     return tiling, (inputs, matrix_strides("weight", weight), outputs), (m, n, k)
 
 

@@ -67,34 +67,36 @@ class _GpuWeight(QuantizedWeight):
 
     @classmethod
     def of(cls, weight: Any, layout: Layout, kind: str, group_size: int) -> QuantizedWeight:
-        (n, k), panel, run = layout.shape, quantized_gpu.PANEL.value, quantized_gpu.RUN.value
-        span, place = 16 // _BITS[kind] * run, (layout.device, layout.is_torch)
-        unit = max(span, group_size)
-        words = arrays.empty((cdiv(n, panel), cdiv(k, unit) * unit // span, panel, run), types.i16, *place)
-        scales = arrays.empty((len(words), cdiv(k, unit), panel, unit // group_size), types.bf16, *place)
+        (n, k), bits, place = layout.shape, _BITS[kind], (layout.device, layout.is_torch)
+        words = arrays.empty((n, cdiv(k, 256) * bits // 4, quantized_gpu.RUN.value), types.i16, *place)
+        scales = arrays.empty((cdiv(cdiv(k, 256) * 256, 8 * group_size), n, 8), types.bf16, *place)
         packed = cls((n, k), kind, group_size, layout.dtype, words, scales)
-        stored = (words, scales, words.shape[1])
-        quantized_gpu.pack[packed._grid]((weight, *layout.strides), stored, n, k, _BITS[kind], group_size)
+        # A product reads its weights while the launch before it runs, so that must be another: this idle one.
+        for grid, inputs in ((packed._grid, k), ((1, 1), 0)):
+            quantized_gpu.pack[grid]((weight, *layout.strides), packed._stored, n, inputs, bits, group_size)
         return packed
+
+    @property
+    def _stored(self) -> tuple[Any, Any, int]:
+        return self._words, self._scales, self._words.shape[1]
+
+    @property
+    def _grid(self) -> tuple[int, int]:
+        return cdiv(self.shape[0], quantized_gpu.PANEL.value), min(self._words.shape[1], 8)
 
     def dequantize(self) -> Any:
         words = layout_of("weight", self._words)
         out = arrays.empty(self.shape, self._dtype, words.device, words.is_torch)
-        stored, form = (self._words, self._scales, words.shape[1]), (_BITS[self.kind], self.group_size)
-        quantized_gpu.unpack[self._grid](stored, (out, self.shape[1], 1), *self.shape, *form)
+        form = _BITS[self.kind], self.group_size
+        quantized_gpu.unpack[self._grid](self._stored, (out, self.shape[1], 1), *self.shape, *form)
         return out
 
     def _multiply(self, x: Any, bias: Any, out: Any, m: int) -> None:
-        own, stored = layout_of("x", x[0]), (self._words, self._scales, self._words.shape[1])
+        own, form = layout_of("x", x[0]), (_BITS[self.kind], self.group_size)
         tiling = tilings.quantized_on_gpu(
-            m,
-            *self.shape,
-            _BITS[self.kind],
-            self.group_size,
-            own.dtype.itemsize,
-            arrays.compute_units(own.device),
+            m, *self.shape, *form, own.dtype.itemsize, *tilings.card_of(own.device)
         )
-        tiling.launch(x, stored, bias, out, (m, *self.shape), own.device)
+        tiling.launch(x, self._stored, bias, out, (m, *self.shape), own.device)
 
 
 def quantize(weight: Any, kind: str, group_size: int = 32) -> QuantizedWeight:

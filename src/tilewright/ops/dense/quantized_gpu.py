@@ -1,9 +1,10 @@
 """The kernels of quantised weights on a GPU, where codes are widened in the registers that the matrix units read.
 
-A weight is (words, scales, spans in a row). Its outputs are cut into panels, and its inputs into spans of 16 / BITS
-runs. Words are int16 [panel, span, PANEL, RUN], and field f of word i holds input i of the span's run f, stored
-2 ** (BITS - 1) higher. Scales are bfloat16 [panel, span, PANEL, group in the span]; the spans of one group
-share an entry.
+A weight is (words, scales, spans in a row). Its inputs are cut into spans of 16 / BITS runs. Words are int16
+[output, span, RUN], and field f of word i holds input i of the span's run f, stored 2 ** (BITS - 1) higher.
+Scales are bfloat16 [group // 8, output, group % 8].
+
+The weights are each product's left operand. The grid's last axis goes through parts of the inputs.
 """
 
 from __future__ import annotations
@@ -12,126 +13,217 @@ from typing import Any
 
 import tilewright.language as tl
 from tilewright.decorator import jit
+from tilewright.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tilewright.ops.dense.kernels import places, store_outputs
 from tilewright.ops.dense.quantized_kernels import _best_scale, _rounded
 
-PANEL, RUN = tl.constexpr(16), tl.constexpr(32)
-# Two lanes at once. A code in the low bits of bfloat16's 128 makes 128 + code, from which 136 is taken.
-_SCALED_FIELD = """{
-.reg .b32 one, offset, zero, words;
-mov.b32 one, 0x3F803F80; mov.b32 offset, 0xC308C308; mov.b32 zero, 0x80008000;
-shr.b32 words, $1, SHIFT;
-lop3.b32 words, words, 0x000F000F, 0x43004300, 0xEA;
+RUN, PANEL = tl.constexpr(64), tl.constexpr(16)  # PANEL outputs are packed at once
+# Two lanes at once. A code in the low bits of bfloat16's 128 makes 128 + code, to which an offset is added.
+_SCALED = """{{
+.reg .b32 one, zero, words, offset;
+mov.b32 one, 0x3F803F80; mov.b32 zero, 0x80008000;
+shr.b32 words, $1, {shift};
+{offset};
+lop3.b32 words, words, {mask}, 0x43004300, 0xEA;
 fma.rn.bf16x2 words, words, one, offset;
 fma.rn.bf16x2 $0, words, $2, zero;
-}"""
-_SCALED_FIELDS = tl.constexpr(tuple(_SCALED_FIELD.replace("SHIFT", str(4 * field)) for field in range(4)))
+}}"""
+_FORMS = {
+    4: {"mask": 0x000F000F, "offset": "mov.b32 offset, 0xC308C308"},  # -136
+    8: {
+        "mask": 0x007F007F,
+        "offset": "lop3.b32 offset, words, 0x00800080, 0xC380C380, 0x6A",
+    },  # -256, or -128 with bit 7
+}
+_SCALED_FIELD = tl.constexpr(
+    {
+        (bits, at): _SCALED.format(shift=bits * at, **form)
+        for bits, form in _FORMS.items()
+        for at in range(16 // bits)
+    }
+)
+
+
+@jit
+def _scale_places(scales: Any, n: Any, columns: Any, group: Any) -> Any:
+    return scales + (group // 8 * n + columns) * 8 + group % 8
 
 
 @jit(do_not_specialize=["n", "k"])
 def pack(source: Any, weight: Any, n: Any, k: Any, BITS: tl.constexpr, GROUP: tl.constexpr) -> None:
-    SPAN: tl.constexpr = 16 // BITS * RUN
-    GROUPS: tl.constexpr = max(SPAN // GROUP, 1)
-    SPANS: tl.constexpr = max(GROUP // SPAN, 1)
-    lanes = tl.arange(0, PANEL * GROUPS)
-    columns = tl.program_id(0).to(tl.int64) * PANEL + lanes[None, :] // GROUPS
-    for first in range(tl.program_id(1) * SPANS, weight[2], tl.num_programs(1) * SPANS):
-        inputs = first * SPAN + lanes[None, :] % GROUPS * GROUP + tl.arange(0, GROUP)[:, None]
+    """Takes 256 inputs at a time, which are whole groups and whole spans."""
+    GROUPS: tl.constexpr = 256 // GROUP
+    first, lanes = tl.program_id(0).to(tl.int64) * PANEL, tl.arange(0, PANEL * GROUPS)
+    columns, outputs = first + lanes // GROUPS, first + tl.arange(0, PANEL)[:, None]
+    for piece in range(tl.program_id(1), tl.cdiv(k, 256), tl.num_programs(1)):
+        group = piece * GROUPS + lanes % GROUPS
+        inputs = group * GROUP + tl.arange(0, GROUP)[:, None]
         w = tl.load(places(source, columns, inputs), (columns < n) & (inputs < k)).to(tl.float32)
         scale = _best_scale(w, BITS)
         codes = _rounded(w, scale[None, :], BITS).to(tl.int32) + (1 << BITS - 1) & (1 << BITS) - 1
-        fields = codes.T.reshape(PANEL, SPANS, 16 // BITS, RUN) << BITS * tl.arange(0, 16 // BITS)[:, None]
-        words = tl.sum(fields, 2).permute(1, 0, 2).reshape(SPANS * PANEL * RUN)
-        at = tl.program_id(0).to(tl.int64) * weight[2] + first
-        tl.store(weight[0] + at * PANEL * RUN + tl.arange(0, SPANS * PANEL * RUN), words.to(tl.int16))
-        tl.store(weight[1] + at // SPANS * PANEL * GROUPS + lanes, scale)
+        fields = (
+            codes.T.reshape(PANEL, BITS // 4, 16 // BITS, RUN) << BITS * tl.arange(0, 16 // BITS)[:, None]
+        )
+        words, at = tl.sum(fields, 2).reshape(PANEL, 16 * BITS), piece * 16 * BITS + tl.arange(0, 16 * BITS)
+        tl.store(weight[0] + outputs * weight[2] * RUN + at, words.to(tl.int16), outputs < n)
+        tl.store(_scale_places(weight[1], n, columns, group), scale, columns < n)
 
 
 @jit
-def _load_spans(
-    array: Any, spans: Any, columns: Any, first: Any, WIDTH: tl.constexpr, SPANS: tl.constexpr, SHARING: tl.constexpr,
-    IS_EVEN: tl.constexpr,
-) -> Any:  # fmt: skip
-    """Words or scales, of which a span has WIDTH for each output. So many spans share one entry."""
-    lanes = tl.arange(0, SPANS * WIDTH)
-    span = first + lanes // WIDTH
-    entry = columns // PANEL * (spans // SHARING) + span // SHARING
-    return tl.load(
-        array + (entry * PANEL + columns % PANEL) * WIDTH + lanes % WIDTH, None if IS_EVEN else span < spans
+def _widened(words: Any, scale: Any, FIELD: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr) -> Any:
+    if dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise(_SCALED_FIELD[BITS, FIELD], "=r,r,r", [words, scale], dtype, True, 2)
+    # A code in the low bits of float32's 2 ** 23 converts faster than by a cast.
+    raised = words.to(tl.uint16).to(tl.int32) >> BITS * FIELD & (1 << BITS) - 1 | 0x4B000000
+    return ((raised.to(tl.float32, bitcast=True) - ((1 << 23) + (1 << BITS - 1))) * scale.to(tl.float32)).to(
+        dtype
     )
-
-
-@jit
-def _runs(
-    weight: Any, columns: Any, first: Any, SPANS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-    IS_EVEN: tl.constexpr, dtype: tl.constexpr,
-) -> Any:  # fmt: skip
-    """For each field, the values of its run in SPANS spans from the `first`, as [..., column, SPANS * RUN].
-
-    Only splits and broadcasts lie between the loads and the product, so Triton loads straight into its layout.
-    """
-    FIELDS: tl.constexpr = 16 // BITS
-    GROUPS: tl.constexpr = max(FIELDS * RUN // GROUP, 1)
-    words = _load_spans(weight[0], weight[2], columns, first, RUN, SPANS, 1, IS_EVEN)
-    scales = _load_spans(
-        weight[1], weight[2], columns, first, GROUPS, SPANS, max(GROUP // (FIELDS * RUN), 1), IS_EVEN
-    )
-    COUNT: tl.constexpr = words.numel // RUN
-    scales = scales.reshape(COUNT, GROUPS, 1).broadcast_to(COUNT, GROUPS, FIELDS * RUN // GROUPS)
-    scales = scales.reshape(COUNT, FIELDS, RUN).permute(0, 2, 1)
-    if BITS == 4:
-        even, odd = scales.reshape(COUNT, RUN, 2, 2).split()
-        (first_scale, third), (second, fourth) = even.split(), odd.split()
-        scales = (first_scale, second, third, fourth)
-    else:
-        scales = scales.split()
-    values: Any = ()
-    for field in tl.static_range(FIELDS):
-        scale = scales[field].reshape(words.shape)
-        if BITS == 4 and dtype == tl.bfloat16:
-            values += (
-                tl.inline_asm_elementwise(_SCALED_FIELDS[field], "=r,r,r", [words, scale], dtype, True, 2),
-            )
-        else:
-            # A code in the low bits of float32's 2 ** 23 converts faster than by a cast.
-            raised = words.to(tl.uint16).to(tl.int32) >> BITS * field & (1 << BITS) - 1 | 0x4B000000
-            codes = raised.to(tl.float32, bitcast=True) - ((1 << 23) + (1 << BITS - 1))
-            values += ((codes * scale.to(tl.float32)).to(dtype),)
-    return values
 
 
 @jit(do_not_specialize=["n", "k"])
 def unpack(weight: Any, out: Any, n: Any, k: Any, BITS: tl.constexpr, GROUP: tl.constexpr) -> None:
-    columns = tl.program_id(0).to(tl.int64) * PANEL + tl.arange(0, PANEL)[:, None]
+    columns, lanes = tl.program_id(0).to(tl.int64) * PANEL + tl.arange(0, PANEL)[:, None], tl.arange(0, RUN)
     for span in range(tl.program_id(1), weight[2], tl.num_programs(1)):
-        runs = _runs(weight, columns, span, 1, BITS, GROUP, True, tl.float32)
+        words = tl.load(weight[0] + (columns * weight[2] + span) * RUN + lanes, columns < n)
         for field in tl.static_range(16 // BITS):
-            inputs = (span * (16 // BITS) + field) * RUN + tl.arange(0, RUN)[None, :]
-            tl.store(places(out, columns, inputs), runs[field], (columns < n) & (inputs < k))
+            inputs = (span * (16 // BITS) + field) * RUN + lanes[None, :]
+            scale = tl.load(_scale_places(weight[1], n, columns, inputs // GROUP), columns < n)
+            values = _widened(words, scale, field, BITS, tl.float32)
+            tl.store(places(out, columns, inputs), values, (columns < n) & (inputs < k))
+
+
+@jit
+def _spread_scales(
+    weight: Any, n: Any, columns: Any, span: Any, BITS: tl.constexpr, GROUP: tl.constexpr
+) -> Any:
+    """For each field, the scale of each of a span's words, as [len(columns), RUN].
+
+    Only splits and broadcasts follow the load, so Triton brings it straight into the product's layout.
+    """
+    SPAN: tl.constexpr = 16 // BITS * RUN
+    GROUPS: tl.constexpr = max(SPAN // GROUP, 1)
+    COUNT: tl.constexpr = columns.shape[0]
+    scales = tl.load(
+        _scale_places(weight[1], n, columns, span * SPAN // GROUP + tl.arange(0, GROUPS)[None, :])
+    )
+    scales = scales[:, :, None].broadcast_to(COUNT, GROUPS, SPAN // GROUPS).reshape(COUNT, 16 // BITS, RUN)
+    if BITS == 8:
+        return scales.permute(0, 2, 1).split()
+    even, odd = scales.permute(0, 2, 1).reshape(COUNT, RUN, 2, 2).split()
+    (first, third), (second, fourth) = even.split(), odd.split()
+    return first, second, third, fourth
+
+
+@jit
+def _chosen_scales(weight: Any, n: Any, columns: Any, run: Any, GROUP: tl.constexpr) -> Any:
+    """The same for one run, with no reshape, which a warp-specialised kernel cannot have. It loads them in pairs."""
+    pairs, scale = weight[1].to(tl.pointer_type(tl.int32)), None
+    for nth in tl.static_range(max(RUN // GROUP, 1)):
+        group = run * (RUN // GROUP) + nth if GROUP < RUN else run // (GROUP // RUN)
+        if nth % 2 == 0:
+            pair = tl.load(pairs + (group // 8 * n + columns) * 4 + group % 8 // 2)
+        own = (
+            (pair >> 16 * (nth % 2 if GROUP < RUN else group % 2)).to(tl.int16).to(tl.bfloat16, bitcast=True)
+        )
+        scale = own if nth == 0 else tl.where(tl.arange(0, RUN)[None, :] < nth * GROUP, scale, own)
+    return scale
 
 
 @jit(do_not_specialize=["m", "steps"])
-def multiply(
+def multiply_tiles(
     x: Any, weight: Any, bias: Any, out: Any, m: Any, n: Any, k: Any, steps: Any, BITS: tl.constexpr,
-    GROUP: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SLICES: tl.constexpr,
-    IS_EVEN: tl.constexpr,
+    GROUP: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, IS_EVEN: tl.constexpr, STAGES: tl.constexpr,
+    SPECIALIZED: tl.constexpr, OVERLAPS: tl.constexpr = False,
 ) -> None:  # fmt: skip
-    """The weights are the left operand. With SLICES, each warp has all the outputs and a slice of each block."""
-    SPAN: tl.constexpr = 16 // BITS * RUN
-    SPANS: tl.constexpr = BLOCK // SLICES // SPAN
+    """A part has `steps` spans, and the parts have all of them. IS_EVEN says that the last span is full."""
     dtype: tl.constexpr = tl.float32 if x[0].dtype.element_ty == tl.float64 else x[0].dtype.element_ty
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[None, :]
-    part, lanes = tl.program_id(2), tl.arange(0, SPANS * RUN)[:, None]
-    y = tl.zeros([SLICES, COLUMNS, ROWS] if SLICES > 1 else [COLUMNS, ROWS], tl.float32)
-    for step in range(steps):
-        first = (part * steps + step) * (SLICES * SPANS)
-        if SLICES > 1:
-            first += tl.arange(0, SLICES)[:, None, None] * SPANS
-        runs = _runs(weight, tl.minimum(columns, n - 1), first, SPANS, BITS, GROUP, IS_EVEN, dtype)
+    part, lanes, own = tl.program_id(2), tl.arange(0, RUN), tl.minimum(columns, n - 1)
+    y = tl.zeros([COLUMNS, ROWS], tl.float32)
+    if OVERLAPS:
+        gdc_wait()
+    tl.assume(steps > 0)  # or ptxas, wary of the zeros in y, serialises every matrix instruction
+    for step in tl.range(steps, num_stages=STAGES):
+        span = part * steps + step
+        words = tl.load(weight[0] + (columns * weight[2] + span) * RUN + lanes[None, :], columns < n)
+        scales: Any = None if SPECIALIZED else _spread_scales(weight, n, own, span, BITS, GROUP)
         for field in tl.static_range(16 // BITS):
-            at = (first + lanes // RUN) * SPAN + field * RUN + lanes % RUN
+            run = span * (16 // BITS) + field
+            scale = _chosen_scales(weight, n, own, run, GROUP) if SPECIALIZED else scales[field]
+            at = run * RUN + lanes[:, None]
             inputs = tl.load(places(x, rows, at), (rows < m) & (True if IS_EVEN else at < k))
-            y = tl.dot(runs[field], inputs.to(dtype), y, input_precision="tf32x3")
-    y = tl.sum(y, 0) if SLICES > 1 else y
+            y = tl.dot(
+                _widened(words, scale, field, BITS, dtype), inputs.to(dtype), y, input_precision="tf32x3"
+            )
+    if OVERLAPS:
+        gdc_launch_dependents()
     store_outputs(y, bias, out, part * m + rows, columns, n, rows < m)
+
+
+@jit
+def _dealt(COUNT: tl.constexpr, SLICES: tl.constexpr) -> Any:
+    """Rows of 32 lanes that a load deals out as the matrix units need them: each one's index, slice and half run."""
+    at = tl.arange(0, 2 * COUNT * SLICES)[:, None]
+    return at // (16 * SLICES) * 8 + at % 8, at // 8 % SLICES, at // (8 * SLICES) % 2 * 32
+
+
+@jit
+def _as_operand(x: Any, SLICES: tl.constexpr) -> Any:
+    """[slice, index, RUN] of those rows. The run's lanes change order, so that each stays in its thread."""
+    COUNT: tl.constexpr = x.shape[0] // (2 * SLICES)
+    return (
+        x.reshape(COUNT // 8, 2, SLICES, 8, 4, 4, 2).permute(2, 0, 3, 1, 5, 4, 6).reshape(SLICES, COUNT, RUN)
+    )
+
+
+@jit(do_not_specialize=["m"])
+def multiply_at_once(
+    x: Any, weight: Any, bias: Any, out: Any, m: Any, n: Any, k: Any, BITS: tl.constexpr, GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, SPANS: tl.constexpr,
+    OVERLAPS: tl.constexpr = False,
+) -> None:  # fmt: skip
+    """For few rows. Each warp takes a slice of SPANS spans, which must all be full.
+
+    With no loop, a dependent launch loads all of its weights before it waits.
+    """
+    if OVERLAPS:
+        gdc_launch_dependents()
+    first, part, lanes = tl.program_id(0) * COLUMNS, tl.program_id(2), tl.arange(0, 32)[None, :]
+    (column, slices, half), (row, x_slices, x_half) = _dealt(COLUMNS, SLICES), _dealt(ROWS, SLICES)
+    scaled = tl.arange(0, SLICES * COLUMNS)[:, None]
+    y = tl.zeros([SLICES, COLUMNS, ROWS], tl.float32)
+    loaded: Any = ()
+    for step in tl.static_range(SPANS):
+        span = (part * SPANS + step) * SLICES
+        words = tl.load(
+            weight[0] + ((first + column) * weight[2] + span + slices) * RUN + half + lanes,
+            eviction_policy="evict_first",
+        )
+        loaded += (
+            (
+                words,
+                _spread_scales(weight, n, first + scaled % COLUMNS, span + scaled // COLUMNS, BITS, GROUP),
+            ),
+        )
+    if OVERLAPS:
+        gdc_wait()
+    for step in tl.static_range(SPANS):
+        span = (part * SPANS + step) * SLICES
+        words, scales = loaded[step]
+        for field in tl.static_range(16 // BITS):
+            at = ((span + x_slices) * (16 // BITS) + field) * RUN + x_half + lanes
+            inputs = _as_operand(tl.load(places(x, tl.minimum(row, m - 1), at)), SLICES)
+            scale = (
+                scales[field]
+                .reshape(SLICES, COLUMNS, 2, 4, 4, 2)
+                .permute(0, 1, 2, 4, 3, 5)
+                .reshape(SLICES, COLUMNS, RUN)
+            )
+            y = tl.dot(
+                _widened(_as_operand(words, SLICES), scale, field, BITS, inputs.dtype),
+                inputs.permute(0, 2, 1),
+                y,
+            )
+    rows, columns = tl.arange(0, ROWS)[None, :], first + tl.arange(0, COLUMNS)[:, None]
+    store_outputs(tl.sum(y, 0), bias, out, part * m + rows, columns, n, rows < m)

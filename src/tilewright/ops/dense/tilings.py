@@ -6,14 +6,18 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+from tilewright.backends import get_target
 from tilewright.ir import types
 from tilewright.ops import arrays
 from tilewright.ops.dense import kernels, quantized_gpu
+from tilewright.runtime import context
 from tilewright.runtime.sizes import cdiv, next_power_of_2
+from tilewright.targets import GpuTarget
 
-CPU_FEW_ROWS = 32
+CPU_FEW_ROWS, GPU_FEW_ROWS = 32, 128
 _CPU_LONGEST = 1 << 15  # a row of weights that is read as one tile
 _WEIGHTS_A_THREAD = 64
+_STAGED_BYTES = 200 << 10  # so that no multiprocessor takes two programs while another has none
 
 
 class Tiling(NamedTuple):
@@ -21,18 +25,40 @@ class Tiling(NamedTuple):
     grid: tuple[int, ...]  # through the outputs, the rows and perhaps parts of the inputs
     sizes: tuple[int, ...]  # the kernel's last arguments
     options: dict[str, int]
+    overlaps: bool = False  # whether the kernel takes OVERLAPS
 
     def launch(
         self, x: Any, weight: Any, bias: Any, out: Any, shape: tuple[int, int, int], device: str
     ) -> None:
         """`shape` counts the rows, the outputs and the inputs."""
         (m, n, _), parts = shape, math.prod(self.grid[2:])
+        own = {"OVERLAPS": True, "launch_pdl": True} if self.overlaps and not arrays.is_recording() else {}
         if parts == 1 or not m:
-            self.kernel[self.grid if m else (0,)](x, weight, bias, out, *shape, *self.sizes, **self.options)
+            self.kernel[self.grid if m else (0,)](
+                x, weight, bias, out, *shape, *self.sizes, **self.options, **own
+            )
             return
         sums = arrays.temporary((parts, m, n), types.fp32, device)
-        self.kernel[self.grid](x, weight, None, (sums, n, 1), *shape, *self.sizes, **self.options)
-        kernels.add_parts[cdiv(n, 1024), m]((sums, m * n), bias, out, n, parts, 1024)
+        self.kernel[self.grid](x, weight, None, (sums, n, 1), *shape, *self.sizes, **self.options, **own)
+        kernels.add_parts[cdiv(n, 1024), m]((sums, m * n), bias, out, n, parts, 1024, **own)
+
+
+def card_of(device: str) -> tuple[int, bool]:
+    """Its multiprocessors, and whether products are warp-specialised there."""
+    from tilewright.backends.gpu.choice import why_never_specialized
+    from tilewright.backends.gpu.devices import find_gpu
+
+    target = get_target(context.choose_target(device))
+    gpu = find_gpu(target, device) if isinstance(target, GpuTarget) else None
+    return (gpu.compute_units, not why_never_specialized(gpu.arch)) if gpu else (1, False)
+
+
+def _parts(blocks: int, n: int, tiles: int, programs: int, least: int) -> int:
+    """How many share a tile's blocks of inputs, each taking at least so many, to have up to that many programs."""
+    fits = (
+        p for p in (4, 2) if n % 16 == 0 and blocks % p == 0 and blocks >= p * least and tiles * p <= programs
+    )
+    return next(fits, 1)
 
 
 def on_cpu(m: int, n: int, k: int) -> Tiling:
@@ -42,22 +68,14 @@ def on_cpu(m: int, n: int, k: int) -> Tiling:
     return Tiling(kernels.linear_tiles, (cdiv(n, 64), cdiv(m, 64)), (64, 64, cdiv(k, cdiv(k, 2048))), {})
 
 
-def on_gpu(m: int, n: int, k: int, itemsize: int, multiprocessors: int) -> Tiling:
+def on_gpu(m: int, n: int, k: int, itemsize: int, multiprocessors: int, specializes: bool = False) -> Tiling:
     if m == 1:
         warps = max(min(4 if k <= 8192 else 8, next_power_of_2(k) // 256), 1)
         columns = min(max(next_power_of_2(_WEIGHTS_A_THREAD * 32 * warps // k + 1) // 2, 2), 16)
         sizes = (columns, 256 * warps, min(cdiv(k, 256 * warps), 8))
         return Tiling(kernels.linear_row, (cdiv(n, columns), 1), sizes, {"num_warps": warps})
-    if itemsize == 2 and m <= 128 and n % 64 == 0 and k % 128 == 0:
-        rows = max(next_power_of_2(m), 8)
-        columns, block = 64, 128 if rows < 64 else 64
-        parts = next(
-            p for p in (4, 2, 1) if p == 1 or (k % (p * 512) == 0 and n // columns * p <= multiprocessors)
-        )
-        stages = min((108 << 10) // ((rows + columns) * block * 2), 6)
-        return Tiling(
-            kernels.linear_tiles, (n // columns, 1, parts), (columns, rows, block, parts, stages), {}
-        )
+    if specializes and itemsize == 2 and m <= GPU_FEW_ROWS and k % 64 == 0:
+        return _specialized(m, n, k, multiprocessors)
     rows = min(max(next_power_of_2(m), 16), 128)
     columns = 128 if rows == 128 and n >= 128 * multiprocessors else 64 if n >= 48 * multiprocessors else 32
     block = min(max(next_power_of_2(k), 16), (512 if max(rows, columns) <= 32 else 256) // max(itemsize, 2))
@@ -66,17 +84,46 @@ def on_gpu(m: int, n: int, k: int, itemsize: int, multiprocessors: int) -> Tilin
     return Tiling(kernels.linear_tiles, (cdiv(n, columns), cdiv(m, rows)), (columns, rows, block), options)
 
 
+def _specialized(m: int, n: int, k: int, multiprocessors: int) -> Tiling:
+    rows, longest = (16, 256) if m <= 16 else (64, 128) if m <= 64 else (128, 64)
+    columns, block = 128 if rows == 128 and n >= 128 * multiprocessors else 64, math.gcd(k, longest)
+    parts = _parts(k // block, n, cdiv(n, columns), multiprocessors, (512 if rows == 16 else 1024) // block)
+    stages = min(_STAGED_BYTES // (2 * (rows + columns) * block), 8)
+    sizes = (columns, rows, block, parts, stages)
+    return Tiling(kernels.linear_tiles, (cdiv(n, columns), 1, parts), sizes, {}, overlaps=True)
+
+
 @functools.lru_cache(maxsize=1024)
 def quantized_on_gpu(
-    m: int, n: int, k: int, bits: int, group: int, itemsize: int, multiprocessors: int
+    m: int,
+    n: int,
+    k: int,
+    bits: int,
+    group: int,
+    itemsize: int,
+    multiprocessors: int,
+    specializes: bool = False,
 ) -> Tiling:
-    span, rows = 512 // bits, min(max(next_power_of_2(m), 8), 128 if itemsize == 2 else 16)
-    if rows <= 16 and itemsize == 2:
-        columns, slices = 32, min(next_power_of_2(cdiv(k, span)), 8)
-        block, options = slices * span, {"num_warps": slices, "num_stages": 3}
+    spans, is_even = cdiv(k, 256) * bits // 4, k % 256 == 0
+    warps = math.gcd(spans, 4 if spans <= 16 else 8)
+    if m <= 8 and itemsize == 2 and n % 16 == 0 and is_even and spans <= 4 * warps:
+        sizes: tuple[int, ...] = (bits, group, 16, 8, warps, spans // warps)
+        options = {"num_warps": warps, "specialize": False}
+        return Tiling(quantized_gpu.multiply_at_once, (n // 16, 1), sizes, options, overlaps=True)
+    if m <= 16 or itemsize > 2:
+        rows, columns, stages, residents, specializes = (
+            8 if m <= 8 else 16,
+            64,
+            4 if itemsize == 2 else 2,
+            3,
+            False,
+        )
     else:
-        columns, slices, block, options = 64, 1, span, {"num_warps": 4, "num_stages": 3}
-    sizes = (cdiv(k, block), bits, group, columns, rows, block, slices, k % block == 0)
+        rows, columns, residents = 128 if m > 64 and specializes else 64, 128, 1
+        stages = 4 if rows == 64 and specializes else 2
+    parts = _parts(spans, n, cdiv(n, columns), residents * multiprocessors, 2) if m <= GPU_FEW_ROWS else 1
+    sizes = (spans // parts, bits, group, columns, rows, is_even, stages, specializes)
+    options = {"num_warps": columns // 16, "specialize": specializes}
     return Tiling(
-        quantized_gpu.multiply, (cdiv(n, columns), cdiv(m, rows)), sizes, options | {"specialize": False}
+        quantized_gpu.multiply_tiles, (cdiv(n, columns), cdiv(m, rows), parts), sizes, options, overlaps=True
     )

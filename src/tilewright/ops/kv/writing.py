@@ -26,29 +26,27 @@ _LARGEST_E4M3, _LARGEST_E5M2 = 448.0, 57344.0
 
 
 @jit
-def _copy(
-    source: Any,
-    cache: Any,
-    own: Any,
-    paged: Any,
-    page: Any,
-    place: Any,
-    heads: Any,
-    scale: Any,
-    D: tl.constexpr,
-) -> None:
-    head, feature = (tl.program_id(1) * _HEADS + tl.arange(0, _HEADS))[:, None], tl.arange(0, D)[None, :]
-    tile = tl.load(source + tl.program_id(0) * own[0] + head * own[1] + feature * own[2], mask=head < heads)
+def _lanes(strides: Any, heads: Any, D: tl.constexpr) -> Any:
+    """The offsets of this program's heads within a token, and which of them there are."""
+    head = (tl.program_id(1) * _HEADS + tl.arange(0, _HEADS))[:, None]
+    return head * strides[-2] + tl.arange(0, D)[None, :] * strides[-1], head < heads
+
+
+@jit
+def _read(source: Any, strides: Any, heads: Any, D: tl.constexpr) -> Any:
+    offsets, present = _lanes(strides, heads, D)
+    return tl.load(source + tl.program_id(0) * strides[0] + offsets, present)
+
+
+@jit
+def _write(tile: Any, cache: Any, strides: Any, page: Any, place: Any, heads: Any, scale: Any) -> None:
     if scale is not None:
         tile = tl.div_rn(tile.to(tl.float32), scale)
         if cache.dtype.element_ty.is_fp8():
             most = _LARGEST_E4M3 if cache.dtype.element_ty == tl.float8e4nv else _LARGEST_E5M2
             tile = tl.clamp(tile, -most, most, propagate_nan=tl.PropagateNan.ALL)
-    tl.store(
-        cache + page * paged[0] + place * paged[1] + head * paged[2] + feature * paged[3],
-        tile,
-        mask=head < heads,
-    )
+    offsets, present = _lanes(strides, heads, tile.shape[1])
+    tl.store(cache + page * strides[0] + place * strides[1] + offsets, tile, present)
 
 
 @jit(do_not_specialize=["slots", "slot_count"])
@@ -57,9 +55,11 @@ def write_slots(
     heads: Any, strides: Any, PAGE: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     slot = tl.load(slots + tl.program_id(0) * slot_step)
+    # All three loads are in flight at once.
+    keys, values = _read(k, strides[0], heads, K_SIZE), _read(v, strides[1], heads, V_SIZE)
     if slot >= 0 and slot < slot_count:
-        _copy(k, k_cache, strides[0], strides[2], slot // PAGE, slot % PAGE, heads, scales[0], K_SIZE)
-        _copy(v, v_cache, strides[1], strides[3], slot // PAGE, slot % PAGE, heads, scales[1], V_SIZE)
+        _write(keys, k_cache, strides[2], slot // PAGE, slot % PAGE, heads, scales[0])
+        _write(values, v_cache, strides[3], slot // PAGE, slot % PAGE, heads, scales[1])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,13 +9,14 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tilewright.backends.base import Executable
 from tilewright.ir import Function
-from tilewright.passes.dependent_launch import always_waits, announce_early, wait_late
+from tilewright.passes.dependent_launch import always_waits, announce, staged_products, wait_late
 from tilewright.runtime.compiler import compile_function
 from tilewright.workloads.executors.streams import Step
 from tilewright.workloads.plan import BatchPlan
@@ -32,7 +33,9 @@ def overlap_launches(steps: Sequence[Step], plan: BatchPlan) -> int:
     written = sorted({(f.low, f.high) for batch in plan.batches for f, writes in batch.footprints if writes})
     starts, reach = [low for low, _ in written], [*itertools.accumulate((high for _, high in written), max)]
     last: dict[int, Step | None] = {}  # on each stream, the kernel that the next may overlap
-    dependent, announcing = set(), set()
+    dependent: set[Step] = set()
+    following: dict[Step, Step] = {}
+    announcing = set()
     for step in steps:
         if step.waits or (step.record is None and step.tasks):
             last = last | {step.stream: None} if step.capturable else {}
@@ -43,6 +46,8 @@ def overlap_launches(steps: Sequence[Step], plan: BatchPlan) -> int:
         if (before := last.get(step.stream)) and not is_own:
             dependent.add(step)
             announcing.add(before)
+        if before:
+            following[before] = step
         is_awaitable = not is_own or (options.get("launch_pdl") and always_waits(step.function))
         last[step.stream] = step if is_awaitable else None
     for step in dependent | announcing:
@@ -54,11 +59,25 @@ def overlap_launches(steps: Sequence[Step], plan: BatchPlan) -> int:
         }
         constant = frozenset(p.name for p in step.function.params if p.name not in changing)
         options = _Options(step.batch.bound.options)
+        if _starves_followers(step, following):
+            options["residents"] = -(-math.prod(step.record.grid) // plan.backend.compute_units(plan.device))
         executable = _variant(
             step.function, constant if step in dependent else None, step in announcing, plan.target, options
         )
         step.record = replace(step.record, executable=executable)
     return len(dependent)
+
+
+def _starves_followers(step: Step, following: dict[Step, Step]) -> bool:
+    """Whether it uses much shared memory, and the next two launches stream through L1, which is the same memory.
+
+    A multiprocessor divides that anew only when it is idle, and with launches that overlap it never is.
+    """
+    second = following.get(step)
+    chain = [
+        each.function for each in (step, second, second and following.get(second)) if each and each.function
+    ]
+    return [bool(staged_products(function)) for function in chain] == [True, False, False]
 
 
 class _Options(dict[str, Any]):
@@ -73,5 +92,5 @@ def _variant(
     if constant is not None:
         function = wait_late(function, constant, _EARLY_BYTES * (options.get("num_warps") or 4))
     if announces:
-        function = announce_early(function)
+        function = announce(function)
     return compile_function(function, target, options | ({} if constant is None else {"launch_pdl": True}))

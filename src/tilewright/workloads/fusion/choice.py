@@ -56,24 +56,33 @@ def machine_for(backend: Backend, device: str) -> Machine | None:
 @functools.lru_cache(maxsize=1024)
 def joined(producer: Launch, consumer: Launch, machine: Machine) -> Fused | str:
     """One launch that does all that both do, or why there is none."""
-    ways = (as_epilogue, functools.partial(as_prologue, stores=True), as_paired_epilogue)
+    ways = (as_epilogue, _as_prologue(consumer, machine, stores=True), as_paired_epilogue)
     return _first_of(ways, producer, consumer, machine)
 
 
 @functools.lru_cache(maxsize=1024)
 def recomputed(producer: Launch, consumer: Launch, machine: Machine) -> Fused | str:
     """The consumer with no need of the producer, whose stores it does not make."""
-    return _first_of([functools.partial(as_prologue, stores=False)], producer, consumer, machine)
+    return _first_of([_as_prologue(consumer, machine, stores=False)], producer, consumer, machine)
 
 
 @functools.lru_cache(maxsize=1024)
 def sequenced(producer: Launch, consumer: Launch, machine: Machine) -> Fused | str:
     """The last resort, as what passes between the two still goes through memory."""
-    if machine.is_gpu and any(
-        op.name == "dot" for part in (producer, consumer) for op in part.function.walk()
-    ):
+    if machine.is_gpu and (_has_dot(producer) or _has_dot(consumer)):
         return "a product is faster in a kernel of its own"
     return _first_of([functools.partial(in_sequence, at_once=machine.at_once)], producer, consumer, None)
+
+
+def _has_dot(launch: Launch) -> bool:
+    return any(op.name == "dot" for op in launch.function.walk())
+
+
+def _as_prologue(consumer: Launch, machine: Machine, stores: bool) -> Callable[[Launch, Launch], Fused]:
+    def refuse(*_: Launch) -> Fused:
+        raise NotFused("a GPU's matrix units are faster on operands that are loaded ahead, not computed")
+
+    return refuse if machine.is_gpu and _has_dot(consumer) else functools.partial(as_prologue, stores=stores)
 
 
 def _first_of(

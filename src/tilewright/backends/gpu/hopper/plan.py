@@ -209,7 +209,11 @@ class _Allotter:
         narrow = [ops for ops in by_tile.values() if ops[0] not in wide]
         cold = [op for ops in narrow if not self.stager.is_hot(ops[0]) for op in ops] + self.stager.draws
         units = [*filter(None, [cold]), *(ops for ops in narrow if ops[0] not in cold)]
-        shares = [[op for ops in units[k::GROUP_WARPS] for op in ops] for k in range(GROUP_WARPS)]
+        # Those that need not wait for the launch before this one keep apart from those that must.
+        early = [ops for ops in units if self.stager.need_no_wait(ops)]
+        sides = [side for side in ([ops for ops in units if ops not in early], early) if side]
+        warps = GROUP_WARPS // (len(sides) if len(units) > GROUP_WARPS else 1)
+        shares = [[op for ops in side[k::warps] for op in ops] for side in sides for k in range(warps)]
         return [*map(Crew, filter(None, shares)), *[Crew(wide, GROUP_WARPS)] * bool(wide)]
 
     def _wanted_stages(self, hot: list[list[list[Op]]], stage_bytes: int) -> int | None:

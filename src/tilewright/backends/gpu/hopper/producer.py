@@ -42,6 +42,8 @@ class _Producer(Rewriter):
             return [self._draw(op, operands)]
         if op.traits.writes or (op.traits.ordered and op.name != "launch.wait"):
             return [self.const(0, result.dtype, result.shape) for result in op.results]
+        if op.name == "launch.wait" and self.plan.stager.need_no_wait(self.crew.ops):
+            return []
         if op in self.crew.ops:
             self._stage(self.plan.staged[op])
         return self.copy(op, operands)

@@ -67,6 +67,13 @@ class Stager:
     def touches_written(self, access: Op) -> bool:
         return access not in self.draws and not self._written.isdisjoint(self._arrays(access))
 
+    def need_no_wait(self, loads: list[Op]) -> bool:
+        """Whether these may run beside the launch before this one: all that they read is constant, as its wait says."""
+        waits = [op.attrs.get("constant", ()) for op in self.body.walk() if op.name == "launch.wait"]
+        own = needed(self.body, loads.__contains__) if waits else ()
+        arrays = {name for op in self.facts.footprint.accesses if op in own for name in self._arrays(op)}
+        return bool(waits) and all(arrays <= set(constant) for constant in waits)
+
     def is_hot(self, op: Op) -> bool:
         return any(loop in self.hot_loops for loop in self.facts.order.loops(op))
 
