@@ -329,8 +329,7 @@ def _attend_item(
 )
 def attend(
     table: Any, partials: Any, slot_rows: Any, tickets: Any, shares: Any, kv_indices: Any, q: Any, k_cache: Any,
-    v_cache: Any,
-    out: Any, lse: Any, sinks: Any, scale: Any, softcap: Any, v_scale: Any, window: Any, tree_mask: Any,
+    v_cache: Any, out: Any, lse: Any, sinks: Any, scale: Any, softcap: Any, v_scale: Any, window: Any, tree_mask: Any,
     width: Any, tokens: Any, last_page: Any,
     q_token_stride: Any, q_head_stride: Any, q_dim_stride: Any, k_page_stride: Any, k_slot_stride: Any,
     k_head_stride: Any, k_dim_stride: Any, v_page_stride: Any, v_slot_stride: Any, v_head_stride: Any,
@@ -437,6 +436,7 @@ def _merge_slices(
         acc = tl.zeros([SLICE, V_SIZE], tl.float32)
         peak, mass = tl.full([SLICE], NEVER, tl.float32), tl.zeros([SLICE], tl.float32)
         state = (acc, peak, mass)
+        gdc_wait()  # the plan was complete before `attend` let this kernel start
         for first in range(0, size, AT_ONCE):
             if IN_ORDER:
                 for k in tl.static_range(AT_ONCE):
@@ -458,13 +458,13 @@ def merge_partials(
 ) -> None:  # fmt: skip
     """Also marks the tokens of no request as empty, but leaves them alone in an `out` of the caller's."""
     results = (out, out_token_stride, out_head_stride, out_dim_stride, lse, HEADS, v_scale)
-    gdc_wait()
     before = tl.minimum(tl.maximum(_read(decode_table + BATCH_START), 0), tokens)
     end = tl.minimum(tl.maximum(_read(decode_table + BATCH_END), before), tokens)
     _merge_groups(decode_table, decode_partials, width, tokens, results, sinks, GROUP, V_SIZE, DECODE)
     if prefill_table is not None:
         _merge_groups(prefill_table, prefill_partials, width, tokens, results, sinks, GROUP, V_SIZE, PREFILL)
 
+    gdc_wait()
     for row in range(tl.program_id(0), (before + tokens - end) * HEADS, tl.num_programs(0)):
         token, head = row // HEADS + tl.where(row // HEADS < before, 0, end - before), row % HEADS
         places = (

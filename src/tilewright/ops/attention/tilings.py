@@ -118,7 +118,7 @@ def for_hopper(plain: Tilings, group: int, k_size: int, v_size: int) -> Tilings:
 def _for_latent_attention(plain: Tilings, group: int) -> Tilings:
     """The queries and two blocks of keys fill shared memory."""
     modest = replace(plain.prefill, rows=_GROUP_ROWS, keys=32, stages=2, warps=8)
-    both = replace(modest, keys=64, programs=1, overhead=2, margin=2, specialized=True, for_any=modest)
+    both = replace(modest, keys=64, programs=1, overhead=4, margin=2, specialized=True, for_any=modest)
     spread = group // both.rows if group % both.rows == 0 else 1
     return Tilings(both, both, max(both.rows, group // spread), plain.merge_programs, spread=spread)
 
@@ -132,7 +132,7 @@ def _for_cpu(group: int) -> Tilings:
 def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: int) -> Tilings:
     """Takes padded head sizes. The settings for 16-bit heads of 128 were tuned on an H200."""
     rows = min(max(next_power_of_2(group), _SMALLEST_TILE), 128 // itemsize)
-    decode = Tiling(rows, 64, programs=2, overhead=2, margin=2, peel=False, merge=((1, 32), (4, 8)))
+    decode = Tiling(rows, 64, programs=2, overhead=2, margin=2, peel=False, merge=((1, 64), (4, 8)))
     prefill = Tiling(128, 64, programs=1, overhead=4, margin=3, peel=True, merge=((4, 8), (32, 1)), warps=8)
     large = max(k_size, v_size) > 128
     if itemsize == 4:  # each product is three, on operands split in two
@@ -140,6 +140,8 @@ def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: i
         prefill = replace(prefill, rows=32 if large else 64, keys=32, warps=4, stages=2)
     elif large:
         prefill = replace(prefill, stages=2)
+    if large:
+        decode = replace(decode, merge=((1, 32), (4, 8)))
     if v_size > 256:  # the sums of 64 rows fill eight warps' registers
         merge = ((1, 16), (8, 2))
         decode = replace(decode, keys=32, stages=2, warps=8 if rows > _SMALLEST_TILE else 4, merge=merge)

@@ -74,8 +74,8 @@ def extend_slots(
     narrowest type that holds them, which is that of `starts`.
     """
     COUNT: tl.constexpr = starts.dtype.element_ty
-    gdc_launch_dependents()
     gdc_wait()  # the kernel is so short that its launch is worth overlapping with the one before
+    gdc_launch_dependents()
     group = tl.cast(0, tl.int32)
     for bit in range(halvings - 1, -1, -1):
         later = group + (1 << bit)

@@ -208,7 +208,7 @@ class Writer:
             (64, 64), (64, 128), (128, 32), (128, 64), (128, 128), (16, 128), (256, 64), (128, 256)
         )
         bk = self.one_of(32, 64, 128)
-        bm, bn, bk = (64, 512, 32) if self.is_wide else (bm, bn, bk)
+        bm, bn, bk = (64, 256 if extra or is_narrow else 512, 32) if self.is_wide else (bm, bn, bk)
         m, n, k = self.size(bm), self.size(bn, 2), self.size(bk, 6)
         self.arguments |= {"M": m, "N": n, "K": k, "depth": self.one_of(0, 1, k, k, k, k)}
         grid = self.open_tiles(cdiv(m, bm), cdiv(n, bn))
@@ -220,7 +220,7 @@ class Writer:
         self.open_loop(0, "depth", bk)
 
         def right(name, dtype):
-            transposed = self.chance(0.9 if is_narrow else 0.5)
+            transposed = self.chance(0.9 if is_narrow else 0.5) and bn <= 256
             return self.tile(name, ("K", "N"), ("k", f"n * {bn}"), (bk, bn), dtype, (False, True), transposed)
 
         left = self.tile(
@@ -255,7 +255,7 @@ class Writer:
     def attention(self):
         dtype = self.one_of(torch.float16, torch.bfloat16)
         bm, bn, d = self.one_of(64, 128, 128), self.one_of(16, 32, 64, 128), self.one_of(32, 64, 128)
-        bm, bn, d = (64, min(bn, 32), 512) if self.is_wide else (bm, bn, d)
+        bm, bn, d = (64, 16 if bn < 128 else 32, 512) if self.is_wide else (bm, bn, d)
         m, n = self.size(bm), self.size(bn, 6)
         self.arguments |= {
             "M": m,

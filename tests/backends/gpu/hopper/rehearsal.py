@@ -253,10 +253,10 @@ class Role(Program):
     def _shared_hear(self, op, slot):
         return [self._read_now(Face(op.attrs["tile"]), slot)[0]]
 
-    def _shared_fence(self, op):
+    def _shared_fence(self, op, *operands):
         pass
 
-    _keep_rolled = _launch_wait = _launch_dependents = _shared_fence
+    _prefetch = _keep_rolled = _launch_wait = _launch_dependents = _shared_fence
 
     def _opaque_number(self, op):
         return [np.int32(op.attrs["value"])]

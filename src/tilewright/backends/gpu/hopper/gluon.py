@@ -185,6 +185,16 @@ def _fetch(op: Op, slot: Expr, piece: Expr, *coordinates: Expr) -> Expr:
     )
 
 
+@spells("prefetch")
+def _prefetch(op: Op, pointers: Expr, mask: Expr) -> Expr:
+    lines = "".join(f"@p prefetch.global.L2 [$1 + {first}]; " for first in range(0, op.attrs["bytes"], 128))
+    text, given = (
+        f"{{ .reg .pred p; setp.ne.u32 p, $2, 0; {lines}}} // $0",
+        _listed([pointers.whole, mask.whole]),
+    )
+    return call(op, "tl.inline_asm_elementwise", repr(text), '"=r,l,r"', given, "tl.int32", False, 1)
+
+
 @spells("shared.send")
 def _send(op: Op, slot: Expr, piece: Expr, *coordinates: Expr) -> Expr:
     source = _piece(op.attrs["tile"], op.attrs["map"].box, slot, piece)

@@ -99,6 +99,7 @@ def _next(op: Op) -> list[TileType]:
 @define("barrier.expect", ordered=True)  # (slot) {barrier, bytes}: arrives, and announces a fetch
 @define("barrier.await_copies", ordered=True)  # (slot) {barrier}: the phase also waits for this role's copies
 @define("shared.fetch", ordered=True)  # (slot, piece, *coordinates) {tile, map, barrier}: by TMA
+@define("prefetch", ordered=True)  # (pointers, mask) {bytes}: so many from each, into the L2 cache
 @define("shared.send", ordered=True)  # (slot, piece, *coordinates) {tile, map}: by TMA
 @define("shared.drain", ordered=True)  # () {written}: until sends have read their tiles, or written them too
 @define("shared.copy", ordered=True)  # (slot, pointers[, mask]) {face, vector}: by cp.async, with zeros
