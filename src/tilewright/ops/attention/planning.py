@@ -27,8 +27,6 @@ from tilewright.ops.planner.tiles import (
     TILE_FIELDS,
     last_at_most,
     list_tiles,
-    share_owner,
-    share_start,
 )
 
 # In the table's first row.
@@ -44,6 +42,12 @@ TABLE_ROWS = tl.constexpr(TILE_FIELDS + 8)
 
 
 @jit
+def _share_start(share: Any, total: Any, shares: Any) -> Any:
+    """In proportion, so that the shares of heads that read the same keys stay in step."""
+    return share * total // shares
+
+
+@jit
 def _cut_shares(
     table: Any, width: Any, tiles: Any, units: Any, heads: Any, programs: Any, uncut: Any, group: Any,
     tile_rows: Any, overhead: Any, margin: Any, BLOCK: tl.constexpr,
@@ -55,7 +59,7 @@ def _cut_shares(
     for first in range(0, programs + 1, BLOCK):
         cut = first + tl.arange(0, BLOCK)
         real = cut <= programs
-        position = share_start(tl.minimum(cut, shares), total, shares)
+        position = _share_start(tl.minimum(cut, shares), total, shares)
         head = position // tl.maximum(units, 1)
         t = last_at_most(table + START * width, tiles, position - head * units)
         tile = table + t
@@ -66,8 +70,8 @@ def _cut_shares(
         tl.store(table + CUT_ITEM * width + cut, head * tiles + t + tl.where(begun & ~inside, 1, 0), real)
         tl.store(table + CUT_BLOCK * width + cut, tl.where(inside, position - first_block, 0), real)
 
-        leads = inside & (share_start(cut - 1, total, shares) < first_block + margin)
-        size = share_owner(end - margin, total, shares) - cut + 2
+        leads = inside & (_share_start(cut - 1, total, shares) < first_block + margin)
+        size = tl.cdiv((end - margin + 1) * shares, tl.maximum(total, 1)) - cut + 1
         first_row = tl.load(tile + FIRST_ROW * width)
         rows = tl.minimum(tl.load(tile + QUERIES * width) * group - first_row, tile_rows).to(tl.int32)
         first_token = tl.load(tile + FIRST_TOKEN * width)

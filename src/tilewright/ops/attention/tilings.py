@@ -118,7 +118,7 @@ def for_hopper(plain: Tilings, group: int, k_size: int, v_size: int) -> Tilings:
 def _for_latent_attention(plain: Tilings, group: int) -> Tilings:
     """The queries and two blocks of keys fill shared memory."""
     modest = replace(plain.prefill, rows=_GROUP_ROWS, keys=32, stages=2, warps=8)
-    both = replace(modest, keys=64, programs=1, overhead=4, margin=2, specialized=True, for_any=modest)
+    both = replace(modest, keys=64, programs=1, overhead=3, margin=2, specialized=True, for_any=modest)
     spread = group // both.rows if group % both.rows == 0 else 1
     return Tilings(both, both, max(both.rows, group // spread), plain.merge_programs, spread=spread)
 
@@ -149,7 +149,7 @@ def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: i
     decode, prefill = (_fitted(t, k_size, v_size, itemsize, shared_bytes) for t in (decode, prefill))
     if decode.keys == 64 and decode.rows == _SMALLEST_TILE and not large:  # FP8 gets blocks of as many bytes
         decode = replace(decode, unit=128, overhead=1, margin=1)
-        decode = replace(decode, for_fp8=replace(decode, keys=128, paired=v_size >= 32))
+        decode = replace(decode, for_fp8=replace(decode, keys=128, peel=True, paired=v_size >= 32))
     return Tilings(decode, prefill, most_decode_rows=max(rows, group), merge_programs=4)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import tilewright.language as tl
 from tilewright.decorator import jit
-from tilewright.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @jit
@@ -63,6 +62,15 @@ def scan_groups(
         tl.store(starts, _take(cursor, pages, free_count))
 
 
+@jit
+def _fill(out: Any, pages: Any, owned: Any, place: Any, exists: Any, wanted: Any, PAGE: tl.constexpr) -> None:
+    page = tl.load(pages + place // PAGE, mask=exists)
+    slot = page.to(out.dtype.element_ty) * PAGE + (place % PAGE).to(tl.int32)
+    tl.store(out, tl.where(exists, slot, -1), mask=wanted)
+    if owned is not None:
+        tl.store(owned + page, 1, mask=exists & (place % PAGE == 0))
+
+
 @jit(do_not_specialize=["lengths", "batch", "halvings", "free_pages", "free_count", "out", "out_count"])
 def extend_slots(
     lengths: Any, steps: Any, batch: Any, starts: Any, halvings: Any, free_pages: Any, free_count: Any, owned: Any,
@@ -74,8 +82,6 @@ def extend_slots(
     narrowest type that holds them, which is that of `starts`.
     """
     COUNT: tl.constexpr = starts.dtype.element_ty
-    gdc_wait()  # the kernel is so short that its launch is worth overlapping with the one before
-    gdc_launch_dependents()
     group = tl.cast(0, tl.int32)
     for bit in range(halvings - 1, -1, -1):
         later = group + (1 << bit)
@@ -87,13 +93,15 @@ def extend_slots(
     requests = group * GROUP + tl.arange(0, GROUP)
     pieces, tokens, pages = _needs(*_growth(lengths, steps, requests, batch, PAGE, COUNT), PAGE, BLOCK)
     earlier = tl.cumsum(pieces) <= piece
-    request = group * GROUP + tl.sum(earlier.to(tl.int32))
+    # One reduction, so that the warps meet once.
+    counts = tl.join(tl.join(tl.full([GROUP], 1, COUNT), pieces.to(COUNT)), tl.join(tokens, pages))
+    first_two, last_two = tl.split(tl.sum(tl.where(earlier[:, None, None], counts, 0), 0))
+    (requests_before, pieces_before), (tokens_before, pages_before) = tl.split(first_two), tl.split(last_two)
+    request = group * GROUP + requests_before.to(tl.int32)
     if request < batch:
-        done = (piece - tl.sum(tl.where(earlier, pieces, 0))).to(COUNT) * BLOCK
-        first_out = (
-            tl.load(starts + 3 * group + 2, mask=group > 0) + tl.sum(tl.where(earlier, tokens, 0)) + done
-        )
-        first_page = tl.load(starts + 3 * group + 3, mask=group > 0) + tl.sum(tl.where(earlier, pages, 0))
+        done = (piece - pieces_before).to(COUNT) * BLOCK
+        first_out = tl.load(starts + 3 * group + 2, mask=group > 0) + tokens_before + done
+        first_page = tl.load(starts + 3 * group + 3, mask=group > 0) + pages_before
         if owned is not None:
             first_page += tl.load(starts)
         index, lane = first_page + done // PAGE, tl.arange(0, BLOCK)
@@ -101,13 +109,13 @@ def extend_slots(
         left = tl.maximum(tl.minimum(own_tokens - done, out_count - first_out), 0)
         left = tl.where(first_out >= 0 and index >= 0 and done >= 0, left, 0)
         skipped = 0 if BLOCK % PAGE == 0 else (done % PAGE).to(tl.int32)
-        place, count = (skipped + lane).to(tl.uint32), _lanes(left - room, BLOCK)
-        exists = lane < min(count, _lanes(free_count - index, BLOCK // PAGE + 2) * PAGE - skipped)
-        page = tl.load(free_pages + index + (place // PAGE).to(tl.int32), mask=exists)
-        slot = page.to(out.dtype.element_ty) * PAGE + (place % PAGE).to(tl.int32)
-        tl.store(out + first_out + room + lane, tl.where(exists, slot, -1), mask=lane < count)
-        if owned is not None:
-            tl.store(owned + page, 1, mask=exists & (place % PAGE == 0))
+        count = _lanes(left - room, BLOCK)
+        paged = min(count, _lanes(free_count - index, BLOCK // PAGE + 2) * PAGE - skipped)
+        new = (out + first_out + room + lane, free_pages + index, owned, (skipped + lane).to(tl.uint32))
+        if paged == BLOCK:  # most pieces, for which the masks would be a third of the work
+            _fill(*new, True, True, PAGE)
+        else:
+            _fill(*new, lane < paged, lane < count, PAGE)
         if room > done:  # the same piece of the open page
             following = tl.load(lengths[2] + request * steps[2]) + 1 + done
             tl.store(

@@ -79,9 +79,8 @@ def launch_extend(
     )
     pieces, halvings = min(batch + len(out) // _PIECE[kind], len(out)), max(groups - 1, 0).bit_length()
     kernels.extend_slots[(pieces if batch else 0,)](
-        *batch_arguments, halvings, free_pages, len(free_pages), owned, out, len(out), *sizes, num_warps=2,
-        launch_pdl=True,
-    )  # fmt: skip
+        *batch_arguments, halvings, free_pages, len(free_pages), owned, out, len(out), *sizes, num_warps=2
+    )
 
 
 def launch_decode(

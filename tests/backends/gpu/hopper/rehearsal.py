@@ -253,17 +253,16 @@ class Role(Program):
     def _shared_hear(self, op, slot):
         return [self._read_now(Face(op.attrs["tile"]), slot)[0]]
 
-    def _shared_fence(self, op, *operands):
+    def _shared_fence(self, op):
         pass
 
-    _prefetch = _keep_rolled = _launch_wait = _launch_dependents = _shared_fence
+    _keep_rolled = _launch_wait = _launch_dependents = _shared_fence
 
     def _opaque_number(self, op):
         return [np.int32(op.attrs["value"])]
 
-    def _shared_read(self, op, slot, is_uniform=False):
-        lanes = self._read_now(op.attrs["face"], slot)
-        return [np.full_like(lanes, lanes[0]) if is_uniform else lanes]
+    def _shared_read(self, op, slot):
+        return [self._read_now(op.attrs["face"], slot)]
 
     def _read_now(self, face, slot):
         self.unit.begin_read(face.tile, slot)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from tilewright.analysis.lanes import long_axes
@@ -35,7 +35,7 @@ class _Consumer(Rewriter):
         self.plan, self.lanes, self.products = plan, LaneReader(self), of_products(plan.groups)
         self.taken: dict[tuple[Block, Ring], Value] = {}
         self.slots: dict[Op, Value] = {}
-        self.is_uniform: dict[Op, Value] = {}
+        self.uniform: Collection[Op] = ()
         self.heard: dict[Value, Value] = {}  # the slot of each value that the lead has handed over
         self.meeting = Barrier("groups_met", 1, plan.team.consumers)
         self.needless: set[Op] = set()
@@ -64,9 +64,9 @@ class _Consumer(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op in self.awaiting:
             self.append("ring.next", [], barrier=self.meeting)
-        if op in self.plan.stager.hot_loops:
-            self._compare_addresses(op)
-        if op in self.plan.staged:
+        if op in self.plan.stager.hot_loops and (grouped := self.plan.grouped_columns(op)):
+            results = list(self._versioned(op, operands, grouped))
+        elif op in self.plan.staged:
             results = [self._take(op)]
         elif op in self.plan.stager.draws:
             slot = self.value("ring.next", barrier=self.plan.rings[op].full, then=self.plan.rings[op].empty)
@@ -105,23 +105,31 @@ class _Consumer(Rewriter):
         read = self.value("shared.read", self.heard[old], face=Face(tile))
         return self.reshape(self._transposed(read, self.plan.flipped and len(tile.shape) > 1), old.shape)
 
-    def _compare_addresses(self, loop: Op) -> None:
-        """A vector with one address is read as one number, which leaves shared memory to the products."""
-        for load in (op for op in loop.walk() if op in self.plan.staged):
-            if pointers := self.plan.stager.grouped_addresses(load, loop):
-                numbers = self.reshape(
-                    self.value("bitcast", self.new[pointers], to=types.i64), [pointers.type.size]
-                )
-                ends = (self.value("reduce", numbers, kind=kind, axis=0) for kind in ("min", "max"))
-                self.is_uniform[load] = self.value("eq", *ends)
+    def _versioned(self, loop: Op, operands: list[Value], grouped: dict[Op, Value]) -> Sequence[Value]:
+        """A vector whose lanes have one address is read as one number, which saves registers and shared memory."""
+        is_uniform = self.const(True, types.i1)
+        for pointers in grouped.values():
+            numbers = self.reshape(
+                self.value("bitcast", self.new[pointers], to=types.i64), [pointers.type.size]
+            )
+            ends = (self.value("reduce", numbers, kind=kind, axis=0) for kind in ("min", "max"))
+            is_uniform = self.value("and", is_uniform, self.value("eq", *ends))
+
+        def version(uniform: Collection[Op]) -> Sequence[Value]:
+            self.uniform = uniform
+            return self.copy(loop, operands)
+
+        return self.branch(self.value("agreed", is_uniform), lambda: version(grouped), lambda: version(()))
 
     def _take(self, load: Op) -> Value:
         ring, staged = self.plan.rings[load], self.plan.staged[load]
         if (self.block, ring) not in self.taken:
             self.taken[self.block, ring] = self.value("ring.next", barrier=ring.full, then=ring.empty)
         self.slots[load] = self.taken[self.block, ring]
-        given = filter(None, [self.slots[load], self.is_uniform.get(load)])
-        tile = self.value("shared.read", *given, face=Face(self.plan.tiles[load]))
+        if load in self.uniform:
+            first = self.value("shared.hear", self.slots[load], tile=self.plan.tiles[load])
+            return self.broadcast(first, load.result.shape)
+        tile = self.value("shared.read", self.slots[load], face=Face(self.plan.tiles[load]))
         return self.reshape(
             self._transposed(tile, list(staged.axes) != sorted(staged.axes)), load.result.shape
         )

@@ -23,17 +23,9 @@ from triton.language import PropagateNan, cumprod, cumsum
 from triton.language.extra import libdevice
 
 MMA = tl.constexpr(tl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))"""
-_READ_VECTOR = """\
-@gluon.jit
-def read_vector(stage, is_uniform, layout: tl.constexpr):
-    if is_uniform:
-        lanes = tl.broadcast(stage.slice(0, 1).load(layout), tl.full(stage.shape, 0, tl.int1, layout))[0]
-    else:
-        lanes = stage.load(layout)
-    return lanes"""
 _RESERVED = (
     *("gluon", "async_copy", "fence_async_shared", "mbarrier", "tma", "warpgroup_mma", "warpgroup_mma_wait"),
-    *("PropagateNan", "cumprod", "cumsum", "MMA", "GROUP", "stage", "read_vector"),
+    *("PropagateNan", "cumprod", "cumsum", "MMA", "GROUP", "stage"),
 )
 
 
@@ -80,8 +72,7 @@ def gluon_module(schedule: Schedule) -> TritonModule:
     lines = [line for item in shared for line in _allocation(item)]
     lines += ["tl.warp_specialize([", *(f"    {p}," for p in partitions), f"], {warps}, {registers})"]
     definitions.append("\n    ".join([f"{printer.decorator()}\n{printer.signature()}", *lines]))
-    helpers = [_READ_VECTOR] * any("read_vector(" in text for text in definitions)
-    text = "\n\n\n".join([_HEADER, *helpers, *definitions]) + "\n"
+    text = "\n\n\n".join([_HEADER, *definitions]) + "\n"
     for name in ("PropagateNan", "cumprod", "cumsum"):  # which Gluon lacks
         text = text.replace(f"tl.{name}", name)
     return TritonModule(text, printer.kernel, (*printer.params, *printer.maps), ())
@@ -185,16 +176,6 @@ def _fetch(op: Op, slot: Expr, piece: Expr, *coordinates: Expr) -> Expr:
     )
 
 
-@spells("prefetch")
-def _prefetch(op: Op, pointers: Expr, mask: Expr) -> Expr:
-    lines = "".join(f"@p prefetch.global.L2 [$1 + {first}]; " for first in range(0, op.attrs["bytes"], 128))
-    text, given = (
-        f"{{ .reg .pred p; setp.ne.u32 p, $2, 0; {lines}}} // $0",
-        _listed([pointers.whole, mask.whole]),
-    )
-    return call(op, "tl.inline_asm_elementwise", repr(text), '"=r,l,r"', given, "tl.int32", False, 1)
-
-
 @spells("shared.send")
 def _send(op: Op, slot: Expr, piece: Expr, *coordinates: Expr) -> Expr:
     source = _piece(op.attrs["tile"], op.attrs["map"].box, slot, piece)
@@ -251,7 +232,8 @@ def _tell(op: Op, slot: Expr, x: Expr) -> Expr:
 
 @spells("shared.hear")
 def _hear(op: Op, slot: Expr) -> Expr:
-    return call(op, "tl.max", f"{_seen(Face(op.attrs['tile']), slot)}.load({_ONE_LANE})", 0)
+    first = _seen(Face(op.attrs["tile"]), slot) + ".slice(0, 1)" * (op.attrs["tile"].shape != (1,))
+    return call(op, "tl.max", f"{first}.load({_ONE_LANE})", 0)
 
 
 def _assembly(op: Op, text: str, is_pure: bool) -> Expr:
@@ -261,6 +243,13 @@ def _assembly(op: Op, text: str, is_pure: bool) -> Expr:
 @spells("opaque_number")
 def _opaque_number(op: Op) -> Expr:
     return _assembly(op, f"mov.b32 $0, {op.attrs['value']};", is_pure=True)
+
+
+@spells("agreed")
+def _agreed(op: Op, x: Expr) -> Expr:
+    text, given = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", f"[({x.text}).to(tl.int32)]"
+    shuffled = call(op, "tl.inline_asm_elementwise", repr(text), '"=r,r"', given, "tl.int32", False, 1)
+    return replace(shuffled, text=f"({shuffled.text} != 0)")
 
 
 @spells("keep_rolled")
@@ -274,9 +263,7 @@ def _fence(op: Op) -> Expr:
 
 
 @spells("shared.read")
-def _read(op: Op, slot: Expr, is_uniform: Expr | None = None) -> Expr:
-    if is_uniform:
-        return call(op, "read_vector", _seen(op.attrs["face"], slot), is_uniform.text, op.attrs["layout"])
+def _read(op: Op, slot: Expr) -> Expr:
     return call(op, f"{_seen(op.attrs['face'], slot)}.load", op.attrs["layout"])
 
 

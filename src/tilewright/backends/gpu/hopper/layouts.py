@@ -194,7 +194,6 @@ class _Placer:
             assert place.layout
             shares = place.layout.shares if 0 in place.dims else 1
             attrs["face"] = Face(attrs["face"].tile, place.dims == (1, 0), shares, place.layout.abreast)
-            operands = operands[: 1 if 0 in place.dims else 2]  # a thread has only two rows
         regions = [_copied(region, op) for region in op.regions]
         return b.append(op.name, operands, regions, **attrs).results
 

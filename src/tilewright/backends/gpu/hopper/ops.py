@@ -99,7 +99,6 @@ def _next(op: Op) -> list[TileType]:
 @define("barrier.expect", ordered=True)  # (slot) {barrier, bytes}: arrives, and announces a fetch
 @define("barrier.await_copies", ordered=True)  # (slot) {barrier}: the phase also waits for this role's copies
 @define("shared.fetch", ordered=True)  # (slot, piece, *coordinates) {tile, map, barrier}: by TMA
-@define("prefetch", ordered=True)  # (pointers, mask) {bytes}: so many from each, into the L2 cache
 @define("shared.send", ordered=True)  # (slot, piece, *coordinates) {tile, map}: by TMA
 @define("shared.drain", ordered=True)  # () {written}: until sends have read their tiles, or written them too
 @define("shared.copy", ordered=True)  # (slot, pointers[, mask]) {face, vector}: by cp.async, with zeros
@@ -115,14 +114,14 @@ def _no_results(op: Op) -> list[TileType]:
 
 @define("shared.read")
 def _read(op: Op) -> list[TileType]:
-    """shared.read(slot[, is_uniform]) {face}. If so, every lane is known to equal the first."""
+    """shared.read(slot) {face}."""
     face = op.attrs["face"]
     return [TileType(face.tile.dtype, face.shape)]
 
 
 @define("shared.hear")
 def _hear(op: Op) -> list[TileType]:
-    """shared.hear(slot) {tile}: the scalar that was told."""
+    """shared.hear(slot) {tile}: the scalar that was told, or a vector's first lane."""
     return [TileType(op.attrs["tile"].dtype)]
 
 
@@ -145,6 +144,12 @@ def _left(op: Op) -> list[TileType]:
 def _wait(op: Op) -> list[TileType]:
     """mma.wait(*results, *lefts) {pending, results}: until only the last `pending` products are running."""
     return [x.type for x in op.operands[: op.attrs["results"]]]
+
+
+@define("agreed", lambda op, x: x)
+def _agreed(op: Op) -> list[TileType]:
+    """agreed(x): a condition that all threads share, as ptxas must know to keep a branch's addresses uniform."""
+    return [op.operands[0].type]
 
 
 @define("relayout", lambda op, x: x)

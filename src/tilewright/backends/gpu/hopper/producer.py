@@ -17,7 +17,7 @@ from tilewright.backends.gpu.tensor_maps import computed
 from tilewright.ir import Block, Function, Op, Rewriter, Value, types
 from tilewright.passes.lanes import LaneReader
 
-_THREADS, _LONG_ROW_BYTES = 32, 1024
+_THREADS = 32
 _PATCH_COLUMNS = 32  # so that a patch fits the producer's few registers
 
 Position = list[Value | None]
@@ -65,8 +65,6 @@ class _Producer(Rewriter):
         way, ring = staged.way, self.plan.rings[staged.load]
         conditions, fill = self._fetch(staged, way) if isinstance(way, Box) else self._copy(staged, way)
         holds = functools.reduce(functools.partial(self.value, "and"), conditions, self.const(True, types.i1))
-        if isinstance(way, Box) and not way.columns.is_bounded:
-            self._prefetch(staged)
         if (self.block, ring) not in self.slots:
             self.slots[self.block, ring] = self.value("ring.next", barrier=ring.empty, is_open=True)
         slot = self.slots[self.block, ring]
@@ -74,24 +72,6 @@ class _Producer(Rewriter):
             self.branch(holds, lambda: fill(slot) or [], lambda: self._patch(staged, slot))
         else:
             fill(slot)
-
-    def _prefetch(self, staged: Staged) -> None:
-        """With only two stages of long rows, a fetch that begins when its stage is free would come too late."""
-        load, tile = staged.load, self.plan.tiles[staged.load]
-        rows, size = tile.shape[0], tile.shape[1] * tile.dtype.itemsize
-        if tile.copies != 2 or size < _LONG_ROW_BYTES or not self.plan.stager.is_hot(load):
-            return
-        position: Position = [None] * len(load.result.shape)
-        position[staged.axes[0]], position[staged.axes[1]] = (
-            self.arange(rows),
-            self.const(0, types.i32, (rows,)),
-        )
-        starts = self.lanes.at(load.pointer, position, (rows,))
-        wanted = (
-            self.lanes.at(load.mask, position, (rows,)) if load.mask else self.const(True, types.i1, (rows,))
-        )
-        given = [self.value("bitcast", starts, to=types.i64), self.cast(wanted, types.i32)]
-        self.append("prefetch", given, bytes=size, place=Place(blocked(self.crew.warps, rows), (1,)))
 
     def _number(self, n: int) -> Value:
         return self.const(n, types.i32)
