@@ -118,9 +118,9 @@ def for_hopper(plain: Tilings, group: int, k_size: int, v_size: int) -> Tilings:
 def _for_latent_attention(plain: Tilings, group: int) -> Tilings:
     """The queries and two blocks of keys fill shared memory."""
     modest = replace(plain.prefill, rows=_GROUP_ROWS, keys=32, stages=2, warps=8)
-    both = replace(modest, keys=64, programs=1, overhead=3, margin=2, specialized=True, for_any=modest)
+    both = replace(modest, keys=64, programs=1, overhead=4, margin=3, specialized=True, for_any=modest)
     spread = group // both.rows if group % both.rows == 0 else 1
-    return Tilings(both, both, max(both.rows, group // spread), plain.merge_programs, spread=spread)
+    return Tilings(both, both, max(both.rows, group // spread), 2 * plain.merge_programs, spread=spread)
 
 
 def _for_cpu(group: int) -> Tilings:
@@ -143,7 +143,7 @@ def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: i
     if large:
         decode = replace(decode, merge=((1, 32), (4, 8)))
     if v_size > 256:  # the sums of 64 rows fill eight warps' registers
-        merge = ((1, 16), (8, 2))
+        merge = ((1, 16), (4, 4))
         decode = replace(decode, keys=32, stages=2, warps=8 if rows > _SMALLEST_TILE else 4, merge=merge)
         prefill = replace(prefill, rows=min(prefill.rows, 64), keys=32, warps=8, merge=merge)
     decode, prefill = (_fitted(t, k_size, v_size, itemsize, shared_bytes) for t in (decode, prefill))

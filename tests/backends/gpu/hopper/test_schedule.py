@@ -70,6 +70,14 @@ def test_any_number_of_iterations_in_any_interleaving(iterations, stages):
     check(replace(work, bind=lambda _: (grid, arguments)), SMALL | {"BK": 64, "num_stages": stages}, 3)
 
 
+@pytest.mark.parametrize("group", [32, 96])
+def test_a_tile_s_columns_may_have_one_scale_or_several(group):
+    work = MAKE.block_scaled(130, 200, 384)
+    grid, arguments = work.bind(SMALL)
+    arguments[2:4], arguments[-2:] = torch.rand(2, 130, 12), (group, 12)
+    check(replace(work, bind=lambda _: (grid, arguments)), SMALL, 2)
+
+
 def built_matmul(hint):
     half, builder = tw.DType.F16, tw.NPUFunctionBuilder("product")
     builder.tile("a", 64, 64, half).tile("b", 64, 64, half).tile("c", 64, 64, tw.DType.F32)

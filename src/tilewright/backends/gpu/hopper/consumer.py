@@ -11,6 +11,7 @@ from tilewright.backends.gpu.coordinates import BoxAddress
 from tilewright.backends.gpu.hopper.layouts import Layout, Place, blocked, of_products
 from tilewright.backends.gpu.hopper.ops import GROUP_WARPS, Barrier, Face, NotSpecialized, Ring, Tile
 from tilewright.backends.gpu.hopper.plan import Plan, Sent
+from tilewright.backends.gpu.hopper.uniform import are_uniform
 from tilewright.backends.gpu.tensor_maps import GRANULE
 from tilewright.ir import Block, Function, Op, Rewriter, Value, types
 from tilewright.passes.lanes import LaneReader
@@ -64,7 +65,7 @@ class _Consumer(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op in self.awaiting:
             self.append("ring.next", [], barrier=self.meeting)
-        if op in self.plan.stager.hot_loops and (grouped := self.plan.grouped_columns(op)):
+        if grouped := self.plan.grouped_loads(op):
             results = list(self._versioned(op, operands, grouped))
         elif op in self.plan.staged:
             results = [self._take(op)]
@@ -106,20 +107,11 @@ class _Consumer(Rewriter):
         return self.reshape(self._transposed(read, self.plan.flipped and len(tile.shape) > 1), old.shape)
 
     def _versioned(self, loop: Op, operands: list[Value], grouped: dict[Op, Value]) -> Sequence[Value]:
-        """A vector whose lanes have one address is read as one number, which saves registers and shared memory."""
-        is_uniform = self.const(True, types.i1)
-        for pointers in grouped.values():
-            numbers = self.reshape(
-                self.value("bitcast", self.new[pointers], to=types.i64), [pointers.type.size]
-            )
-            ends = (self.value("reduce", numbers, kind=kind, axis=0) for kind in ("min", "max"))
-            is_uniform = self.value("and", is_uniform, self.value("eq", *ends))
-
         def version(uniform: Collection[Op]) -> Sequence[Value]:
             self.uniform = uniform
             return self.copy(loop, operands)
 
-        return self.branch(self.value("agreed", is_uniform), lambda: version(grouped), lambda: version(()))
+        return self.branch(are_uniform(self, grouped), lambda: version(grouped), lambda: version(()))
 
     def _take(self, load: Op) -> Value:
         ring, staged = self.plan.rings[load], self.plan.staged[load]

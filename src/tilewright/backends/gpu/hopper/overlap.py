@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.analysis.uses import Uses
+from tilewright.backends.gpu.hopper.ops import Barrier
 from tilewright.ir import Block, Function, Op, Rewriter, Value, types
+
+_TURNS = Barrier("turns", 1, 1)
 
 
 def _inputs(op: Op) -> Iterator[Value]:
@@ -31,7 +34,7 @@ def hold_briefly(function: Function) -> Function:
     """
     function = Rewriter().run(function)
     for block in [function.body, *(region for op in function.walk() for region in op.regions)]:
-        for read in [op for op in block.ops if op.name == "shared.read"]:
+        for read in [op for op in block.ops if op.name in ("shared.read", "shared.hear")]:
             later = block.ops[block.ops.index(read) + 1 :]
             unused = itertools.takewhile(lambda op: read.result not in _inputs(op), later)  # noqa: B023
             if passed := [op for op in unused if op.name == "mma"]:
@@ -45,6 +48,30 @@ def hold_briefly(function: Function) -> Function:
             release = Op("barrier.arrive", [take.result], {"barrier": take.attrs["then"]}, loc=take.loc)
             block.ops.insert(block.ops.index([take, *users][-1]) + 1, release)
     return function
+
+
+def take_turns(function: Function) -> Function:
+    """Where a loop scales each product, two groups take turns, so that one scales while the other multiplies."""
+    return _Alternator(Uses(function.body)).run(function)
+
+
+class _Alternator(Rewriter):
+    def __init__(self, uses: Uses) -> None:
+        super().__init__()
+        self.uses = uses
+        self.alternating: set[Op] = set()
+
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.traits.loop and len(products := _products([op])) == 1 and products[0] in op.body.ops:
+            if op.body not in self.uses.users(products[0].result):
+                self.alternating.add(products[0])
+        if op not in self.alternating:
+            return self.copy(op, operands)
+        slot = self.const(0, types.i32)  # each phase is one turn
+        self.append("barrier.wait", [slot, self.binary("xor", self.value("group"), 1)], barrier=_TURNS)
+        results = self.copy(op, operands)
+        self.append("barrier.arrive", [slot], barrier=_TURNS)
+        return results
 
 
 def delay_last_products(function: Function) -> Function:

@@ -13,7 +13,12 @@ from tilewright.backends.gpu.hopper.cursors import carry_cursors
 from tilewright.backends.gpu.hopper.full_masks import skip_full_masks
 from tilewright.backends.gpu.hopper.layouts import place_tiles
 from tilewright.backends.gpu.hopper.ops import GROUP_WARPS
-from tilewright.backends.gpu.hopper.overlap import delay_last_products, hold_briefly, wait_for_products
+from tilewright.backends.gpu.hopper.overlap import (
+    delay_last_products,
+    hold_briefly,
+    take_turns,
+    wait_for_products,
+)
 from tilewright.backends.gpu.hopper.persistence import is_uneven, is_worth_persisting, persist
 from tilewright.backends.gpu.hopper.plan import Plan, plan_for
 from tilewright.backends.gpu.hopper.producer import as_producer
@@ -107,6 +112,7 @@ def schedule_of(facts: Facts, shared_bytes: int, stages: int | None) -> Schedule
             simplify,
             partial(place_tiles, warps=GROUP_WARPS, groups=plan.groups),
             hold_briefly,
+            *[take_turns] * (plan.groups == 2),
             *[delay_last_products] * plan.fits(plan.team, with_operands=True),
             wait_for_products,
             carry_cursors,

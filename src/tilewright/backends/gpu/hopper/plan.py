@@ -23,6 +23,7 @@ from tilewright.backends.gpu.hopper.ops import (
 )
 from tilewright.backends.gpu.hopper.staging import Copy, Staged, Stager
 from tilewright.backends.gpu.hopper.teams import Team, bytes_of, live_tiles, teams_for
+from tilewright.backends.gpu.hopper.uniform import grouped_loads
 from tilewright.ir import Block, Names, Op, Value, types
 from tilewright.passes.lanes import can_recompute
 
@@ -99,21 +100,11 @@ class Plan:
             self.team.abreast == 1 and is_narrow and any(offset.constant_stride(axis) == 1 for axis in axes)
         )
 
-    def grouped_columns(self, loop: Op) -> dict[Op, Value]:
-        """Its loads of a number for each column, where a group of columns may share one; and their addresses."""
-        found = {
-            op: x
-            for op in loop.walk()
-            if op in self.staged and (x := self.stager.grouped_addresses(op, loop))
-        }
-        columns = reach_of(
-            [(dot.result, int(not self.flipped)) for dot in self.stager.dots], self.facts
-        ).lines
-        return {
-            op: x
-            for op, x in found.items()
-            if columns & reach_of([(op.result, self.staged[op].axes[0])], self.facts).lines
-        }
+    def grouped_loads(self, op: Op) -> dict[Op, Value]:
+        if op not in self.stager.hot_loops:
+            return {}
+        columns = reach_of([(dot.result, int(not self.flipped)) for dot in self.stager.dots], self.facts)
+        return grouped_loads(op, self.staged, columns.lines, self.facts)
 
     def sides(self, dot: Op) -> list[Value]:
         """Its left and right operands as the matrix units get them, but for being transposed if `flipped`."""

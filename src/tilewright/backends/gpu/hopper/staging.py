@@ -12,7 +12,7 @@ from tilewright.analysis.lanes import long_axes, origin
 from tilewright.backends.gpu.boxes import Box, box_of
 from tilewright.backends.gpu.hopper.ops import SWIZZLE_ROWS, NotSpecialized
 from tilewright.backends.gpu.tensor_maps import GRANULE, Requirement, divisibility
-from tilewright.ir import Block, Op, Value, constant_of, splat_source
+from tilewright.ir import Op, Value, constant_of
 from tilewright.passes.lanes import can_recompute
 
 _LEAST_COPY = 4  # bytes that cp.async moves
@@ -97,16 +97,6 @@ class Stager:
             if not self.staged(op) and len(long_axes(op.result.shape)) > 1 and not is_occasional:
                 raise NotSpecialized("this load cannot be fetched ahead", op.loc)
         return [staged for op in loads if (staged := self.staged(op))]
-
-    def grouped_addresses(self, load: Op, loop: Op) -> Value | None:
-        """For a vector whose lanes go in groups, such as scales by block: its addresses but for the loop's steps."""
-        pointers = load.pointer
-        while (op := pointers.made_by("addptr")) and splat_source(op.operands[1]):
-            pointers = op.operands[0]
-        if load.mask or len(long_axes(pointers.shape)) != 1 or loop in self.facts.order.loops(pointers):
-            return None
-        sources = feeding(Block(), [pointers], lambda op: () if op.traits.reads else op.operands)
-        return pointers if any(x.shape and x.made_by("quot", "shr") for x in sources) else None
 
     def staged(self, load: Op) -> Staged | None:
         if load not in self._staged:
