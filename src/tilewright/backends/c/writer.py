@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -68,12 +69,15 @@ class Writer:
 
     @contextmanager
     def loop(
-        self, hint: str, stop: int | str, step: int = 1, unroll_below: int = 0, start: int | str = 0
-    ) -> Iterator[str]:
+        self, hint: str, stop: int | str, step: int = 1, unroll_below: int = 0, start: int | str = 0,
+        is_unrolled: bool = False,
+    ) -> Iterator[str]:  # fmt: skip
         i = self.fresh(hint)
         times = (
             8 if (start, stop) == (0, 8 * step) and step > 1 else 4
         )  # a small tile may then stay in registers
+        if is_unrolled:
+            unroll_below, times = sys.maxsize, int(stop)
         with self.block(f"for (int64_t {i} = {start}; {i} < {stop}; {i} += {step})", unroll_below, times):
             self.scopes[-1].variables[i] = "int64_t"
             yield i

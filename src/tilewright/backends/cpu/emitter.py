@@ -18,7 +18,7 @@ from tilewright.backends.cpu.lanes import SPECIAL
 from tilewright.backends.cpu.lines import line_directive
 from tilewright.backends.cpu.loads import Loads
 from tilewright.backends.cpu.outlining import OutliningWriter
-from tilewright.backends.cpu.products import multiply
+from tilewright.backends.cpu.products import multiply, multiply_into
 from tilewright.backends.cpu.reductions import Reduction
 from tilewright.backends.cpu.scans import Scan, has_vector_form
 from tilewright.backends.cpu.serial import Serial
@@ -252,9 +252,7 @@ class _Emitter:
             result.type, result.name, self.plan.last_use(result), inner
         )
         if op.name == "dot":
-            tiles.fetches_ahead = False  # it spreads that over its blocks
             multiply(tiles, op, location)
-            tiles.fetches_ahead = True
         elif op.name == "reshape" and op.operands[0].shape:
             source = op.operands[0]
             tiles.fill(
@@ -298,7 +296,9 @@ class _Emitter:
     def _assign(self, locations: Sequence[Location], values: Sequence[Value]) -> None:
         """All at once: a scalar that is yielded may be another slot's variable, and lazy tiles read them."""
         for location, value in zip(locations, values, strict=True):
-            if isinstance(location, Dense):
+            if isinstance(location, Dense) and value in self.tiles.epilogues:
+                multiply_into(self.tiles, value, location)
+            elif isinstance(location, Dense):
                 self.tiles.fill(location, value)
         pairs = [(location, value) for location, value in zip(locations, values) if isinstance(location, str)]
         copies = [self.code.declare(c_type(v.dtype), "next", self.tiles.scalars[v]) for _, v in pairs]

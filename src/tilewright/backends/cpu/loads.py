@@ -46,6 +46,11 @@ class Loads:
             read = scalar_load(op, [tiles.scalars[v] for v in op.operands])
             tiles.scalars[result] = self.code.declare(c_type(dtype), result.name, read)
             return
+        if result.type.size == 1:
+            copy, origin = tiles.place(result), [ZERO] * len(result.shape)
+            with tiles.nest():
+                read = scalar_load(op, [tiles.scalar(x, origin) for x in op.operands])
+                return self.code.line(f"*{copy.pointer} = {read};")
         access = RowAccess(tiles, op)
         is_plain = (op.other is None or splat_source(op.other)) and not op.attrs.get("volatile")
         is_small = result.type.size == access.extent <= self._small_row(access)
@@ -150,7 +155,12 @@ class Loads:
                     if count > 1 and access.mask and not rows.edge
                     else ""
                 )
-                if not access.unbounding and across != access.axis and access.shape[across] >= tiles.width:
+                if not access.mask and across != access.axis and count == access.shape[across] <= _MANY_ROWS:
+                    # Unrolled, so that the C compiler knows the table, and needs no register for each row.
+                    with code.loop("i", count, is_unrolled=True) as i:
+                        row = moved_to([ZERO] * len(access.shape), across, Index(i, code.level))
+                        self._load_row(case, row, rows, blank, span)
+                elif not access.unbounding and across != access.axis and access.shape[across] >= tiles.width:
                     self._list_rows(case, rows, across, blank, span)
                 else:
                     with tiles.each(access.shape, but=access.axis) as row:
@@ -158,8 +168,23 @@ class Loads:
         size, kinds = rows.span * access.dtype.itemsize, map(access.view.kind, long_axes(access.shape))
         is_looked_up = "index" in kinds and tiles.facts.runs.cone([access.pointer], across) is None
         if count > _MANY_ROWS and size <= SHORT_ROW_BYTES and is_looked_up and access.step == 1:
-            code.line(f"touch_rows({rows.table}, {count}, {size});")
+            return self._fetch_scattered(access, rows, size)
         return rows
+
+    def _fetch_scattered(self, access: RowAccess, rows: Rows, size: int) -> Rows:
+        """Pages often follow each other. Where the rows are evenly spaced, a product asks for those that come next."""
+        code, tiles, arguments = self.code, self.tiles, f"{rows.table}, {access.row_count}"
+        takers = (sink.owner for sink in tiles.plan.sinks.get(access.op.result, ()))
+        is_factor = any(isinstance(op, Op) and op.name == "dot" for op in takers)
+        if rows.motion or not is_factor or not tiles.facts.order.loops(access.op):
+            code.line(f"touch_rows({arguments}, {size});")
+            return rows
+        foreseen = code.declare("char *", "foreseen", "0", 1)
+        code.line(f"if ({rows.table}[0] != {foreseen}) touch_rows({arguments}, {size});")
+        moving = replace(rows, motion=code.declare("int64_t", "motion", f"likely_motion({arguments})"))
+        code.line(f"{foreseen} = {rows.table}[0] + {moving.motion};")
+        self._in_place[moving] = self._in_place.pop(rows)
+        return moving
 
     def _motion(self, access: RowAccess) -> str:
         facts, fastest = self.tiles.facts, self.tiles.fastest_axis

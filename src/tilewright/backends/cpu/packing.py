@@ -28,9 +28,11 @@ def packed_words(dot: Op) -> Value | None:
     return words if is_bytes and words.shape == shift.result.shape[::2] else None
 
 
-def has_no_negative_byte(words: Value) -> bool:
+def largest_byte(words: Value) -> int:
+    """As an unsigned number: 255, unless the words were masked."""
     masks = [constant_of(x) for x in op.operands] if (op := words.made_by("and")) else []
-    return any(mask is not None and not int(mask) & 0x80808080 for mask in masks)
+    known = (int(mask).to_bytes(4, signed=True) for mask in masks if mask is not None)
+    return min(map(max, known), default=255)
 
 
 def never_unpacked(facts: Facts) -> set[Op]:

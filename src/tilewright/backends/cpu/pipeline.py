@@ -12,7 +12,7 @@ from tilewright.backends.cpu.grouping import group_programs
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.pairing import pair_stores
 from tilewright.backends.cpu.powers import expand_small_powers
-from tilewright.backends.cpu.products import operand_type
+from tilewright.backends.cpu.steps import operand_type
 from tilewright.ir import Function
 from tilewright.passes import run_passes
 from tilewright.passes.simplify import simplify

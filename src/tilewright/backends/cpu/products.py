@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from tilewright.analysis.views import View
 from tilewright.backends.cpu import lanes
-from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.packing import has_no_negative_byte, packed_words
+from tilewright.backends.cpu.packing import packed_words
 from tilewright.backends.cpu.reductions import fold_lanes, only_active
+from tilewright.backends.cpu.steps import BF16_HALVES, RAISED, step_for
 from tilewright.backends.cpu.storage import ZERO, Dense, Index, Position, Rows, moved_to
 from tilewright.backends.cpu.tiles import Extent, Tiles
 from tilewright.ir import ElementType, Op, TileType, Value, constant_of, types
@@ -22,29 +22,9 @@ from tilewright.ir import ElementType, Op, TileType, Value, constant_of, types
 _BLOCK_ROWS = 6
 _FEW_ROWS = 8  # up to here, packing the right operand costs more than it saves
 _TALLEST_PADDED_TILE = 128
+_SHORT_HEIGHT, _SHORT_DEPTH = 4, 8  # rows and words, of a product of integers that is unrolled
 _CACHE_LINE = 64
 _SIGN_BITS = "integers(0x80808080)"
-# For each dtype of operand, the steps that can take it, best first, with the dtype that each wants.
-_STEPS = {
-    types.bf16: {"bf16": types.bf16},
-    types.i8: {"i8": types.i8, "u8_i8": types.i8, "i16": types.i16},
-    types.u8: {"i16": types.i16},
-    types.i16: {"i16": types.i16},
-}
-
-
-def _step_for(op: Op, isa: Isa) -> str | None:
-    (a, *_), is_32_bits = op.operands, op.result.dtype in (types.fp32, types.i32)
-    steps = _STEPS.get(a.dtype, {}).items() if is_32_bits else ()
-    return next((s for s, dtype in steps if s in isa.dots and not a.shape[-1] * dtype.itemsize % 4), None)
-
-
-def operand_type(op: Op, isa: Isa) -> ElementType:
-    """What the operands of a `dot` are to be converted to."""
-    if packed_words(op):
-        return types.i8
-    step = _step_for(op, isa)
-    return _STEPS[op.operands[0].dtype][step] if step else op.result.dtype
 
 
 def _as_words(stored: Dense | Rows, axis: int) -> Dense | Rows:
@@ -58,20 +38,37 @@ def _as_words(stored: Dense | Rows, axis: int) -> Dense | Rows:
     return Dense(f"((int32_t *){stored.pointer})", TileType(types.i32, shape), strides)
 
 
-def multiply(tiles: Tiles, op: Op, out: Dense) -> None:
-    a, b, initial = op.operands
-    left = a
+def multiply_into(tiles: Tiles, value: Value, out: Dense) -> None:
+    """Fills `out` with a tile that has a product still to be made, one of `tiles.epilogues`."""
+    op = tiles.epilogues[value][0]
+    product = Product(tiles, op, op.operands[0], None, out)
+    if (
+        not product.is_inner
+        and product.run == product.k
+        and out.lies_along(1)
+        and not _padded_rows(tiles, op)
+    ):
+        return product.emit(value)
+    multiply(tiles, op, sums := tiles.allocate(op.result.type, op.result.name))
+    tiles.storage[op.result] = sums
+    tiles.fill(out, value)
+
+
+def _padded_rows(tiles: Tiles, op: Op) -> Rows | None:
+    """The left operand's, if they may repeat each other."""
+    left = a = op.operands[0]
     while left not in tiles.storage and (cast := left.made_by("cast")):
         left = cast.operands[0]
     rows, load = tiles.storage.get(left), left.made_by("load")
     may_repeat = load and len(a.shape) == 2 and _FEW_ROWS < a.shape[0] <= _TALLEST_PADDED_TILE
-    if not (
-        load
-        and may_repeat
-        and isinstance(rows, Rows)
-        and rows.axis == 1
-        and _is_padded(tiles.facts.view(load))
-    ):
+    if load and may_repeat and isinstance(rows, Rows) and rows.axis == 1:
+        return rows if _is_padded(tiles.facts.view(load)) else None
+    return None
+
+
+def multiply(tiles: Tiles, op: Op, out: Dense) -> None:
+    a, b, initial = op.operands
+    if not (rows := _padded_rows(tiles, op)):
         return Product(tiles, op, a, initial, out).emit()
     # A product of one or two rows is written with a tile of sixteen, whose other rows are masked or wrap around.
     code, (m, k), n = tiles.code, a.shape, b.shape[1]
@@ -116,63 +113,109 @@ def _is_padded(view: View) -> bool:
 class Product:
     def __init__(self, tiles: Tiles, op: Op, a: Value, initial: Value | None, out: Dense) -> None:
         self.tiles, self.code, self.out, self.dtype = tiles, tiles.code, out, op.result.dtype
-        self.a, self.b, self.initial = (
-            a,
-            op.operands[1],
-            None if initial is None or constant_of(initial) == 0 else initial,
-        )
-        self.step = _step_for(op, tiles.isa) if self.a.dtype is not self.dtype else None
-        words = packed_words(op)
-        if words and "i16" in tiles.isa.dots and has_no_negative_byte(words):
-            self.step = "i8_u7_vnni" if "u8_i8" in tiles.isa.dots else "i8_u7"
-        elif self.a.dtype is types.i8 and self.step not in ("i8", "u8_i8"):
-            self.step = "bytes"
-        self.group = 4 // self.a.dtype.itemsize if self.step else 1
-        self.word = types.i32 if self.step else self.dtype
-        *self.batch, self.m, depth = self.a.shape
+        self.a, self.b = a, packed_words(op) or op.operands[1]
+        self.initial = None if initial is None or constant_of(initial) == 0 else initial
+        self.group = 4 // a.dtype.itemsize if a.dtype is not self.dtype else 1
+        self.word = types.i32 if self.group > 1 else self.dtype
+        *self.batch, self.m, depth = a.shape
         self.n, self.k, self.k_axis = self.b.shape[-1], depth // self.group, len(self.batch)
-        self.b = words or self.b
+        self.along_k = tiles.adjacent_axis(self.b) == self.k_axis
+        few = max(_FEW_ROWS * min(self.k, 2 * tiles.width) // (2 * tiles.width), min(self.k // 8, 32))
+        self.is_inner = (self.along_k and self.m <= few) or (
+            self.n == 1 and (self.along_k or self.b.dtype is self.word)
+        )
+        self.step = step_for(op, tiles.isa, not self.is_inner)
         loops, leaves = tiles.facts.order.loops, tiles.plan.leaves([(self.a, True), (self.b, True)])
         sources = [tiles.storage.get(leaf) for leaf, _ in leaves if leaf.op and loops(leaf) == loops(op)]
         self.moving = [rows for rows in sources if isinstance(rows, Rows) and rows.motion and not self.batch]
-        self.from_zero = self.initial is None
-        self.needed = self.m if self.from_zero else _rows_needed(tiles, op)
+        self.streams: list[Rows] = []
+        self.run = min(self.step.run or self.k, self.k) if self.step else self.k
+        self.is_short = (
+            bool(self.step) and self.dtype is types.i32 and self.k <= _SHORT_DEPTH and self.m <= _SHORT_HEIGHT
+        )
+        self.from_zero = self.initial is None and self.run == self.k
+        self.needed = _rows_needed(tiles, op) if initial else self.m
         self.accumulators = (
             tiles.isa.registers * 3 // 4 // (1 + (self.dtype.bits == 64 and not tiles.has_doubles))
         )
+        self.packed: list[Value] = []  # each part of the right operand
+        self.result, self.stored = op.result, op.result
 
-    def emit(self) -> None:
-        tiles = self.tiles
+    def emit(self, stored: Value | None = None) -> None:
+        """`stored` is computed from the sums lane for lane, and takes their place in `out`."""
+        tiles, self.stored = self.tiles, stored or self.result
+        tiles.fetches_ahead = False  # the blocks share that
         # A cache line of padding keeps a column's elements from competing for a few cache sets.
         padding = _CACHE_LINE // self.word.itemsize
-        self.left = self._left_words(padding * (self.k >= 256))
-        along_k = tiles.adjacent_axis(self.b) == self.k_axis
-        if along_k and self.b.dtype is not self.word:
-            self.b = self._right_words()
-        few = max(_FEW_ROWS * min(self.k, 2 * tiles.width) // (2 * tiles.width), min(self.k // 8, 32))
-        inner_products = (along_k and self.m <= few) or (self.n == 1 and self.b.dtype is self.word)
-        if not inner_products and (along_k or self.m > _FEW_ROWS):
+        if halves := self._right_halves():
+            self.step, self.b, self.k = BF16_HALVES, tiles.bound(halves), self.k // 2
+            self.lefts = self._left_halves(padding)
+        else:
+            self.lefts = self._left_words(padding * (self.k >= 256))
+            if self.along_k and self.b.dtype is not self.word:
+                self.b = self._right_words()
+        if not self.is_inner and (self.along_k or self.m > _FEW_ROWS):
             self._pack_right(padding)
         if self.initial:
             tiles.fill(self.out, self.initial)
-        with tiles.nest([self.b], self.k_axis + (not inner_products)), tiles.each(self.batch) as batch:
-            self._inner_products(batch) if inner_products else self._outer_products(batch)
+        elif (first := self.needed if self.from_zero else 0) != self.m:
+            self._clear_rows_from(first)
+        rights = [*(self.packed or [self.b]), stored]
+        with tiles.nest(rights, self.k_axis + (not self.is_inner)), tiles.each(self.batch) as batch:
+            self._inner_products(batch) if self.is_inner else self._outer_products(batch)
+        tiles.fetches_ahead = True
 
-    def _left_words(self, padding: int) -> Dense | Rows:
+    def _clear_rows_from(self, first: Extent) -> None:
+        tiles, code = self.tiles, self.code
+        with tiles.nest(), tiles.each(self.batch) as batch, code.loop("i", self.m, start=first) as i:
+            row = Index(i, code.level)
+            for chunk in tiles.chunks(self.n):
+                tiles.write(self.out, [*batch, row, chunk], self._declare("zero", "{0}"))
+
+    def _right_halves(self) -> Dense | Rows | None:
+        """The words of a right operand that is widened from bfloat16, and would be read as it lies."""
+        if self.step or self.dtype is not types.fp32 or not self.is_inner or self.k % (2 * self.tiles.width):
+            return None
+        stored = self.tiles.stored_as(self.b, types.bf16)
+        fits = stored and stored.type.element is types.bf16 and stored.lies_along(self.k_axis) and self.n > 1
+        return _as_words(stored, self.k_axis) if stored and fits else None
+
+    def _left_halves(self, padding: int) -> list[Dense | Rows]:
+        """The even and the odd lanes along the shared axis."""
+        tiles, axis, width = self.tiles, self.k_axis + 1, self.tiles.width
+        tile = TileType(self.dtype, (*self.batch, self.m, self.k))
+        halves = [tiles.allocate(tile, "half", inner=axis, padding=padding) for _ in range(2)]
+        with tiles.nest([self.a], axis), tiles.each(tile.shape, but=axis) as row:
+            for chunk in tiles.chunks(self.k):
+                starts = (replace(chunk, code=f"(2 * {chunk.code})").plus(j) for j in (0, width))
+                pair = [tiles.vector(self.a, moved_to(row, axis, start)) for start in starts]
+                for part, half in enumerate(halves):
+                    tiles.write(
+                        half,
+                        moved_to(row, axis, chunk),
+                        tiles.shuffler(self.dtype).every_other(pair, (part, part)),
+                    )
+        return [*halves]
+
+    def _left_words(self, padding: int) -> list[Dense | Rows]:
         tiles, axis = self.tiles, self.k_axis + 1
         left = tiles.stored_as(self.a)
         if not isinstance(left, Rows) or not left.lies_along(axis):
             left = tiles.dense(self.a, padding * self.group)
         words = _as_words(left, axis) if self.step else left
-        if self.step != "u8_i8":
-            return words
-        # That instruction takes its left operand as unsigned. So 128 is added here, and its products are taken off.
-        raised = tiles.allocate(words.type, "raised", inner=axis, padding=padding)
-        with tiles.nest(), tiles.each(raised.type.shape, but=axis) as row:
+        forms = [f"{taker}({{}})" for taker, _ in self.step.parts] if self.step else []
+        if self.step == RAISED:
+            # That instruction takes its left operand as unsigned. So 128 is added here, and its products are taken off.
+            forms = [f"({{}} ^ {_SIGN_BITS})"]
+        if not forms:
+            return [words]
+        parts = [tiles.allocate(words.type, "left", inner=axis, padding=padding) for _ in forms]
+        with tiles.nest(), tiles.each(words.type.shape, but=axis) as row:
             for chunk in tiles.chunks(self.k):
-                position = moved_to(row, axis, chunk)
-                tiles.write(raised, position, f"({tiles.read(words, position).code} ^ {_SIGN_BITS})")
-        return raised
+                whole = tiles.read(words, position := moved_to(row, axis, chunk)).code
+                for part, form in zip(parts, forms):
+                    tiles.write(part, position, form.format(whole))
+        return [*parts]
 
     def _right_words(self) -> Value:
         stored = self.tiles.stored_as(self.b)
@@ -181,11 +224,17 @@ class Product:
             self.tiles.fill(stored, self.b)
         return self.tiles.bound(_as_words(stored, self.k_axis))
 
-    def _right(self, position: Position) -> str:
+    def _right(self, position: Position, part: int = 0) -> str:
         tiles, dtype, k = self.tiles, self.b.dtype, position[self.k_axis]
+        if self.packed:
+            return tiles.vector(self.packed[part], position)
+        if self.step and self.step.parts:
+            return self._declare(
+                "part", f"{self.step.parts[part][1]}({tiles.vector(self.b, position)})", self.word
+            )
         if dtype is self.word:
             return tiles.vector(self.b, position)
-        rows = (Index(f"({k.code} * {self.group} + {part})", k.level) for part in range(self.group))
+        rows = (Index(f"({k.code} * {self.group} + {n})", k.level) for n in range(self.group))
         vectors = [tiles.vector(self.b, moved_to(position, self.k_axis, row)) for row in rows]
         parts = (
             f"widen_u{dtype.bits}((vu{dtype.bits}){x}) << {dtype.bits * n}" for n, x in enumerate(vectors)
@@ -193,19 +242,21 @@ class Product:
         return self.code.declare("vi32", "words", " | ".join(parts))
 
     def _pack_right(self, padding: int) -> None:
-        tiles, axis = self.tiles, self.k_axis + 1
+        tiles, axis, tile = self.tiles, self.k_axis + 1, TileType(self.word, (*self.batch, self.k, self.n))
         padding *= self.n * self.word.itemsize * self.k > 16384
-        packed = tiles.allocate(
-            TileType(self.word, (*self.batch, self.k, self.n)), "packed", inner=axis, padding=padding
-        )
-        if self.b.dtype is self.word:
-            tiles.fill(packed, self.b)
+        is_whole, stored = self.b.dtype is self.word and len(self.lefts) == 1, tiles.storage.get(self.b)
+        if is_whole and not padding and isinstance(stored, Dense) and stored.lies_along(axis):
+            return
+        packed = [tiles.allocate(tile, "packed", inner=axis, padding=padding) for _ in self.lefts]
+        if is_whole:
+            tiles.fill(packed[0], self.b)
         else:
-            with tiles.nest([self.b], axis), tiles.each(packed.type.shape, but=axis) as row:
+            with tiles.nest([self.b], axis), tiles.each(tile.shape, but=axis) as row:
                 for chunk in tiles.chunks(self.n):
                     position = moved_to(row, axis, chunk)
-                    tiles.write(packed, position, self._right(position))
-        self.b = self.tiles.bound(packed)
+                    for part, to in enumerate(packed):
+                        tiles.write(to, position, self._right(position, part))
+        self.packed = list(map(tiles.bound, packed))
 
     def _blocks(self, extent: int, size: int, needed: Extent = 0) -> Iterator[tuple[Index, int]]:
         """Opens a loop over the whole blocks, and then a block for the rest."""
@@ -224,13 +275,13 @@ class Product:
 
     def _accumulate(self, total: str, a: str, b: str) -> None:
         fused = (
-            f"dot_{self.step}" if self.step else f"multiply_add_{self.dtype.name}" * self.dtype.is_floating()
+            self.step.function if self.step else f"multiply_add_{self.dtype.name}" * self.dtype.is_floating()
         )
         self.code.line(f"{total} = {fused}({a}, {b}, {total});" if fused else f"{total} += {a} * {b};")
 
     def _outer_products(self, batch: Position) -> None:
         """Lanes run along the result's rows; each element of the left operand is broadcast."""
-        tiles, code, width = self.tiles, self.code, self.tiles.width
+        width = self.tiles.width
         # Among few blocks, a short last one counts: it has too few sums to hide the multiplier's latency.
         uneven = self.m <= 32 and self.m % _BLOCK_ROWS and self.m % 4 in (0, 3)
         rows = self.m if self.m <= _BLOCK_ROWS else 4 if uneven else _BLOCK_ROWS
@@ -238,41 +289,79 @@ class Product:
         vectors = 1 << (vectors.bit_length() - 1) if self.n < 8 * vectors * width else vectors
         if self.n <= 2 * width < vectors * width:  # narrow blocks are made taller, for the same reason
             rows = min(self.m, 8 if self.n > width else 16, self.accumulators * 2 // 3)
+        if self.is_short:
+            vectors = 2
+        elif self.m <= rows and not self.packed:
+            self._find_streams(self.k)
         for left, span in self._blocks(self.n, vectors * width):
             counts = {j: "W" if span - j >= width else str(span - j) for j in range(0, span, width)}
             columns = [replace(left.plus(j), count=count) for j, count in counts.items()]
             excess = self._excess(batch, columns)
             for top, height in self._blocks(self.m, rows, self.needed):
                 self._fetch_ahead(top, height, left, span)
-                places = {(i, j): [*batch, top.plus(i), j] for i in range(height) for j in columns}
-                totals = {
-                    key: self._declare("c", "{0}" if self.from_zero else tiles.read(self.out, place).code)
-                    for key, place in places.items()
-                }
-                # Unrolled, the assembly forms make GCC spill.
-                with code.loop("k", self.k, unroll_below=0 if self.step else 60) as k:
-                    step = Index(k, code.level)
-                    right = [self._right([*batch, step, column]) for column in columns]
-                    for i in range(height):
-                        element = f"*{self.left.address([*batch, top.plus(i), step])}"
-                        factor = self._declare("a", lanes.splat(element, self.word), self.word)
-                        for column, vector in zip(columns, right):
-                            self._accumulate(totals[i, column], factor, vector)
-                extra = {column: self._declare("excess", kept) for column, kept in excess.items()}
-                for (i, j), place in places.items():
-                    tiles.write(self.out, place, f"({totals[i, j]} - {extra[j]})" if extra else totals[i, j])
+                for first, depth in self._blocks(self.k, self.run) if self.run < self.k else [(ZERO, self.k)]:
+                    self._outer_block(
+                        batch, [top.plus(i) for i in range(height)], columns, first, depth, excess
+                    )
+
+    def _outer_block(
+        self, batch: Position, rows: Sequence[Index], columns: Sequence[Index], first: Index, depth: int,
+        excess: dict[Index, str],
+    ) -> None:  # fmt: skip
+        """Adds the products of `depth` words from `first` on."""
+        tiles, code, finish = self.tiles, self.code, self.step.finish if self.step else ""
+        places = {(i, j): [*batch, i, j] for i in rows for j in columns}
+        totals = {
+            key: self._declare("c", "{0}" if self.from_zero or finish else tiles.read(self.out, place).code)
+            for key, place in places.items()
+        }
+        span = sum(tiles.width if j.count == "W" else int(j.count or 1) for j in columns)
+        # Unrolled, the assembly forms make GCC spill in a tall block.
+        with code.loop("k", depth, unroll_below=0 if self.step else 60, is_unrolled=self.is_short) as k:
+            at = Index(k if first is ZERO else f"({first.code} + {k})", code.level)
+            for x in self.streams:
+                size = int(x.entries[1])
+                done = code.declare("uint64_t", "done", f"{columns[0].code} * {self.k} + {at.code} * {span}")
+                ahead = f"{x.table}[{done} / {self.n}] + {x.motion} + {done} % {self.n} * {size // self.n}"
+                code.line(f"PREFETCH_ROW({ahead}, {span * size // self.n}, 0, 2);")
+            for part, left in enumerate(self.lefts):
+                right = [self._right([*batch, at, column], part) for column in columns]
+                for row in rows:
+                    element = f"*{left.address([*batch, row, at])}"
+                    factor = self._declare("a", lanes.splat(element, self.word), self.word)
+                    for column, vector in zip(columns, right):
+                        self._accumulate(totals[row, column], factor, vector)
+        extra = {column: self._declare("excess", kept) for column, kept in excess.items()}
+        for (i, j), place in places.items():
+            total = f"({totals[i, j]} - {extra[j]})" if extra else f"{finish}({totals[i, j]})"
+            if self.stored is not self.result:
+                tiles.given(self.result, place, self._declare("sums", total))
+                total = tiles.vector(self.stored, place)
+            elif finish and not self.from_zero:  # read here, as each run changes it
+                so_far = tiles.read(self.out, [replace(index, level=code.level) for index in place])
+                total = f"({total} + {so_far.code})"
+            tiles.write(self.out, place, total)
+
+    def _find_streams(self, count: int) -> None:
+        """Rows that are read once are asked for bit by bit, as a burst of requests would stall the arithmetic."""
+        self.streams = [x for x in self.moving if int(x.entries[0]) == count and x.step == 1]
+        self.moving = [x for x in self.moving if x not in self.streams]
 
     def _fetch_ahead(self, top: Index, height: int, left: Index, span: int) -> None:
         """Each block asks for its share of the rows that the enclosing loop will load next."""
         for rows in self.moving:
             (count, size), cells = rows.entries, self.m * self.n
             done = f"{left.code} * {self.m} + {top.code} * {span}"
-            share = f"({done}) * {count} / {cells}, ({done} + {height * span}) * {count} / {cells}"
-            self.code.line(f"prefetch_rows({rows.table}, {share}, {rows.motion}, {size});")
+            first = self.code.declare("int64_t", "first", f"(uint64_t)({done}) * {count} / {cells}")
+            share, rest = divmod(height * span * int(count), cells)
+            end = (
+                f"(uint64_t)({done} + {height * span}) * {count} / {cells}" if rest else f"{first} + {share}"
+            )
+            self.code.line(f"prefetch_rows({rows.table}, {first}, {end}, {rows.motion}, {size});")
 
     def _excess(self, batch: Position, columns: Sequence[Index]) -> dict[Index, str]:
         """What raising the left operand adds to each column. It waits in memory: the sums need every register."""
-        if self.step != "u8_i8":
+        if self.step != RAISED:
             return {}
         totals = {column: self._declare("excess", "{0}") for column in columns}
         with self.code.loop("k", self.k) as k:
@@ -284,35 +373,45 @@ class Product:
 
     def _inner_products(self, batch: Position) -> None:
         """Lanes run along the shared axis, so a transposed right operand is read as it lies."""
-        tiles, zero, is_raised = self.tiles, lanes.splat("0", self.word), self.step == "u8_i8"
+        tiles, is_raised = self.tiles, self.step == RAISED
         rows = min(self.m, 4)
         room = (self.accumulators + 3) // (rows + 1 + is_raised)
+        if self.m == rows:
+            self._find_streams(self.n)
         for left, span in self._blocks(self.n, min(1 << (room.bit_length() - 1), tiles.width)):
             for top, height in self._blocks(self.m, rows, self.needed):
                 self._fetch_ahead(top, height, left, span)
                 keys = itertools.product(range(height + is_raised), range(span))
                 totals = {key: self._declare("c", "{0}") for key in keys}
+                coming = [
+                    (self.code.declare("char *", "coming", f"{x.table}[{left.plus(j).code}] + {x.motion}"), x)
+                    for x in self.streams
+                    for j in range(span)
+                ]
                 for chunk in tiles.chunks(self.k, unroll=False):
-                    right = [
-                        self._right([*batch, chunk if self.k > 1 else ZERO, left.plus(j)])
-                        for j in range(span)
-                    ]
-                    right = [
-                        self._declare("b", only_active(x, chunk, self.word, zero), self.word) for x in right
-                    ]
-                    for i in range(height + is_raised):
-                        factor = (
-                            tiles.read(self.left, [*batch, top.plus(i), chunk]).code
-                            if i < height
-                            else _SIGN_BITS
-                        )
-                        factor = self._declare("a", only_active(factor, chunk, self.word, zero), self.word)
-                        for j, vector in enumerate(right):
-                            self._accumulate(totals[i, j], factor, vector)
+                    for row, x in coming:
+                        ahead = f"{row} + {chunk.code} * {int(x.entries[1]) // self.k}"
+                        self.code.line(f"__builtin_prefetch({ahead}, 0, 2);")
+                    for part in range(len(self.lefts)):
+                        self._inner_step([*batch, top, chunk], left, part, totals)
                 for i, j in itertools.product(range(height * is_raised), range(span)):
                     self.code.line(f"{totals[i, j]} -= {totals[height, j]};")
                 starts = [[*batch, top.plus(i), replace(left, count=str(span))] for i in range(height)]
                 self._fold_into(starts, [[totals[i, j] for j in range(span)] for i in range(height)])
+
+    def _inner_step(self, at: Position, left: Index, part: int, totals: dict[tuple[int, int], str]) -> None:
+        """`at` is in the left operand. With a raised one, the last row of `totals` gathers the excess."""
+        (*batch, top, chunk), (last, last_column), zero = at, max(totals), lanes.splat("0", self.word)
+        word, k = self.word, chunk if self.k > 1 else ZERO
+        right = [self._right([*batch, k, left.plus(j)], part) for j in range(last_column + 1)]
+        right = [self._declare("b", only_active(x, chunk, word, zero), word) for x in right]
+        for i in range(last + 1):
+            factor = _SIGN_BITS
+            if i < last or self.step != RAISED:
+                factor = self.tiles.read(self.lefts[part], [*batch, top.plus(i), chunk]).code
+            factor = self._declare("a", only_active(factor, chunk, word, zero), word)
+            for j, vector in enumerate(right):
+                self._accumulate(totals[i, j], factor, vector)
 
     def _fold_into(self, starts: Sequence[Position], rows: Sequence[list[str]]) -> None:
         """Adds up each vector's lanes, as many vectors at a time as there are lanes."""

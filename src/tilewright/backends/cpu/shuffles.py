@@ -32,6 +32,15 @@ class Shuffler:
             places = list(range(self.width))
         return result
 
+    def every_other(self, pair: Sequence[str], firsts: tuple[int, int]) -> str:
+        """Every other lane of one vector and then of another, each from its own first one, 0 or 1."""
+        if (self.width, self.dtype.itemsize) != (8, 4):
+            return self.pick(pair, [(k, lane) for k in (0, 1) for lane in range(firsts[k], self.width, 2)])
+        # Within halves first, as AVX2 crosses them slowly.
+        picks = [(k, half + firsts[k] + lane) for half in (0, 4) for k in (0, 1) for lane in (0, 2)]
+        pairs = f"(half_vi64){self.pick(pair, picks)}"
+        return f"({lanes.memory_type(self.dtype)})SHUFFLE(half_vi64, {pairs}, {pairs}, 0, 2, 1, 3)"
+
     def load(self, address: str, step: int, count: str | None) -> str:
         """Reads nothing before the lowest of the `count` lanes, or past the highest."""
         width = self.width
@@ -46,11 +55,8 @@ class Shuffler:
             )
             for start in starts
         ]
-        if (step, width, self.dtype.itemsize) == (2, 8, 4):
-            # Within halves first, as AVX2 crosses them slowly.
-            evens = [(k, half + k + lane) for half in (0, 4) for k in (0, 1) for lane in (0, 2)]
-            pairs = f"(half_vi64){self.pick(sources, evens)}"
-            return f"({lanes.memory_type(self.dtype)})SHUFFLE(half_vi64, {pairs}, {pairs}, 0, 2, 1, 3)"
+        if step == 2:
+            return self.every_other(sources, (0, 1))
         holders = [max(lane * step, 0) // width for lane in range(width)]
         return self.pick(sources, [(k, lane * step - starts[k]) for lane, k in enumerate(holders)])
 

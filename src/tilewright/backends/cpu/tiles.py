@@ -14,6 +14,7 @@ from tilewright.backends.c.scalars import c_type
 from tilewright.backends.c.writer import Writer
 from tilewright.backends.cpu import lanes
 from tilewright.backends.cpu.demand import Demand, Demands
+from tilewright.backends.cpu.epilogues import epilogues
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.packing import never_unpacked
 from tilewright.backends.cpu.shuffles import SHORT_STEPS, Shuffler
@@ -63,7 +64,11 @@ class Tiles:
 
     def __init__(self, code: Writer, facts: Facts, isa: Isa, width: int, arena: Arena) -> None:
         self.code, self.isa, self.width, self.walks = code, isa, width, Walks(facts, width)
-        self.plan = TilePlan(facts, self.walks.lazy | never_unpacked(facts), self.walks.shared)
+        lazy, self.epilogues = self.walks.lazy | never_unpacked(facts), epilogues(facts, self.walks.shared)
+        late = {op for steps in self.epilogues.values() for op in steps}
+        self.plan = TilePlan(facts, lazy | late, self.walks.shared)
+        if not late <= self.plan.lazy:  # they lie too deep
+            self.plan, self.epilogues = TilePlan(facts, lazy, self.walks.shared), {}
         self.shortcut: Callable[[Value, Position], Variable | None] | None = None  # that a run offers
         self.arena, self.facts, self.has_doubles = arena, facts, width < isa.lanes
         self.small_row = 8 * width  # lanes, which may stay in registers
@@ -229,6 +234,11 @@ class Tiles:
             found = self.compute(value, position)
         self.code.scopes[max(found.level, self._floor)].known[key] = found
         return found
+
+    def given(self, value: Value, position: Position, vector: str) -> None:
+        """Says what a tile holds there, for the rest of this block."""
+        position = [ZERO if extent == 1 else index for extent, index in zip(value.shape, position)]
+        self.code.scopes[-1].known[value, *position] = Variable(vector, self.code.level, True)
 
     def _fetch_ahead(self, value: Value, position: Position, found: Variable) -> None:
         """Asks for what will be read next, where the hardware cannot foresee it or would wait with it.
@@ -409,10 +419,13 @@ class Tiles:
                 pending += [(v, position) for v in reversed(tile.op.operands) if v.shape == tile.shape]
         return last_long_axis(value.shape)
 
-    def stored_as(self, value: Value) -> Dense | Rows | None:
-        """Where a tile lies, if it is stored or only rearranges one that is."""
+    def stored_as(self, value: Value, widened_from: ElementType | None = None) -> Dense | Rows | None:
+        """Where a tile lies, if it is stored, or only rearranges one that is, or widens one of that dtype."""
         source, position = value, [Index(str(axis)) for axis in range(len(value.shape))]
         while source not in self.storage:
+            if (cast := source.made_by("cast")) and cast.operands[0].dtype is widened_from:
+                source = cast.operands[0]
+                continue
             op = source.made_by("reshape", "permute")
             if op is None or not op.operands[0].shape or value.type.size == 1:
                 return None
@@ -420,9 +433,8 @@ class Tiles:
         stored = self.storage[source]
         memory = stored.spare if isinstance(stored, Rows) else stored
         strides = {int(position[axis].code): memory.strides[axis] for axis in long_axes(source.shape)}
-        memory = Dense(
-            memory.pointer, value.type, tuple(strides.get(axis, 0) for axis in range(len(value.shape)))
-        )
+        tile = TileType(source.dtype, value.shape)
+        memory = Dense(memory.pointer, tile, tuple(strides.get(axis, 0) for axis in range(len(value.shape))))
         return (
             replace(stored, spare=memory, axis=int(position[stored.axis].code))
             if isinstance(stored, Rows)

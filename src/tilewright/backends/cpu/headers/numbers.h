@@ -6,6 +6,8 @@ INLINE vu32 bf16_rounded(vfp32 x) {
     return (bits + 0x7fff + (bits >> 16 & 1)) | (vu32)(x != x);
 }
 INLINE vfp32 vector_from_bf16(vu16 x) { return (vfp32)((vu32)widen_u16(x) << 16); }
+INLINE vfp32 low_bf16(vi32 words) { return (vfp32)((vu32)words << 16); }
+INLINE vfp32 high_bf16(vi32 words) { return (vfp32)((vu32)words & 0xffff0000); }
 INLINE vu16 vector_to_bf16(vfp32 x) { return upper_halves(bf16_rounded(x)); }
 INLINE vfp32 vector_through_bf16(vfp32 x) { return (vfp32)(bf16_rounded(x) & 0xffff0000); }
 

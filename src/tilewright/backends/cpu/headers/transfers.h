@@ -159,7 +159,9 @@ INLINE int are_neighbours(const int64_t *at, int size) {
         else PUT(bits, load_where_##bits(from, (LANE_NUMBERS >= first) & first_lanes(end), other)); \
     } \
     INLINE void pad_short_##bits(void *copy, const void *row, int64_t first, int64_t end, int64_t extent, lane##bits other) { \
-        UNROLLED for (int64_t j = 0; j < extent; j += W) \
+        if (bits == 8 && __builtin_constant_p(end - first) && !first && end == extent) /* a product reads whole registers */ \
+            __builtin_memcpy(copy, row, extent); \
+        else UNROLLED for (int64_t j = 0; j < extent; j += W) \
             pad_vector_##bits((lane##bits *)copy + j, (lane##bits *)row + j, first - j, end - j, extent - j < W ? extent - j : W, SPLAT(vu##bits, other)); \
     } \
     OUTLINED void pad_##bits(void *copy, const void *row, int64_t first, int64_t end, int64_t extent, lane##bits other) { \
@@ -221,6 +223,12 @@ INLINE int distinct_rows(char **rows, int count, int most, uint8_t *like) {
 
 INLINE void prefetch_rows(char **rows, int64_t first, int64_t end, int64_t ahead, int64_t size) {
     for (int64_t row = first; row < end; row++) PREFETCH_ROW(rows[row] + ahead, size, 0, 2);
+}
+
+// How far on the next so many rows lie, if these seem evenly spaced; or else 0.
+INLINE int64_t likely_motion(char **rows, int64_t count) {
+    int64_t step = rows[1] - rows[0];
+    return rows[count - 1] - rows[0] == (count - 1) * step ? count * step : 0;
 }
 
 // Brings scattered rows into the cache with many misses in flight. Prefetch instructions gain only a third as much.

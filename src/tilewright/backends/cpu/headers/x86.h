@@ -148,15 +148,23 @@ REAL_INSTRUCTIONS(fp64, "pd")
 INTEGER_EXTREMES(i32, "sd") INTEGER_EXTREMES(u32, "ud")
 
 // Steps of a product. Each lane of `a` and `b` holds two or four neighbours along the shared axis.
-INLINE vi32 dot_i16(vi32 a, vi32 b, vi32 c) { return c + BINARY(vi32, "vpmaddwd", a, b); }
+// The sum is assembly too, or GCC would put off the additions and spill the products.
+#define ADDED(instruction, c, x) ({ __asm__(instruction " %1, %0, %0" : "+v"(c) : "v"(x)); c; })
+INLINE vi32 dot_i16(vi32 a, vi32 b, vi32 c) { return ADDED("vpaddd", c, BINARY(vi32, "vpmaddwd", a, b)); }
 VECTOR(vhalves, int16_t, 2 * W);
 INLINE vi32 even_bytes(vi32 x) { return (vi32)((vhalves)x << 8 >> 8); }
 INLINE vi32 odd_bytes(vi32 x) { return (vi32)((vhalves)x >> 8); }
 INLINE vi32 dot_bytes(vi32 a, vi32 b, vi32 c) {
     return dot_i16(odd_bytes(a), odd_bytes(b), dot_i16(even_bytes(a), even_bytes(b), c));
 }
+// These are 256 times too large, which saves two shifts of three.
+INLINE vi32 even_bytes_raised(vi32 x) { return (vi32)((vhalves)x << 8); }
+INLINE vi32 odd_bytes_raised(vi32 x) { return x & (int32_t)0xff00ff00; }
+INLINE vi32 lowered_sums(vi32 x) { return x >> 8; }
 // The bytes of `b` are under 128 here, so a sum of two products cannot saturate.
-INLINE vi32 dot_i8_u7(vi32 a, vi32 b, vi32 c) { return dot_i16(BINARY(vi32, "vpmaddubsw", b, a), SPLAT(vi32, 0x10001), c); }
+INLINE vi32 sum_of_halves(vi32 x) { return BINARY(vi32, "vpmaddwd", x, SPLAT(vi32, 0x10001)); }
+INLINE vi32 dot_i8_u7(vi32 a, vi32 b, vi32 c) { return c + sum_of_halves(BINARY(vi32, "vpmaddubsw", b, a)); }
+INLINE vi32 dot_i8_u7_in_halves(vi32 a, vi32 b, vi32 c) { return ADDED("vpaddw", c, BINARY(vi32, "vpmaddubsw", b, a)); }
 #define dot_i8_u7_vnni(a, b, c) dot_u8_i8(b, a, c)
 #ifdef USE_AVX512
 INLINE vi32 dot_u8_i8(vi32 a, vi32 b, vi32 c) { return ACCUMULATE("vpdpbusd", a, b, c); }
