@@ -25,8 +25,9 @@ def test_products_are_within_the_stated_error(device, kind, group, dtype, loss):
     values = packed.dequantize()
     assert values.dtype == dtype and not values[3].any() and relative_error(values, weight) < loss
     # Each input is off by at most half a step of its group's scale.
-    groups = torch.nn.functional.pad(x.double().abs(), (0, -200 % group)).view(70, -1, group)
-    steps = (groups.amax(2) / 254).repeat_interleave(group, 1)[:, :200]
+    gains = 1 if packed._gains is None else packed._gains
+    groups = torch.nn.functional.pad(x.double().abs() * gains, (0, -200 % group)).view(70, -1, group)
+    steps = (groups.amax(2) / 254).repeat_interleave(group, 1)[:, :200] / gains
     for m in (70, 7, 1, 0):
         found, wanted = tw.ops.linear(x[:m], packed, bias), expected(x[:m], values, bias)
         bound = steps[:m] @ values.double().abs().T + (0.02 if dtype.itemsize == 2 else 1e-6)
@@ -59,6 +60,13 @@ def test_the_gpu_s_layout_and_kernels(device, kind, group, dtype, monkeypatch):
             found, values = tw.ops.linear(x, packed, bias), packed.dequantize()
             assert relative_error(values, weight) < (0.12 if kind == "int4" else 0.008)
             assert_close(found, expected(x, values, bias))
+
+
+def test_an_input_with_large_weights_costs_the_others_little():
+    _, weight, _ = operands(1, 100, 64, torch.float32)
+    weight[:, ::32] *= 20
+    values = tw.ops.quantize(weight, "int4").dequantize()
+    assert relative_error(values[:, 1:32], weight[:, 1:32]) < 0.1
 
 
 def test_extremes_and_nan():

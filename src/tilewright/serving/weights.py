@@ -143,11 +143,14 @@ class Weights:
 
     def _empty(self, *shape: int, is_kept: bool = True) -> torch.Tensor:
         dtype = self._dtypes[len(shape) > 1]
-        size = math.prod(shape) * dtype.itemsize
-        self.nbytes += size * is_kept
+        self.nbytes += math.prod(shape) * dtype.itemsize * is_kept
         if self._device.type != "cpu" or not is_kept:
             return torch.empty(shape, dtype=dtype, device=self._device)
-        # NumPy asks for huge pages for a large block, and decode reads those faster.
+        return self._in_block(shape, dtype)
+
+    def _in_block(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """NumPy asks for huge pages for a large block, and decode reads those faster."""
+        size = math.prod(shape) * dtype.itemsize
         if len(self._spare) < size + _ALIGNMENT:
             self._spare = np.empty(max(size + _ALIGNMENT, _BLOCK_BYTES), np.uint8)
         start = -self._spare.ctypes.data % _ALIGNMENT
@@ -167,6 +170,8 @@ class Weights:
         if not kind:
             return Linear(weight, bias)
         packed = ops.quantize(weight, kind)
+        if weight.is_cpu:
+            packed = packed._copied(lambda x: self._in_block(x.shape, x.dtype).copy_(x))
         self.nbytes += packed.nbytes
         return Linear(packed, bias)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.ir import ScalarType, types
@@ -27,17 +28,20 @@ class QuantizedWeight:
     _dtype: ScalarType = field(repr=False)
     _words: Any = field(repr=False)
     _scales: Any = field(repr=False)
+    _gains: Any = field(default=None, repr=False)
 
     @property
     def nbytes(self) -> int:
-        """Of the codes and the scales."""
-        return self._words.nbytes + self._scales.nbytes
+        """Of the codes and all scales."""
+        return sum(x.nbytes for x in (self._words, self._scales, self._gains) if x is not None)
 
     def dequantize(self) -> Any:
         """The values that the codes stand for, in the dtype of the weight that was quantised."""
         stored = layout_of("weight", self._words)
         out = arrays.empty(self.shape, self._dtype, stored.device, stored.is_torch)
-        kernels.unpack[self._grid](self._stored, (out, self.shape[1], 1), *self.shape, *self._format)
+        kernels.unpack[self._grid](
+            self._stored, self._gains, (out, self.shape[1], 1), *self.shape, *self._format
+        )
         return out
 
     @property
@@ -52,11 +56,15 @@ class QuantizedWeight:
     def _grid(self) -> tuple[int, int]:
         return len(self._scales), min(self._scales.shape[1], 8)
 
+    def _copied(self, copy: Callable[[Any], Any]) -> QuantizedWeight:
+        """With its large arrays in memory of the caller's choice."""
+        return replace(self, _words=copy(self._words), _scales=copy(self._scales))
+
     def _multiply(self, x: Any, bias: Any, out: Any, m: int) -> None:
         (n, k), (panels, groups, _), device = self.shape, self._scales.shape, layout_of("x", x[0]).device
-        codes = arrays.temporary((m, groups, self.group_size), types.i8, device)
-        rounded = codes, *(arrays.temporary((m, groups), dtype, device) for dtype in (types.fp32, types.i32))
-        kernels.round_inputs[(m,)](x, rounded, k, groups, self.group_size, 16)
+        codes = arrays.temporary((groups, m, self.group_size), types.i8, device)
+        rounded = codes, *(arrays.temporary((groups, m), dtype, device) for dtype in (types.fp32, types.i32))
+        kernels.round_inputs[(m,)](x, self._gains, rounded, m, k, groups, *self._format[:2], 16)
         kernels.multiply_rounded[panels, cdiv(m, _CPU_ROWS)](
             rounded, self._stored, bias, out, m, n, *self._format, _CPU_ROWS
         )
@@ -115,6 +123,12 @@ def quantize(weight: Any, kind: str, group_size: int = 32) -> QuantizedWeight:
     groups, place = (cdiv(n, panel), cdiv(k, group_size)), (layout.device, layout.is_torch)
     words = arrays.empty((*groups, group_size * _BITS[kind] // 32, panel), types.i32, *place)
     scales = arrays.empty((*groups, panel), types.bf16, *place)
-    packed = QuantizedWeight((n, k), kind, group_size, layout.dtype, words, scales)
-    kernels.pack[packed._grid]((weight, *layout.strides), packed._stored, n, k, *packed._format)
+    source, (sizes, gains) = (
+        (weight, *layout.strides),
+        (arrays.empty((x,), types.fp32, *place) for x in (n, k)),
+    )
+    kernels.measure_outputs[(n,)](source, sizes, k, 64)
+    kernels.find_gains[(cdiv(k, 64),)](source, sizes, gains, n, k, 64)
+    packed = QuantizedWeight((n, k), kind, group_size, layout.dtype, words, scales, gains)
+    kernels.pack[packed._grid](source, gains, packed._stored, n, k, *packed._format)
     return packed

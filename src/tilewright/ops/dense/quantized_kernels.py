@@ -1,9 +1,12 @@
-"""The kernels of quantised weights.
+"""The kernels of quantised weights on a CPU.
 
 A weight is (words, scales, groups in a row). Its outputs are cut into panels of PANEL, and each panel lies whole:
 words are int32 [panel, group, word, PANEL], and scales bfloat16 [panel, group, PANEL]. Byte b of word w holds the code
 of the group's input 4w + b. With 4 bits that is its low half, and the high half holds input GROUP / 2 + 4w + b;
 both are stored 8 higher, since x86 multiplies unsigned bytes by signed ones.
+
+A trained layer has inputs whose weights are all far larger than the others', and these would set their groups' scales.
+So each input has a gain: its weights are divided by that before they are rounded, and the input is multiplied by it.
 """
 
 from __future__ import annotations
@@ -16,6 +19,9 @@ from tilewright.ops.dense.kernels import places, store_outputs
 
 _LOW_HALVES = tl.constexpr(0x0F0F0F0F)
 _TRIED_SCALES = tl.constexpr(12)
+_LEAST_GAIN = tl.constexpr(0.5)
+# Adding this rounds a small float32 to a whole number, which is then in its low bits.
+_WHOLE, _WHOLE_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
 
 @jit
@@ -50,81 +56,107 @@ def _best_scale(w: Any, BITS: tl.constexpr) -> Any:
 def _group_places(weight: Any, group: Any, WORDS: tl.constexpr, PANEL: tl.constexpr) -> Any:
     """Of one group's words and scales, in this program's panel."""
     at, lanes = (tl.program_id(0).to(tl.int64) * weight[2] + group) * PANEL, tl.arange(0, PANEL)
-    return weight[0] + at * WORDS + tl.arange(0, WORDS)[:, None] * PANEL + lanes[None, :], weight[
-        1
-    ] + at + lanes
+    words = weight[0] + at * WORDS + tl.arange(0, WORDS)[:, None] * PANEL + lanes[None, :]
+    return words, weight[1] + at + lanes
+
+
+@jit
+def _shifts(BITS: tl.constexpr) -> Any:
+    """Of the codes in a word, as [half, 1, byte, 1]."""
+    return 4 * tl.arange(0, 8 // BITS)[:, None, None, None] + 8 * tl.arange(0, 4)[None, None, :, None]
+
+
+@jit(do_not_specialize=["k"])
+def measure_outputs(source: Any, sizes: Any, k: Any, BLOCK: tl.constexpr) -> None:
+    """The mean size of each one's weights."""
+    output, total = tl.program_id(0).to(tl.int64), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, k, BLOCK):
+        inputs = start + tl.arange(0, BLOCK)
+        total += tl.abs(tl.load(places(source, output, inputs), inputs < k).to(tl.float32)) / k
+    tl.store(sizes + output, tl.sum(total))
+
+
+@jit(do_not_specialize=["n", "k"])
+def find_gains(source: Any, sizes: Any, gains: Any, n: Any, k: Any, BLOCK: tl.constexpr) -> None:
+    """The deviation of each input's weights, relative to their outputs' `sizes`.
+
+    What all outputs share is left out: it would raise inputs that tell them apart no more than others do.
+    """
+    inputs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mean, square = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for output in range(n):
+        w = tl.load(places(source, tl.cast(output, tl.int64), inputs), inputs < k).to(tl.float32)
+        w *= _inverse(tl.load(sizes + output))
+        w = tl.where(w == w, w, 0.0)
+        mean, square = mean + w / n, square + w * w / n
+    tl.store(gains + inputs, tl.sqrt(tl.maximum(square - mean * mean, _LEAST_GAIN * _LEAST_GAIN)), inputs < k)
 
 
 @jit(do_not_specialize=["n", "k"])
 def pack(
-    source: Any, weight: Any, n: Any, k: Any, BITS: tl.constexpr, GROUP: tl.constexpr, PANEL: tl.constexpr
+    source: Any,
+    gains: Any,
+    weight: Any,
+    n: Any,
+    k: Any,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PANEL: tl.constexpr,
 ) -> None:
     columns = tl.program_id(0) * PANEL + tl.arange(0, PANEL)[None, :]
     for group in range(tl.program_id(1), weight[2], tl.num_programs(1)):
         inputs = group * GROUP + tl.arange(0, GROUP)[:, None]
         w = tl.load(places(source, columns, inputs), (columns < n) & (inputs < k)).to(tl.float32)
+        w /= tl.load(gains + inputs, inputs < k, 1.0)
         scale = _best_scale(w, BITS)
         codes = _rounded(w, scale[None, :], BITS).to(tl.int32)
         codes = codes & 255 if BITS == 8 else codes + 8 & 15
-        shifts = 4 * tl.arange(0, 8 // BITS)[:, None, None, None] + 8 * tl.arange(0, 4)[None, None, :, None]
-        fields = codes.reshape(8 // BITS, GROUP * BITS // 32, 4, PANEL) << shifts
+        fields = codes.reshape(8 // BITS, GROUP * BITS // 32, 4, PANEL) << _shifts(BITS)
         words, scales = _group_places(weight, group, GROUP * BITS // 32, PANEL)
         tl.store(words, tl.sum(tl.sum(fields, 2), 0))
         tl.store(scales, scale)
 
 
-@jit
-def _values(
+@jit(do_not_specialize=["n", "k"])
+def unpack(
     weight: Any,
-    first: Any,
+    gains: Any,
+    out: Any,
+    n: Any,
+    k: Any,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     PANEL: tl.constexpr,
-    GROUPS: tl.constexpr,
-) -> Any:
-    """Of some groups in this program's panel, as float32 [inputs, PANEL]."""
-    WORDS: tl.constexpr = GROUP * BITS // 32
-    group = first + tl.arange(0, GROUPS)[:, None, None]
-    at, lanes = (
-        (tl.program_id(0).to(tl.int64) * weight[2] + group) * PANEL,
-        tl.arange(0, PANEL)[None, None, :],
-    )
-    words = tl.load(
-        weight[0] + at * WORDS + tl.arange(0, WORDS)[None, :, None] * PANEL + lanes, group < weight[2]
-    )
-    scales = tl.load(weight[1] + at + lanes, group < weight[2]).to(tl.float32)
-    shifts = 4 * tl.arange(0, 8 // BITS)[:, None, None, None] + 8 * tl.arange(0, 4)[None, None, :, None]
-    fields = words[:, None, :, None, :] >> shifts[None]
-    codes = fields.to(tl.int8) if BITS == 8 else (fields & 15) - 8
-    return (codes.to(tl.float32) * scales[:, None, :, None, :]).reshape(GROUPS * GROUP, PANEL)
-
-
-@jit(do_not_specialize=["n", "k"])
-def unpack(
-    weight: Any, out: Any, n: Any, k: Any, BITS: tl.constexpr, GROUP: tl.constexpr, PANEL: tl.constexpr
 ) -> None:
     columns = tl.program_id(0) * PANEL + tl.arange(0, PANEL)[None, :]
     for group in range(tl.program_id(1), weight[2], tl.num_programs(1)):
         inputs = group * GROUP + tl.arange(0, GROUP)[:, None]
-        values = _values(weight, group, BITS, GROUP, PANEL, 1)
+        words, scales = _group_places(weight, group, GROUP * BITS // 32, PANEL)
+        fields = tl.load(words)[None, :, None, :] >> _shifts(BITS)
+        codes = (fields.to(tl.int8) if BITS == 8 else (fields & 15) - 8).to(tl.float32).reshape(GROUP, PANEL)
+        values = codes * tl.load(scales).to(tl.float32)[None, :] * tl.load(gains + inputs, inputs < k)
         tl.store(places(out, columns, inputs), values, (columns < n) & (inputs < k))
 
 
-@jit
+@jit(do_not_specialize=["m"])
 def round_inputs(
-    x: Any, rounded: Any, k: Any, groups: Any, GROUP: tl.constexpr, GROUPS: tl.constexpr
-) -> None:
-    """To int8 [row, group, GROUP], with a scale and the codes' sum for each [row, group]."""
+    x: Any, gains: Any, rounded: Any, m: Any, k: Any, groups: Any, BITS: tl.constexpr, GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """To int8 [group, row, GROUP], with a scale for each [group, row], and for 4 bits the codes' sum."""
     (codes, scales, totals), row = rounded, tl.program_id(0).to(tl.int64)
     for first in range(0, groups, GROUPS):
-        group = first + tl.arange(0, GROUPS)
-        at = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-        values = tl.load(places(x, row, at), at < k).to(tl.float32)
-        scale = tl.max(tl.abs(values), 1) / 127 + tl.sum(values * 0, 1)
-        own = _rounded(values, scale[:, None], 8).to(tl.int32)
-        tl.store(codes + row * groups * GROUP + at, own, (group < groups)[:, None])
-        tl.store(totals + row * groups + group, tl.sum(own, 1), group < groups)
-        tl.store(scales + row * groups + group, scale, group < groups)
+        group, lanes = first + tl.arange(0, GROUPS), tl.arange(0, GROUP)[None, :]
+        at, place = group[:, None] * GROUP + lanes, group * m.to(tl.int64) + row
+        values = tl.load(places(x, row, at), at < k).to(tl.float32) * tl.load(gains + at, at < k)
+        # As an integer, NaN is the largest of all.
+        peak = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
+        scale = peak / 127 + peak * 0
+        own = (values * _inverse(scale)[:, None] + _WHOLE).to(tl.int32, bitcast=True) - _WHOLE_BITS
+        tl.store(codes + place[:, None] * GROUP + lanes, own, (group < groups)[:, None])
+        tl.store(scales + place, scale, group < groups)
+        if BITS == 4:
+            tl.store(totals + place, 8 * tl.sum(own, 1), group < groups)
 
 
 @jit
@@ -135,25 +167,30 @@ def _bytes(words: Any) -> Any:
 
 @jit
 def _rounded_rows(
-    x: Any, weight: Any, bias: Any, out: Any, first: Any, n: Any, BITS: tl.constexpr, GROUP: tl.constexpr,
-    PANEL: tl.constexpr, ROWS: tl.constexpr,
+    x: Any, weight: Any, bias: Any, out: Any, first: Any, m: Any, n: Any, BITS: tl.constexpr,
+    GROUP: tl.constexpr, PANEL: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     WORDS: tl.constexpr = GROUP * BITS // 32
-    rows = first + tl.arange(0, ROWS)[:, None]
-    y = tl.zeros([ROWS, PANEL], tl.float32)
+    rows, lanes, word = (
+        tl.arange(0, ROWS)[:, None],
+        tl.arange(0, PANEL)[None, :],
+        tl.arange(0, GROUP // 4)[:, None],
+    )
+    # With 4 bits each word is taken twice, for its low halves and for its high ones.
+    word_places = (word & WORDS - 1) * PANEL + lanes
+    y, panel = tl.zeros([ROWS, PANEL], tl.float32), tl.program_id(0).to(tl.int64) * weight[2]
     for group in range(weight[2]):
-        word_places, scale_places = _group_places(weight, group, WORDS, PANEL)
-        words, own = tl.load(word_places), rows * weight[2] + group
-        codes = x[0] + own * GROUP + tl.arange(0, 4 * WORDS)[None, :]
+        at, own = (panel + group) * PANEL, group * m.to(tl.int64) + first
+        codes = tl.load(x[0] + own * GROUP + (rows * GROUP + tl.arange(0, GROUP)[None, :]))
+        words = tl.load(weight[0] + at * WORDS + word_places)
         if BITS == 8:
-            sums = tl.dot(tl.load(codes), _bytes(words))
+            sums = tl.dot(codes, _bytes(words))
         else:
-            sums = tl.dot(tl.load(codes), _bytes(words & _LOW_HALVES))
-            sums += tl.dot(tl.load(codes + GROUP // 2), _bytes(words >> 4 & _LOW_HALVES))
-            sums -= 8 * tl.load(x[2] + own)
-        y += sums.to(tl.float32) * tl.load(scale_places).to(tl.float32)[None, :] * tl.load(x[1] + own)
-    columns = tl.program_id(0) * PANEL + tl.arange(0, PANEL)[None, :]
-    store_outputs(y, bias, out, rows, columns, n)
+            sums = tl.dot(codes, _bytes(words >> tl.where(word < WORDS, 0, 4) & _LOW_HALVES))
+            sums -= tl.load(x[2] + own + rows)
+        scales = tl.load(weight[1] + at + lanes).to(tl.float32) * tl.load(x[1] + own + rows)
+        y = tl.fma(sums.to(tl.float32), scales, y)
+    store_outputs(y, bias, out, first + rows, tl.program_id(0) * PANEL + lanes, n)
 
 
 @jit(do_not_specialize=["m"])
@@ -161,10 +198,12 @@ def multiply_rounded(
     x: Any, weight: Any, bias: Any, out: Any, m: Any, n: Any, BITS: tl.constexpr, GROUP: tl.constexpr,
     PANEL: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For a CPU. `x` is what `round_inputs` gives, and a program takes ROWS of it."""
+    """`x` is what `round_inputs` gives, and a program takes ROWS of it."""
     start = tl.program_id(1).to(tl.int64) * ROWS
     end = tl.minimum(start + ROWS, m)
-    for first in range(start, end - 3, 4):
-        _rounded_rows(x, weight, bias, out, first, n, BITS, GROUP, PANEL, 4)
+    for first in range(start, end - 31, 32):
+        _rounded_rows(x, weight, bias, out, first, m, n, BITS, GROUP, PANEL, 32)
+    for first in range(end & ~31, end - 3, 4):
+        _rounded_rows(x, weight, bias, out, first, m, n, BITS, GROUP, PANEL, 4)
     for first in range(end & ~3, end):
-        _rounded_rows(x, weight, bias, out, first, n, BITS, GROUP, PANEL, 1)
+        _rounded_rows(x, weight, bias, out, first, m, n, BITS, GROUP, PANEL, 1)

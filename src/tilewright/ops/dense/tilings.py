@@ -16,6 +16,7 @@ from tilewright.targets import GpuTarget
 
 CPU_FEW_ROWS, GPU_FEW_ROWS = 32, 128
 _CPU_LONGEST = 1 << 15  # a row of weights that is read as one tile
+_CPU_CACHED = 96 << 10  # weights
 _WEIGHTS_A_THREAD = 64
 _STAGED_BYTES = 200 << 10  # so that no multiprocessor takes two programs while another has none
 
@@ -63,9 +64,12 @@ def _parts(blocks: int, n: int, tiles: int, programs: int, least: int) -> int:
 
 def on_cpu(m: int, n: int, k: int) -> Tiling:
     if m <= CPU_FEW_ROWS and k <= _CPU_LONGEST:
-        columns = 48 if k < 1024 and n % 96 == 0 else 32
+        # Wide programs start less often, but must share out evenly, and their weights must stay in the cache.
+        threads = arrays.compute_units("cpu")
+        even = (c for c in (96, 64, 48) if n % (c * threads) == 0 or n > 16 * c * threads)
+        columns = next((c for c in even if c * k <= _CPU_CACHED), 32)
         return Tiling(kernels.linear_streamed, (cdiv(n, columns), 1), (columns,), {})
-    return Tiling(kernels.linear_tiles, (cdiv(n, 64), cdiv(m, 64)), (64, 64, cdiv(k, cdiv(k, 2048))), {})
+    return Tiling(kernels.linear_tiles, (cdiv(n, 64), cdiv(m, 128)), (64, 128, cdiv(k, cdiv(k, 2048))), {})
 
 
 def on_gpu(m: int, n: int, k: int, itemsize: int, multiprocessors: int, specializes: bool = False) -> Tiling:
