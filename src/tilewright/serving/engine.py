@@ -36,7 +36,7 @@ Prompt = str | Sequence[int]
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _STEP_TOKENS = {"cpu": 512, "cuda": 4096}
-_SHARED_STEP_TOKENS = {"cpu": 32, "cuda": 512}  # while someone waits for the next token of another request
+_SHARED_STEP_TOKENS = {"cpu": 16, "cuda": 512}  # while someone waits for the next token of another request
 _OPTIONS = [field.name for field in dataclasses.fields(Sampling)][1:]
 
 
