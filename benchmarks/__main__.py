@@ -38,6 +38,7 @@ NAMES = [
     "cpu_transformers",
     "cpu_latency",
     "cpu_llama_cpp",
+    "cpu_divergence",
     "gpu_dense",
     "gpu_experts",
     "gpu_steps",

@@ -6,9 +6,10 @@ Each contender has a process of its own, so that no two share OpenMP's threads.
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import os
-import statistics
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -21,7 +22,7 @@ import torch
 
 from benchmarks.harness import Row
 
-PROMPT, DEPTH, STEPS, ROUNDS, PASSAGES = 512, 32, 64, 5, 4
+PROMPT, DEPTH, STEPS, ROUNDS = 512, 32, 64, 3
 PAIRS = ((None, "F16", 1.3), ("int8", "Q8_0", 1.2), ("int4", "Q4_0", 1.2))
 _side: Any = None  # in a contender's process
 
@@ -32,9 +33,10 @@ class Ours:
 
         dtype = "bfloat16" if torch.cpu._is_avx512_bf16_supported() and not quantize else "float32"
         self.engine = Engine.from_pretrained(
-            model, dtype=dtype, quantize=quantize, num_pages=256, prefix_cache=False
+            model, dtype=dtype, quantize=quantize, num_pages=256, prefix_cache=False, progress=False
         )
         self.step, self.live = self.engine.step, []
+        self.read = lambda: self.engine._model.logits[0].float().numpy()
 
     def begin(self, tokens: list[int]) -> None:
         self.engine.cancel(*self.live)
@@ -78,8 +80,9 @@ def _start(kind: type, *arguments: Any) -> None:
     _side = kind(*arguments)
 
 
-def _logits(tokens: list[int]) -> np.ndarray:
-    return _side.logits(tokens)
+def _begin(tokens: list[int]) -> np.ndarray:
+    _side.begin(tokens)
+    return _side.read().copy()
 
 
 def _round(tokens: list[int]) -> tuple[float, float]:
@@ -95,50 +98,32 @@ def _round(tokens: list[int]) -> tuple[float, float]:
     return prompt, (time.perf_counter() - began) / STEPS
 
 
-def _divergence(side: ProcessPoolExecutor, passages: list[list[int]], exact: list[torch.Tensor]) -> float:
-    found = (torch.from_numpy(side.submit(_logits, tokens).result()).log_softmax(1) for tokens in passages)
-    return statistics.mean(float((p.exp() * (p - q)).sum(1).mean()) for p, q in zip(exact, found))
-
-
-def compare(size: str, folder: Path) -> Iterator[Row]:
+def models() -> Iterator[tuple[str, Path, list[int]]]:
+    """Each one's name, its folder of GGUF files, and some of Python's manual in its tokens."""
     import transformers
 
-    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    text = " ".join(
-        " ".join(topics[topic] for topic in ("execmodel", "objects")).split()
-    )  # from Python's manual
-    tokens = transformers.AutoTokenizer.from_pretrained(name).encode(text)
-    passages = [tokens[k * PROMPT : (k + 1) * PROMPT] for k in range(PASSAGES)]
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
-    exact = [model(torch.tensor([passage])).logits[0].log_softmax(1) for passage in passages]
+    if "TILEWRIGHT_GGUF" not in os.environ:
+        print("skipped: TILEWRIGHT_GGUF is not set", file=sys.stderr)
+        return
+    text = " ".join(f"{topics['execmodel']} {topics['objects']}".split())
+    for folder in sorted(Path(os.environ["TILEWRIGHT_GGUF"]).iterdir()):
+        name = f"HuggingFaceTB/SmolLM2-{folder.name}-Instruct"
+        yield name, folder, transformers.AutoTokenizer.from_pretrained(name).encode(text)
+
+
+def run() -> Iterator[Row]:
     spawn = multiprocessing.get_context("spawn")
-    for quantize, kind, goal in PAIRS:
+    for (name, folder, tokens), (quantize, kind, goal) in itertools.product(models(), PAIRS):
         with (
             ProcessPoolExecutor(1, spawn, _start, (Ours, name, quantize)) as ours,
             ProcessPoolExecutor(1, spawn, _start, (Theirs, folder / f"{kind}.gguf")) as theirs,
         ):
-            work, errors = (
-                f"{size}, {quantize or '16 bits'}",
-                [_divergence(s, passages, exact) for s in (ours, theirs)],
-            )
-            yield Row(
-                f"{work}: KL divergence",
-                f"nats/1000; {kind} {errors[1] * 1e3:.2f}",
-                errors[0] * 1e3,
-                at_most=errors[1] * 1e3 if quantize else None,
-            )
+            logits = [ours.submit(_begin, tokens[:PROMPT]), theirs.submit(_begin, tokens[:PROMPT])]
+            assert np.corrcoef([x.result() for x in logits])[0, 1] > (0.8 if quantize == "int4" else 0.99)
             rounds = [
-                [side.submit(_round, passages[0]).result() for side in (ours, theirs)] for _ in range(ROUNDS)
+                [side.submit(_round, tokens[:PROMPT]).result() for side in (ours, theirs)]
+                for _ in range(ROUNDS)
             ]
         for part, (own, peer), least in zip(("prompt of 512", "decode"), np.median(rounds, 0).T, (1.3, goal)):
-            yield Row(
-                f"{work}: {part}", f"x {kind}", peer / own, least, seconds={"tilewright": own, kind: peer}
-            )
-
-
-def run() -> Iterator[Row]:
-    if "TILEWRIGHT_GGUF" not in os.environ:
-        print("skipped: TILEWRIGHT_GGUF is not set")
-        return
-    for folder in sorted(Path(os.environ["TILEWRIGHT_GGUF"]).iterdir()):
-        yield from compare(folder.name, folder)
+            work = f"{folder.name}, {quantize or '16 bits'}: {part}"
+            yield Row(work, f"x {kind}", peer / own, least, seconds={"tilewright": own, kind: peer})
