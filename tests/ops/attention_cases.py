@@ -65,10 +65,9 @@ def reference(case, causal=True, window=None, sm_scale=None, softcap=None, sinks
     lse = torch.full((tokens, heads), -torch.inf, dtype=torch.float64)
     for b, keys in enumerate(case.context_lens.tolist()):
         start, end = case.qo_indptr[b : b + 2].tolist()
-        k, v = (
-            cache[case.slots(b)].double().cpu().repeat_interleave(group, 1) for cache in (k_cache, v_cache)
-        )
-        scores = torch.einsum("qhd,khd->qhk", q[start:end].double().cpu(), k)
+        k, v = (cache[case.slots(b)].double().cpu() for cache in (k_cache, v_cache))
+        asked = q[start:end].double().cpu().unflatten(1, (-1, group))
+        scores = torch.einsum("qhgd,khd->qhgk", asked, k).flatten(1, 2)
         scores *= size**-0.5 if sm_scale is None else sm_scale
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
@@ -83,5 +82,5 @@ def reference(case, causal=True, window=None, sm_scale=None, softcap=None, sinks
         if sinks is not None:
             lse[start:end] = torch.logaddexp(lse[start:end], sinks.double().cpu())
         weights = (scores - lse[start:end, :, None]).exp().nan_to_num(0.0)
-        out[start:end] = torch.einsum("qhk,khd->qhd", weights, v)
+        out[start:end] = torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, (-1, group)), v).flatten(1, 2)
     return out, lse

@@ -1,5 +1,6 @@
 """FP8 caches, trees, MLA, block tables, windows by layer, invariance, and torch.compile."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -170,3 +171,38 @@ def test_plan_and_run_trace_whole(device):
     for case in (first, second):
         assert_right(step(case.layer, case.batch, out := torch.empty_like(case.q)), case)
         assert_close(out, reference(case, window=5)[0], 2)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(48))
+def test_random_mixes_of_these_features(device, seed):
+    if device == "cpu_sim":
+        pytest.skip("the contexts are too long for the interpreter")
+    draw, is_latent = random.Random(seed), seed % 4 == 0
+    sizes = (
+        (576, 512)
+        if is_latent
+        else draw.choice([(32, 32), (64, 64), (80, 80), (128, 128), (192, 128), (256, 256)])
+    )
+    kv_heads = 1 if is_latent else draw.choice([1, 2, 3])
+    heads = kv_heads * draw.choice([5, 16, 64, 128] if is_latent else [1, 4, 7, 16, 24]), kv_heads
+    requests = [(n, n + draw.choice([0, 70, 2040, 4500])) for n in draw.choices([1, 1, 2, 5, 33], k=4)]
+    dtype = draw.choice([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32])
+    case = make_case(
+        requests, device, heads, sizes, draw.choice([1, 3, 16, 16, 24, 64, 256]), dtype, seed=seed
+    )
+    stored = draw.choice([FP8, FP8, torch.float8_e5m2]) if seed % 3 == 0 else dtype
+    k, v = (x.to(stored) for x in case.layer[1:])
+    v = k[..., :512] if is_latent else v
+    extras = [{"window": 2100}, {"tree_mask": torch.rand(len(case.q), 33) < 0.5}, {}]
+    options = draw.choice(extras) | draw.choice([{"softcap": 8.0}, {"sinks": torch.randn(heads[0])}, {}])
+    given = {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
+    given |= {"return_lse": True, "batch_invariant": draw.random() < 0.5}
+    found = tw.ops.paged_attention(case.q, k, v, *case.batch, **given)
+    assert_right(found, replace(case, k_cache=k.float(), v_cache=v.float()), **options)
+    if given["batch_invariant"] and "tree_mask" not in given:
+        last = torch.tensor([0, 1], dtype=torch.int32, device=device), case.kv_indptr[-2:]
+        alone = tw.ops.paged_attention(
+            case.q[-1:], k, v, *last, case.kv_indices, case.context_lens[-1:], **given
+        )
+        assert all(torch.equal(one, all_[-1:]) for one, all_ in zip(alone, found))
