@@ -31,18 +31,20 @@ def route(
     gdc_launch_dependents()
     gdc_wait()
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    earlier = tl.zeros([BLOCK], tl.int32)
+    earlier = own = tl.zeros([BLOCK], tl.int32)
     for start in range(0, pairs, BLOCK):
         pair = start + lanes
         chosen = tl.load(places(ids, pair // CHOICES, pair % CHOICES), pair < pairs, -1)
         earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+        own += (chosen == expert).to(tl.int32)
     first = tl.sum(earlier, 0)
-    end = first
+    end, at = first + tl.sum(own, 0), first + tl.cumsum(own, 0) - own
+    # Each lane lists its own pairs, so the threads never meet in a loop.
     for start in range(0, pairs, BLOCK):
         pair = start + lanes
-        own = tl.load(places(ids, pair // CHOICES, pair % CHOICES), pair < pairs, -1) == expert
-        tl.store(order + end + tl.cumsum(own.to(tl.int32), 0) - 1, pair, own)
-        end += tl.sum(own.to(tl.int32), 0)
+        is_own = tl.load(places(ids, pair // CHOICES, pair % CHOICES), pair < pairs, -1) == expert
+        tl.store(order + at, pair, is_own)
+        at += is_own.to(tl.int32)
 
     lowest = _first_tile(expert, first, rows)
     beyond = tl.where(expert == tl.num_programs(0) - 1, tile_count, _first_tile(expert + 1, end, rows))

@@ -23,23 +23,23 @@ class _Tiling(NamedTuple):
     rows: int
     up: _Product
     down: _Product
-    is_routed: bool = True  # otherwise too few pairs share an expert to pay for finding them
+    routed: int  # pairs at a time; or 0, where too few share an expert to pay for finding them
 
 
 def _tiling(device: str, pairs: int, experts: int, itemsize: int) -> _Tiling:
     """By the rows that an expert has on average. There are a few classes, each compiled once."""
     if device == "cpu":
         rows, columns = (2, 32) if pairs <= experts else (8, 32) if pairs <= 32 * experts else (64, 64)
-        return _Tiling(rows, _Product(columns, 2048), _Product(columns, 2048))
+        return _Tiling(rows, _Product(columns, 2048), _Product(columns, 2048), 64 * rows)
     rows = 16 if pairs <= 8 * experts else 64 if pairs <= 48 * experts else 128
     if itemsize > 2:
         up, down = (_Product(columns, 128 // itemsize, max(rows // 16, 4)) for columns in (32, 64))
-        return _Tiling(rows, up, down)
+        return _Tiling(rows, up, down, 1024)
     if 8 * pairs <= experts:
-        return _Tiling(16, _Product(32, 128, 4, 4), _Product(64, 256, 4, 3), is_routed=False)
+        return _Tiling(16, _Product(32, 128, 4, 4), _Product(64, 256, 4, 3), 0)
     if rows == 16:
-        return _Tiling(16, _Product(32, 128, 4, 4), _Product(64, 128, 4, 3))
-    return _Tiling(rows, _Product(rows, 64, rows // 16, 4), _Product(128, 64, rows // 16, 3))
+        return _Tiling(16, _Product(32, 128, 4, 4), _Product(64, 128, 4, 3), 64 if pairs <= 64 else 1024)
+    return _Tiling(rows, _Product(rows, 64, rows // 16, 4), _Product(128, 64, rows // 16, 3), 4096)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -101,16 +101,24 @@ def moe(x: ArrayT, gate_up: Any, down: Any, expert_ids: Any, expert_weights: Any
     if not (pairs := tokens * choices):
         return out
 
-    rows, *products, is_routed = _tiling(device, pairs, experts, own.dtype.itemsize)
+    rows, *products, routed = _tiling(device, pairs, experts, own.dtype.itemsize)
     chosen, count = (expert_ids, *ids.strides), min(pairs, pairs // rows + experts)
     routing: tuple[Any, Any] = (None, (chosen, experts))
-    if is_routed:
+    if routed:
         routing = (
             arrays.temporary((pairs,), types.i32, device),
             arrays.temporary((count, 3), types.i64, device),
         )
         kernels.route[(experts,)](
-            chosen, *routing, pairs, count, rows, choices, 64 * min(rows, 64), num_warps=8, launch_pdl=True
+            chosen,
+            *routing,
+            pairs,
+            count,
+            rows,
+            choices,
+            routed,
+            num_warps=min(max(routed // 128, 1), 16),
+            launch_pdl=True,
         )
     hidden, results = (arrays.temporary((pairs, n), own.dtype, device) for n in (width, size))
     launches = (
