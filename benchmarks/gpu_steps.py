@@ -86,7 +86,7 @@ def answer(shape: str, version: str) -> None:
     config = CASES[shape][0] | {"model_type": "llama", "max_position_embeddings": 8192}
     options: dict[str, Any] = {} if version == "base" else {"prefix_cache": False}
     options |= {"quantize": version} if version == "int4" else {}
-    engine = Engine.from_config(config, "cuda", "bfloat16", num_pages=1152, max_step_tokens=1024, **options)
+    engine = Engine.from_config(config, "cuda", "bfloat16", num_pages=1152, max_step_tokens=512, **options)
     own = engine.config
     figures = {
         "weights": lambda: generation.decode_bytes(engine),
@@ -104,7 +104,7 @@ def start(shape: str, version: str) -> subprocess.Popen[str]:
     source = Path(os.environ["TILEWRIGHT_BASE"] if version == "base" else root, "src").resolve()
     return subprocess.Popen(
         [sys.executable, "-m", "benchmarks.gpu_steps", shape, version], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-        text=True, cwd=root, env=os.environ | {"PYTHONPATH": str(source)},
+        text=True, cwd=root, env=os.environ | {"PYTHONPATH": os.pathsep.join([str(source), *sys.path])},
     )  # fmt: skip
 
 

@@ -48,11 +48,11 @@ def test_products_are_within_the_stated_error(device, kind, group, dtype, loss):
 )
 def test_the_gpu_s_layout_and_kernels(device, kind, group, dtype, monkeypatch):
     """With no GPU, on the interpreter."""
-    shapes = [(1, 70, 300), (3, 32, 512), (19, 16, 1024)]
+    shapes = [(1, 70, 300), (3, 32, 512), (1, 16, 6144), (19, 16, 1024)]
     if device == "cpu":
         monkeypatch.setattr(tilings, "card_of", lambda _: (132, True))
     else:
-        shapes += [(2, 256, 4096), (9, 256, 8192), (100, 256, 2048), (300, 200, 1101)]
+        shapes += [(1, 8192, 4096), (9, 256, 8192), (100, 256, 2048), (300, 200, 1101)]
     with tw.target("cpu_sim" if device == "cpu" else "cuda"):
         for m, n, k in shapes:
             x, weight, bias = operands(m, n, k, dtype, device)

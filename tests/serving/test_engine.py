@@ -253,6 +253,7 @@ def test_linear(device, rows, n=37, k=51):
 def test_a_decode_graph_outlives_the_shared_cublas_workspaces(monkeypatch):
     monkeypatch.setattr("tilewright.serving.linear._most_rows", lambda *_: 1)
     wide = SIZES | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 1}
+    wide |= {"num_attention_heads": 8, "num_key_value_heads": 4}
     engine, prompts = Engine.from_config(wide, "cuda", "bfloat16", num_pages=64), random_prompts(*[4] * 64)
     before = engine.generate(prompts, 6)
     torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does around its own captures

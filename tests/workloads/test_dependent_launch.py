@@ -54,17 +54,27 @@ def test_only_what_no_task_writes_is_loaded_before_the_wait(launched):
 
 
 def test_a_specialised_product_fetches_its_weights_early_and_announces_late(launched):
-    x, y, weight = (normal(*shape, dtype=torch.bfloat16) for shape in ((8, 256), (8, 256), (256, 256)))
+    shapes = (8, 256), (8, 8192), (8192, 256)
+    x, y, weight = (normal(*shape, dtype=torch.bfloat16) for shape in shapes)
 
     def layers():
         ops.linear(x, weight, out=y)
-        ops.linear(y, weight, out=x)
-        ops.linear(x[:, :128], y[:, 128:], out=y[:, :8])
+        ops.linear(y[:, :256], weight[:256], out=x)
+        ops.linear(x[:, :128], y[:, 128:256], out=y[:, :8])
 
     (first, _), (second, _), (last, _) = launched(layers)
     assert first.index("wgmma.mma_async") < first.index("launch_dependents")
+    assert second.index("launch_dependents") < second.index("wgmma.mma_async")  # it leaves the card room
     # Its consumers wait, and so does the producer of each operand that a task writes.
     assert (second.count("griddepcontrol.wait"), last.count("griddepcontrol.wait")) == (2, 3)
+
+
+@pytest.mark.parametrize(("width", "count"), [(64, 1), (2048, 3)])
+def test_only_a_brief_product_takes_a_prologue(launched, width, count):
+    x, gain, weight = (normal(*shape, dtype=torch.bfloat16) for shape in ((4, width), (width,), (64, width)))
+    normed, out = tw.scratch((4, width), torch.bfloat16), normal(4, 64, dtype=torch.bfloat16)
+    found = launched(lambda: ops.linear(ops.rms_norm(x, gain, out=normed), weight, out=out))
+    assert len(found) == count  # the long one is split, and its parts are added
 
 
 def test_a_launch_after_a_host_task_is_an_ordinary_one(launched):

@@ -15,13 +15,10 @@ def staged_products(function: Function) -> list[Op]:
     return [op for op in function.body.ops if op.regions and any(inner.name == "dot" for inner in op.walk())]
 
 
-def announce(function: Function) -> Function:
-    """The next launch may start once every program of this one has, and has got through its staged products.
-
-    Started before those end, its programs would crowd onto the few multiprocessors that have room.
-    """
+def announce(function: Function, is_late: bool) -> Function:
+    """The next launch may start once every program of this one has; or, late, has got through its staged products."""
     ops = function.body.ops
-    at = max((ops.index(loop) + 1 for loop in staged_products(function)), default=0)
+    at = max((ops.index(loop) + 1 for loop in staged_products(function) if is_late), default=0)
     return _reordered(function, [*ops[:at], Op("launch.dependents", [], loc=function.loc), *ops[at:]])
 
 

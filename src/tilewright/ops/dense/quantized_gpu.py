@@ -28,20 +28,12 @@ lop3.b32 words, words, {mask}, 0x43004300, 0xEA;
 fma.rn.bf16x2 words, words, one, offset;
 fma.rn.bf16x2 $0, words, $2, zero;
 }}"""
-_FORMS = {
-    4: {"mask": 0x000F000F, "offset": "mov.b32 offset, 0xC308C308"},  # -136
-    8: {
-        "mask": 0x007F007F,
-        "offset": "lop3.b32 offset, words, 0x00800080, 0xC380C380, 0x6A",
-    },  # -256, or -128 with bit 7
-}
-_SCALED_FIELD = tl.constexpr(
-    {
-        (bits, at): _SCALED.format(shift=bits * at, **form)
-        for bits, form in _FORMS.items()
-        for at in range(16 // bits)
-    }
-)
+# The offset is -136 for 4 bits. Of 8 only 7 fit, so the last chooses between -256 and -128.
+_OFFSETS = {4: "mov.b32 offset, 0xC308C308", 8: "lop3.b32 offset, words, 0x00800080, 0xC380C380, 0x6A"}
+_SCALED_FIELD = tl.constexpr({
+    (bits, field): _SCALED.format(shift=bits * field, offset=_OFFSETS[bits], mask=mask)
+    for bits, mask in ((4, 0x000F000F), (8, 0x007F007F)) for field in range(16 // bits)
+})  # fmt: skip
 
 
 @jit
@@ -61,9 +53,8 @@ def pack(source: Any, weight: Any, n: Any, k: Any, BITS: tl.constexpr, GROUP: tl
         w = tl.load(places(source, columns, inputs), (columns < n) & (inputs < k)).to(tl.float32)
         scale = _best_scale(w, BITS)
         codes = _rounded(w, scale[None, :], BITS).to(tl.int32) + (1 << BITS - 1) & (1 << BITS) - 1
-        fields = (
-            codes.T.reshape(PANEL, BITS // 4, 16 // BITS, RUN) << BITS * tl.arange(0, 16 // BITS)[:, None]
-        )
+        shifts = BITS * tl.arange(0, 16 // BITS)[:, None]
+        fields = codes.T.reshape(PANEL, BITS // 4, 16 // BITS, RUN) << shifts
         words, at = tl.sum(fields, 2).reshape(PANEL, 16 * BITS), piece * 16 * BITS + tl.arange(0, 16 * BITS)
         tl.store(weight[0] + outputs * weight[2] * RUN + at, words.to(tl.int16), outputs < n)
         tl.store(_scale_places(weight[1], n, columns, group), scale, columns < n)
@@ -75,9 +66,8 @@ def _widened(words: Any, scale: Any, FIELD: tl.constexpr, BITS: tl.constexpr, dt
         return tl.inline_asm_elementwise(_SCALED_FIELD[BITS, FIELD], "=r,r,r", [words, scale], dtype, True, 2)
     # A code in the low bits of float32's 2 ** 23 converts faster than by a cast.
     raised = words.to(tl.uint16).to(tl.int32) >> BITS * FIELD & (1 << BITS) - 1 | 0x4B000000
-    return ((raised.to(tl.float32, bitcast=True) - ((1 << 23) + (1 << BITS - 1))) * scale.to(tl.float32)).to(
-        dtype
-    )
+    codes = raised.to(tl.float32, bitcast=True) - ((1 << 23) + (1 << BITS - 1))
+    return (codes * scale.to(tl.float32)).to(dtype)
 
 
 @jit(do_not_specialize=["n", "k"])
@@ -93,38 +83,42 @@ def unpack(weight: Any, out: Any, n: Any, k: Any, BITS: tl.constexpr, GROUP: tl.
 
 
 @jit
-def _spread_scales(
+def _load_scales(
     weight: Any, n: Any, columns: Any, span: Any, BITS: tl.constexpr, GROUP: tl.constexpr
 ) -> Any:
-    """For each field, the scale of each of a span's words, as [len(columns), RUN].
-
-    Only splits and broadcasts follow the load, so Triton brings it straight into the product's layout.
-    """
+    """Of a span, as [len(columns), group]."""
     SPAN: tl.constexpr = 16 // BITS * RUN
-    GROUPS: tl.constexpr = max(SPAN // GROUP, 1)
-    COUNT: tl.constexpr = columns.shape[0]
-    scales = tl.load(
-        _scale_places(weight[1], n, columns, span * SPAN // GROUP + tl.arange(0, GROUPS)[None, :])
-    )
-    scales = scales[:, :, None].broadcast_to(COUNT, GROUPS, SPAN // GROUPS).reshape(COUNT, 16 // BITS, RUN)
+    groups = span * SPAN // GROUP + tl.arange(0, max(SPAN // GROUP, 1))[None, :]
+    return tl.load(_scale_places(weight[1], n, columns, groups))
+
+
+@jit
+def _spread(scales: Any, BITS: tl.constexpr) -> Any:
+    """For each field, the scale of each of the span's words, as [column, RUN].
+
+    With only splits and broadcasts after their load, Triton brings them straight into the product's layout.
+    """
+    COUNT: tl.constexpr = scales.shape[0]
+    GROUPS: tl.constexpr = scales.shape[1]
+    scales = scales[:, :, None].broadcast_to(COUNT, GROUPS, 16 // BITS * RUN // GROUPS)
+    scales = scales.reshape(COUNT, 16 // BITS, RUN).permute(0, 2, 1)
     if BITS == 8:
-        return scales.permute(0, 2, 1).split()
-    even, odd = scales.permute(0, 2, 1).reshape(COUNT, RUN, 2, 2).split()
+        return scales.split()
+    even, odd = scales.reshape(COUNT, RUN, 2, 2).split()
     (first, third), (second, fourth) = even.split(), odd.split()
     return first, second, third, fourth
 
 
 @jit
 def _chosen_scales(weight: Any, n: Any, columns: Any, run: Any, GROUP: tl.constexpr) -> Any:
-    """The same for one run, with no reshape, which a warp-specialised kernel cannot have. It loads them in pairs."""
+    """Those of one run, with no reshape, which a warp-specialised kernel cannot have. It loads them in pairs."""
     pairs, scale = weight[1].to(tl.pointer_type(tl.int32)), None
     for nth in tl.static_range(max(RUN // GROUP, 1)):
         group = run * (RUN // GROUP) + nth if GROUP < RUN else run // (GROUP // RUN)
         if nth % 2 == 0:
             pair = tl.load(pairs + (group // 8 * n + columns) * 4 + group % 8 // 2)
-        own = (
-            (pair >> 16 * (nth % 2 if GROUP < RUN else group % 2)).to(tl.int16).to(tl.bfloat16, bitcast=True)
-        )
+        half = nth % 2 if GROUP < RUN else group % 2
+        own = (pair >> 16 * half).to(tl.int16).to(tl.bfloat16, bitcast=True)
         scale = own if nth == 0 else tl.where(tl.arange(0, RUN)[None, :] < nth * GROUP, scale, own)
     return scale
 
@@ -147,15 +141,14 @@ def multiply_tiles(
     for step in tl.range(steps, num_stages=STAGES):
         span = part * steps + step
         words = tl.load(weight[0] + (columns * weight[2] + span) * RUN + lanes[None, :], columns < n)
-        scales: Any = None if SPECIALIZED else _spread_scales(weight, n, own, span, BITS, GROUP)
+        scales: Any = None if SPECIALIZED else _spread(_load_scales(weight, n, own, span, BITS, GROUP), BITS)
         for field in tl.static_range(16 // BITS):
             run = span * (16 // BITS) + field
             scale = _chosen_scales(weight, n, own, run, GROUP) if SPECIALIZED else scales[field]
             at = run * RUN + lanes[:, None]
             inputs = tl.load(places(x, rows, at), (rows < m) & (True if IS_EVEN else at < k))
-            y = tl.dot(
-                _widened(words, scale, field, BITS, dtype), inputs.to(dtype), y, input_precision="tf32x3"
-            )
+            values = _widened(words, scale, field, BITS, dtype)
+            y = tl.dot(values, inputs.to(dtype), y, input_precision="tf32x3")
     if OVERLAPS:
         gdc_launch_dependents()
     store_outputs(y, bias, out, part * m + rows, columns, n, rows < m)
@@ -172,9 +165,8 @@ def _dealt(COUNT: tl.constexpr, SLICES: tl.constexpr) -> Any:
 def _as_operand(x: Any, SLICES: tl.constexpr) -> Any:
     """[slice, index, RUN] of those rows. The run's lanes change order, so that each stays in its thread."""
     COUNT: tl.constexpr = x.shape[0] // (2 * SLICES)
-    return (
-        x.reshape(COUNT // 8, 2, SLICES, 8, 4, 4, 2).permute(2, 0, 3, 1, 5, 4, 6).reshape(SLICES, COUNT, RUN)
-    )
+    x = x.reshape(COUNT // 8, 2, SLICES, 8, 4, 4, 2)
+    return x.permute(2, 0, 3, 1, 5, 4, 6).reshape(SLICES, COUNT, RUN)
 
 
 @jit(do_not_specialize=["m"])
@@ -191,39 +183,25 @@ def multiply_at_once(
         gdc_launch_dependents()
     first, part, lanes = tl.program_id(0) * COLUMNS, tl.program_id(2), tl.arange(0, 32)[None, :]
     (column, slices, half), (row, x_slices, x_half) = _dealt(COLUMNS, SLICES), _dealt(ROWS, SLICES)
+    starts = weight[0] + (first + column) * weight[2] * RUN + half
     scaled = tl.arange(0, SLICES * COLUMNS)[:, None]
-    y = tl.zeros([SLICES, COLUMNS, ROWS], tl.float32)
-    loaded: Any = ()
-    for step in tl.static_range(SPANS):
-        span = (part * SPANS + step) * SLICES
-        words = tl.load(
-            weight[0] + ((first + column) * weight[2] + span + slices) * RUN + half + lanes,
-            eviction_policy="evict_first",
-        )
-        loaded += (
-            (
-                words,
-                _spread_scales(weight, n, first + scaled % COLUMNS, span + scaled // COLUMNS, BITS, GROUP),
-            ),
-        )
+    spans = [(part * SPANS + step) * SLICES for step in tl.static_range(SPANS)]
+    scales = [
+        _load_scales(weight, n, first + scaled % COLUMNS, span + scaled // COLUMNS, BITS, GROUP)
+        for span in spans
+    ]
+    words = [tl.load(starts + (span + slices) * RUN + lanes, eviction_policy="evict_first") for span in spans]
     if OVERLAPS:
         gdc_wait()
+    y = tl.zeros([SLICES, COLUMNS, ROWS], tl.float32)
     for step in tl.static_range(SPANS):
-        span = (part * SPANS + step) * SLICES
-        words, scales = loaded[step]
+        codes, spread = _as_operand(words[step], SLICES), _spread(scales[step], BITS)
         for field in tl.static_range(16 // BITS):
-            at = ((span + x_slices) * (16 // BITS) + field) * RUN + x_half + lanes
+            at = ((spans[step] + x_slices) * (16 // BITS) + field) * RUN + x_half + lanes
             inputs = _as_operand(tl.load(places(x, tl.minimum(row, m - 1), at)), SLICES)
-            scale = (
-                scales[field]
-                .reshape(SLICES, COLUMNS, 2, 4, 4, 2)
-                .permute(0, 1, 2, 4, 3, 5)
-                .reshape(SLICES, COLUMNS, RUN)
-            )
-            y = tl.dot(
-                _widened(_as_operand(words, SLICES), scale, field, BITS, inputs.dtype),
-                inputs.permute(0, 2, 1),
-                y,
-            )
+            # Lanes 16 apart may have different scales, so these change order too.
+            scale = spread[field].reshape(SLICES, COLUMNS, 2, 4, 4, 2).permute(0, 1, 2, 4, 3, 5)
+            values = _widened(codes, scale.reshape(codes.shape), field, BITS, inputs.dtype)
+            y = tl.dot(values, inputs.permute(0, 2, 1), y)
     rows, columns = tl.arange(0, ROWS)[None, :], first + tl.arange(0, COLUMNS)[:, None]
     store_outputs(tl.sum(y, 0), bias, out, part * m + rows, columns, n, rows < m)

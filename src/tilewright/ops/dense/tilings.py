@@ -18,6 +18,7 @@ CPU_FEW_ROWS, GPU_FEW_ROWS = 32, 128
 _CPU_LONGEST = 1 << 15  # a row of weights that is read as one tile
 _CPU_CACHED = 96 << 10  # weights
 _WEIGHTS_A_THREAD = 64
+_SHARED_BYTES = 228 << 10  # of one of Hopper's multiprocessors
 _STAGED_BYTES = 200 << 10  # so that no multiprocessor takes two programs while another has none
 
 
@@ -74,8 +75,9 @@ def on_cpu(m: int, n: int, k: int) -> Tiling:
 
 def on_gpu(m: int, n: int, k: int, itemsize: int, multiprocessors: int, specializes: bool = False) -> Tiling:
     if m == 1:
-        warps = max(min(4 if k <= 8192 else 8, next_power_of_2(k) // 256), 1)
-        columns = min(max(next_power_of_2(_WEIGHTS_A_THREAD * 32 * warps // k + 1) // 2, 2), 16)
+        warps = 1 if k < 1024 else 4 if k <= 8192 else 8
+        weights = _WEIGHTS_A_THREAD * 32 * warps * (4 if warps == 1 and n >= 128 * multiprocessors else 1)
+        columns = min(max(next_power_of_2(weights // k + 1) // 2, 2), 16)
         sizes = (columns, 256 * warps, min(cdiv(k, 256 * warps), 8))
         return Tiling(kernels.linear_row, (cdiv(n, columns), 1), sizes, {"num_warps": warps})
     if specializes and itemsize == 2 and m <= GPU_FEW_ROWS and k % 64 == 0:
@@ -97,35 +99,41 @@ def _specialized(m: int, n: int, k: int, multiprocessors: int) -> Tiling:
     return Tiling(kernels.linear_tiles, (cdiv(n, columns), 1, parts), sizes, {}, overlaps=True)
 
 
+def _at_once(m: int, n: int, spans: int, form: tuple[int, int], multiprocessors: int) -> Tiling | None:
+    """Each program reads its inputs for itself. So with several rows, all must fit on the card together."""
+    shapes = [(warps, spans // warps) for warps in (4, 2, 1) if spans % warps == 0 and spans <= 4 * warps]
+    shapes += [(warps, 4) for warps in (4, 2) if spans % (4 * warps) == 0 and spans <= 32 * warps]
+    if not shapes:
+        return None
+    warps, each = shapes[0]
+    grid = (n // 16, 1, spans // (warps * each))
+    fits = math.prod(grid) * warps <= 12 * multiprocessors
+    if m > 1 and not fits:
+        return None
+    # A multiprocessor holds 12 warps of 168 registers, or 16 of 128. Room to spare would let programs crowd.
+    options = {"num_warps": warps, "maxnreg": 168 if fits else 128, "specialize": False}
+    return Tiling(quantized_gpu.multiply_at_once, grid, (*form, 16, 8, warps, each), options, overlaps=True)
+
+
 @functools.lru_cache(maxsize=1024)
 def quantized_on_gpu(
-    m: int,
-    n: int,
-    k: int,
-    bits: int,
-    group: int,
-    itemsize: int,
-    multiprocessors: int,
-    specializes: bool = False,
-) -> Tiling:
+    m: int, n: int, k: int, bits: int, group: int, itemsize: int, multiprocessors: int, specializes: bool = False
+) -> Tiling:  # fmt: skip
     spans, is_even = cdiv(k, 256) * bits // 4, k % 256 == 0
-    warps = math.gcd(spans, 4 if spans <= 16 else 8)
-    if m <= 8 and itemsize == 2 and n % 16 == 0 and is_even and spans <= 4 * warps:
-        sizes: tuple[int, ...] = (bits, group, 16, 8, warps, spans // warps)
-        options = {"num_warps": warps, "specialize": False}
-        return Tiling(quantized_gpu.multiply_at_once, (n // 16, 1), sizes, options, overlaps=True)
-    if m <= 16 or itemsize > 2:
-        rows, columns, stages, residents, specializes = (
-            8 if m <= 8 else 16,
-            64,
-            4 if itemsize == 2 else 2,
-            3,
-            False,
-        )
-    else:
-        rows, columns, residents = 128 if m > 64 and specializes else 64, 128, 1
-        stages = 4 if rows == 64 and specializes else 2
+    if m <= 8 and itemsize == 2 and is_even and n % 16 == 0:
+        if tiling := _at_once(m, n, spans, (bits, group), multiprocessors):
+            return tiling
+    is_few = m <= 16 or itemsize > 2
+    rows = 16 if is_few else 128 if m > 64 and specializes else 64
+    columns, residents = (64, 3) if is_few else (128, 1)
     parts = _parts(spans, n, cdiv(n, columns), residents * multiprocessors, 2) if m <= GPU_FEW_ROWS else 1
+    stages = 4 if rows == 64 and specializes else 2
+    if is_few and itemsize == 2 and specializes:
+        # Stages fill a program's share of shared memory, so that no multiprocessor takes more than its share of them.
+        share = _SHARED_BYTES // min(max(cdiv(cdiv(n, columns) * parts, multiprocessors), 2), 4) - 1024
+        stage = columns * (128 + 2048 // bits // group) + rows * 2048 // bits
+        stages = max(share // stage, 2)
+    specializes &= not is_few
     sizes = (spans // parts, bits, group, columns, rows, is_even, stages, specializes)
     options = {"num_warps": columns // 16, "specialize": specializes}
     return Tiling(

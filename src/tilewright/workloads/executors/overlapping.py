@@ -22,6 +22,7 @@ from tilewright.workloads.executors.streams import Step
 from tilewright.workloads.plan import BatchPlan
 
 _EARLY_BYTES = 320 * 32  # for each warp, which holds them in its registers while it waits
+_MOST_RESIDENTS = 4  # programs on a multiprocessor; more would fill its shared memory anyway
 
 
 def has_dependent_launch(arch: str) -> bool:
@@ -33,9 +34,8 @@ def overlap_launches(steps: Sequence[Step], plan: BatchPlan) -> int:
     written = sorted({(f.low, f.high) for batch in plan.batches for f, writes in batch.footprints if writes})
     starts, reach = [low for low, _ in written], [*itertools.accumulate((high for _, high in written), max)]
     last: dict[int, Step | None] = {}  # on each stream, the kernel that the next may overlap
-    dependent: set[Step] = set()
     following: dict[Step, Step] = {}
-    announcing = set()
+    dependent, announcing = set(), set()
     for step in steps:
         if step.waits or (step.record is None and step.tasks):
             last = last | {step.stream: None} if step.capturable else {}
@@ -51,7 +51,7 @@ def overlap_launches(steps: Sequence[Step], plan: BatchPlan) -> int:
         is_awaitable = not is_own or (options.get("launch_pdl") and always_waits(step.function))
         last[step.stream] = step if is_awaitable else None
     for step in dependent | announcing:
-        assert step.record and step.function
+        assert step.record and step.function and plan.machine
         changing = {
             use.name
             for use in step.batch.bound.accesses
@@ -59,11 +59,15 @@ def overlap_launches(steps: Sequence[Step], plan: BatchPlan) -> int:
         }
         constant = frozenset(p.name for p in step.function.params if p.name not in changing)
         options = _Options(step.batch.bound.options)
-        if _starves_followers(step, following):
-            options["residents"] = -(-math.prod(step.record.grid) // plan.backend.compute_units(plan.device))
+        share = math.prod(step.record.grid) / plan.machine.units
+        if share <= _MOST_RESIDENTS and _starves_followers(step, following):
+            options["residents"] = math.ceil(share)
+        # Started beside products that fill the card, the next programs would crowd onto what room there is.
+        is_late = share >= 0.5 and bool(staged_products(step.function))
         executable = _variant(
-            step.function, constant if step in dependent else None, step in announcing, plan.target, options
-        )
+            step.function, constant if step in dependent else None, is_late if step in announcing else None,
+            plan.target, options,
+        )  # fmt: skip
         step.record = replace(step.record, executable=executable)
     return len(dependent)
 
@@ -87,10 +91,15 @@ class _Options(dict[str, Any]):
 
 @functools.lru_cache(maxsize=512)
 def _variant(
-    function: Function, constant: frozenset[str] | None, announces: bool, target: str, options: _Options
+    function: Function,
+    constant: frozenset[str] | None,
+    announces_late: bool | None,
+    target: str,
+    options: _Options,
 ) -> Executable:
+    """With no `constant` it does not wait, and with no `announces_late` it does not announce."""
     if constant is not None:
         function = wait_late(function, constant, _EARLY_BYTES * (options.get("num_warps") or 4))
-    if announces:
-        function = announce(function)
+    if announces_late is not None:
+        function = announce(function, announces_late)
     return compile_function(function, target, options | ({} if constant is None else {"launch_pdl": True}))

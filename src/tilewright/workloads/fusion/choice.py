@@ -54,10 +54,10 @@ def machine_for(backend: Backend, device: str) -> Machine | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def joined(producer: Launch, consumer: Launch, machine: Machine) -> Fused | str:
+def joined(producer: Launch, consumer: Launch, machine: Machine, may_pair: bool = True) -> Fused | str:
     """One launch that does all that both do, or why there is none."""
     ways = (as_epilogue, _as_prologue(consumer, machine, stores=True), as_paired_epilogue)
-    return _first_of(ways, producer, consumer, machine)
+    return _first_of(ways[: 2 + may_pair], producer, consumer, machine)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -79,10 +79,18 @@ def _has_dot(launch: Launch) -> bool:
 
 
 def _as_prologue(consumer: Launch, machine: Machine, stores: bool) -> Callable[[Launch, Launch], Fused]:
-    def refuse(*_: Launch) -> Fused:
-        raise NotFused("a GPU's matrix units are faster on operands that are loaded ahead, not computed")
+    """A GPU fetches a product's operands ahead unless they are computed. Only a brief product can do without."""
 
-    return refuse if machine.is_gpu and _has_dot(consumer) else functools.partial(as_prologue, stores=stores)
+    def attempt(*parts: Launch) -> Fused:
+        if (
+            machine.is_gpu
+            and _has_dot(consumer)
+            and _time(consumer.simplified(), machine) > machine.launch_cost
+        ):
+            raise NotFused("a long product is faster on operands that are loaded, not computed")
+        return as_prologue(parts[0], parts[1], stores)
+
+    return attempt
 
 
 def _first_of(
@@ -117,9 +125,13 @@ def most_telling(reasons: Sequence[str]) -> str:
 
 def _check_cost(fused: Fused, producer: Launch, consumer: Launch, machine: Machine) -> None:
     launches = (fused.launch(producer, consumer), producer.simplified(), consumer.simplified())
-    both, first, second = (_work(x, machine) / min(math.prod(x.grid), machine.units) for x in launches)
+    both, first, second = (_time(x, machine) for x in launches)
     if both > (first + second) * (1 + _SPARE_SHARE) + machine.launch_cost:
         raise NotFused("doing its work again, or in fewer programs, would cost more than it saves")
+
+
+def _time(launch: Launch, machine: Machine) -> float:
+    return _work(launch, machine) / min(math.prod(launch.grid), machine.units)
 
 
 def _work(launch: Launch, machine: Machine) -> float:

@@ -99,7 +99,9 @@ class Fuser:
         self._check_pair(producer, consumer)
         position, reasons = self._meeting_point(earlier, later), []
         launches = () if position is None else self._launches(producer, consumer)
-        for way in (choice.joined, None, choice.sequenced):
+        # A pair of programs needs twice the registers.
+        joined = functools.partial(choice.joined, may_pair=not producer.bound.options.get("maxnreg"))
+        for way in (joined, None, choice.sequenced):
             try:
                 if way is None:
                     return self._recompute(earlier, later)
