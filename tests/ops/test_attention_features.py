@@ -9,6 +9,7 @@ import torch
 import tilewright as tw
 from tests.ops.attention_cases import make_case, reference
 from tests.ops.test_attention import MIXED, assert_right, attention_for, check
+from tilewright.ops.attention import paged, tilings
 from tilewright.tolerances import assert_close
 
 FP8 = torch.float8_e4m3fn
@@ -42,6 +43,19 @@ def test_an_fp8_cache_takes_queries_outside_float16_s_range(device, fp8, options
     found = tw.ops.paged_attention(case.q, *caches, *case.batch, **options)
     held = replace(case, k_cache=caches[0].float(), v_cache=caches[1].float())
     assert_close(found, reference(held, **options)[0].bfloat16(), 2)
+
+
+@pytest.mark.parametrize(("page", "window"), [(16, None), (128, 333)])
+def test_the_gpu_s_blocks_of_fp8_may_end_inside_the_next_share(page, window, monkeypatch):
+    monkeypatch.setattr(paged, "tilings_for", lambda *_: tilings.for_gpu(4, 32, 32, 2, 227 << 10))
+    case = make_case([(1, 900), (2, 65), (1, 330)], "cpu", (8, 2), (32, 32), page, torch.bfloat16)
+    caches = [x.to(FP8) for x in case.layer[1:]]
+    attention = tw.ops.PagedAttention(
+        8, 2, 32, page, torch.bfloat16, "cpu", max_batch=4, max_tokens=4, num_cus=5
+    )
+    attention.plan(*case.batch)
+    found = attention.run(case.q, *caches, return_lse=True, window=window)
+    assert_right(found, replace(case, k_cache=caches[0].float(), v_cache=caches[1].float()), window=window)
 
 
 @pytest.mark.gpu

@@ -89,11 +89,10 @@ def _within(index: Any, low: Any, high: Any) -> Any:
 
 
 @jit
-def _page_numbers(page_list: Any, listed: Any, block: Any, KEYS: tl.constexpr, PAGE: tl.constexpr) -> Any:
-    if KEYS % PAGE == 0:
-        index = block * (KEYS // PAGE) + tl.arange(0, KEYS) // PAGE
-    else:
-        index = (block * KEYS + tl.arange(0, KEYS)) // PAGE
+def _page_numbers(
+    page_list: Any, listed: Any, block: Any, lanes: Any, GRAIN: tl.constexpr, PAGE: tl.constexpr
+) -> Any:
+    index = block * (GRAIN // PAGE) + lanes // PAGE if GRAIN % PAGE == 0 else (block * GRAIN + lanes) // PAGE
     return tl.load(page_list + index, index < listed)
 
 
@@ -130,9 +129,9 @@ def _into_half_range(largest: Any) -> Any:
 def _attend_blocks(
     start: Any, stop: Any, queries: Any, live: Any, keys: Any, values: Any, pages: Any, bounds: Any, tree: Any,
     scale: Any, softcap: Any, RISING: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, PAGE: tl.constexpr,
-    KEYS: tl.constexpr, PEEL: tl.constexpr, PAIRED: tl.constexpr, SPECIALIZED: tl.constexpr,
+    KEYS: tl.constexpr, GRAIN: tl.constexpr, PEEL: tl.constexpr, PAIRED: tl.constexpr, SPECIALIZED: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """The running softmax of one tile over the blocks of keys from `start` to `stop`.
+    """The running softmax of one tile over the keys from `start` to `stop`, which count GRAIN of them.
 
     With no `values`, those are the first features of the keys. Long keys are taken in two parts, to need no padding.
     """
@@ -141,10 +140,17 @@ def _attend_blocks(
     page_list, listed, last_page = pages
     low, high, common_low, common_high, row_low, row_high = bounds  # what any, every and each row sees
     lanes = tl.arange(0, KEYS)
+    if KEYS > GRAIN:  # the last block may reach into the next share
+        end = stop * GRAIN
+        high, common_high, row_high = (
+            tl.minimum(high, end),
+            tl.minimum(common_high, end),
+            tl.minimum(row_high, end),
+        )
 
     # Page numbers load one step ahead, so that the loads of keys and values don't wait for them.
     # A warp-specialised kernel runs ahead by itself, and copies a page at once if it can see the pages.
-    coming = _page_numbers(page_list, listed, start, KEYS, PAGE)
+    coming = _page_numbers(page_list, listed, start, lanes, GRAIN, PAGE)
     q = tl.load(
         queries[0] + tl.arange(0, MAIN)[None, :] * queries[1], live[:, None], eviction_policy="evict_first"
     )
@@ -166,13 +172,13 @@ def _attend_blocks(
     BY_LANE: tl.constexpr = ROWS <= 16  # a short tile's row spans warps, which would meet for every sum
     peak, mass = tl.full([ROWS], NEVER, tl.float32), tl.zeros([ROWS, KEYS] if BY_LANE else [ROWS], tl.float32)
     tl.assume(start < stop)  # or ptxas, wary of the zeros in acc, serialises every matrix instruction
-    for block in range(start, stop):
+    for block in range(start, stop, KEYS // GRAIN):
         if SPECIALIZED:
-            coming = _page_numbers(page_list, listed, block, KEYS, PAGE)
+            coming = _page_numbers(page_list, listed, block, lanes, GRAIN, PAGE)
         page = tl.minimum(coming.to(tl.uint32), last_page.to(tl.uint32)).to(tl.int32)
-        coming = _page_numbers(page_list, listed, block + 1, KEYS, PAGE)
-        first = block * KEYS
-        slot = (lanes if KEYS % PAGE == 0 else first + lanes) % PAGE
+        coming = _page_numbers(page_list, listed, block + KEYS // GRAIN, lanes, GRAIN, PAGE)
+        first = block * GRAIN
+        slot = (lanes if GRAIN % PAGE == 0 else first + lanes) % PAGE
         # Unseen slots may hold NaN. Their scores are replaced, but a zero weight would not hide a value.
         if SPECIALIZED:
             wanted = (lanes >= low - first) & (lanes < high - first)
@@ -263,7 +269,8 @@ def _attend_item(
     ROWS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr, FOLD: tl.constexpr, RISING: tl.constexpr,
     PEEL: tl.constexpr, PAIRED: tl.constexpr, SPECIALIZED: tl.constexpr,
 ) -> None:  # fmt: skip
-    BLOCKS: tl.constexpr = UNIT // KEYS
+    GRAIN: tl.constexpr = min(UNIT, KEYS)
+    BLOCKS: tl.constexpr = UNIT // GRAIN
     table, width, partials, slot_rows, tiles, causal, window = plan
     number, first_item, first_cut, end_item, end_cut = share
     kv_indices, last_page, tokens, q, k, v, own_window, tree_mask = inputs
@@ -288,19 +295,19 @@ def _attend_item(
     low, common_high = visible_keys(first_row // GROUP, queries, context, causal, window)
     common_low, high = visible_keys(last_query, queries, context, causal, window)
     skipped = tl.where(item == first_item, first_cut, 0)
-    start = tl.maximum((low // UNIT + skipped) * BLOCKS, low // KEYS)
-    stop = tl.where(item == end_item, (low // UNIT + end_cut) * BLOCKS, tl.cdiv(high, KEYS))
+    start = tl.maximum((low // UNIT + skipped) * BLOCKS, low // GRAIN)
+    stop = tl.where(item == end_item, (low // UNIT + end_cut) * BLOCKS, tl.cdiv(high, GRAIN))
     if own_window is not None:  # cuts count from the plan's window, and no share may take another's block
         window = own_window
         low = visible_keys(first_row // GROUP, queries, context, causal, window)[0]
         common_low = visible_keys(last_query, queries, context, causal, window)[0]
-        start = tl.maximum(start, tl.minimum(low // KEYS, stop - 1))
+        start = tl.maximum(start, tl.minimum(low // GRAIN, stop - 1))
 
     own_query = tl.minimum(row // GROUP, last_query)
     row_low, row_high = visible_keys(own_query, queries, context, causal, window)
     bounds = (low, high, common_low, common_high, row_low, row_high)
     work = (q_rows, live, keys, values, pages, bounds, tree, scale, softcap)
-    SIZES: tl.constexpr = (RISING, K_SIZE, V_SIZE, PAGE, KEYS, PEEL, PAIRED, SPECIALIZED)
+    SIZES: tl.constexpr = (RISING, K_SIZE, V_SIZE, PAGE, KEYS, GRAIN, PEEL, PAIRED, SPECIALIZED)
     stop, is_cut = tl.maximum(stop, start + 1), (skipped > 0) | (item == end_item)
     slot = 2 * number + tl.where(skipped > 0, 0, 1)
     places = _partial_places(partials, slot, tl.arange(0, ROWS), slot_rows, V_SIZE)

@@ -54,7 +54,7 @@ def _cut_shares(
 ) -> None:  # fmt: skip
     """A cut within `margin` blocks of an item's end moves there, so that no partial is too small to pay."""
     total = heads * units
-    shares = tl.minimum(tl.maximum(total // (overhead + margin), 1), programs)
+    shares = tl.minimum(tl.maximum(total // margin, 1), programs)
     groups, most_rows = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, programs + 1, BLOCK):
         cut = first + tl.arange(0, BLOCK)

@@ -30,7 +30,7 @@ class Tiling:
     stages: int = 3
     specialized: bool = False  # whether it is sized for a warp-specialised kernel
     registers: int | None = None  # the most that a thread may have
-    unit: int = 0  # the keys in which the plan counts, if they are more than a block
+    unit: int = 0  # the keys in which the plan counts, if they are not a block's
     segments: int = 0  # for each compute unit, how many there may be if each is to be a share
     slot_rows: int = 0  # of a partial result, if fewer than a tile's are ever live
     paired: bool = False  # whether FP8 values are read two at a time
@@ -132,7 +132,7 @@ def _for_cpu(group: int) -> Tilings:
 def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: int) -> Tilings:
     """Takes padded head sizes. The settings for 16-bit heads of 128 were tuned on an H200."""
     rows = min(max(next_power_of_2(group), _SMALLEST_TILE), 128 // itemsize)
-    decode = Tiling(rows, 64, programs=2, overhead=2, margin=2, peel=False, merge=((1, 64), (4, 8)))
+    decode = Tiling(rows, 64, programs=2, overhead=2, margin=1, peel=False, merge=((1, 64), (4, 8)))
     prefill = Tiling(128, 64, programs=1, overhead=4, margin=3, peel=True, merge=((4, 8), (32, 1)), warps=8)
     large = max(k_size, v_size) > 128
     if itemsize == 4:  # each product is three, on operands split in two
@@ -148,7 +148,6 @@ def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: i
         prefill = replace(prefill, rows=min(prefill.rows, 64), keys=32, warps=8, merge=merge)
     decode, prefill = (_fitted(t, k_size, v_size, itemsize, shared_bytes) for t in (decode, prefill))
     if decode.keys == 64 and decode.rows == _SMALLEST_TILE and not large:  # FP8 gets blocks of as many bytes
-        decode = replace(decode, unit=128, overhead=1, margin=1)
         decode = replace(decode, for_fp8=replace(decode, keys=128, peel=True, paired=v_size >= 32))
     return Tilings(decode, prefill, most_decode_rows=max(rows, group), merge_programs=4)
 

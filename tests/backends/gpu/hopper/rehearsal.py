@@ -192,16 +192,12 @@ class Role(Program):
     def _shared_copy(self, op, slot, *source):
         self._copy(op, op.attrs["face"].tile, slot, self.seen(op.attrs["face"], slot), *source)
 
-    def _shared_copy_first(self, op, slot, pointer):
-        tile = op.attrs["tile"]
-        self._copy(op, tile, slot, self.unit.tile(tile)[int(slot), :1], np.reshape(pointer, 1))
-
     def _shared_copy_piece(self, op, slot, piece, *source):
         tile = op.attrs["tile"]
         self._copy(op, tile, slot, self.piece(tile, slot, piece, len(source[0])), *source)
 
     def _copy(self, op, tile, slot, to, pointers, mask=None):
-        vector, watchers = op.attrs.get("vector", 1), []
+        vector, watchers = op.attrs["vector"], []
         mask = np.ones(pointers.shape, bool) if mask is None else mask
         if vector > 1:
             runs, kept = (x.reshape(-1, vector) for x in (pointers, mask))

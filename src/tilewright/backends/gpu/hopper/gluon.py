@@ -198,16 +198,6 @@ def _copy_piece(op: Op, slot: Expr, piece: Expr, *source: Expr) -> Expr:
     return _copy_to(_piece(op.attrs["tile"], source[0].type.shape, slot, piece), op, *source)
 
 
-@spells("shared.copy_first")
-def _copy_first(op: Op, slot: Expr, pointer: Expr) -> Expr:
-    source = f"({pointer.text}) + tl.full([1], 0, tl.int32, {_ONE_LANE})"
-    return call(op, "async_copy.async_copy_global_to_shared", _first(op.attrs["tile"], slot), source)
-
-
-def _first(tile: Tile, slot: Expr) -> str:
-    return _seen(Face(tile), slot) + ".slice(0, 1)" * (tile.shape != (1,))
-
-
 def _copy_to(place: str, op: Op, pointers: Expr, mask: Expr | None = None) -> Expr:
     """What the hints say was proved, or is checked."""
     texts, lead = [x.whole.text for x in (pointers, mask) if x], [1] * (len(pointers.type.shape) - 1)
@@ -242,7 +232,8 @@ def _tell(op: Op, slot: Expr, x: Expr) -> Expr:
 
 @spells("shared.hear")
 def _hear(op: Op, slot: Expr) -> Expr:
-    return call(op, "tl.max", f"{_first(op.attrs['tile'], slot)}.load({_ONE_LANE})", 0)
+    first = _seen(Face(op.attrs["tile"]), slot) + ".slice(0, 1)" * (op.attrs["tile"].shape != (1,))
+    return call(op, "tl.max", f"{first}.load({_ONE_LANE})", 0)
 
 
 def _assembly(op: Op, text: str, is_pure: bool) -> Expr:

@@ -103,7 +103,6 @@ def _next(op: Op) -> list[TileType]:
 @define("shared.drain", ordered=True)  # () {written}: until sends have read their tiles, or written them too
 @define("shared.copy", ordered=True)  # (slot, pointers[, mask]) {face, vector}: by cp.async, with zeros
 @define("shared.copy_piece", ordered=True)  # (slot, piece, pointers[, mask]) {tile, vector}
-@define("shared.copy_first", ordered=True)  # (slot, pointer) {tile}: a vector's first lane
 @define("shared.put", ordered=True)  # (slot, x) {face, part, parts}: one of x's equal runs of columns
 @define("shared.patch", ordered=True)  # (slot, piece, x) {tile, column}: into a piece, from that column on
 @define("shared.tell", ordered=True)  # (slot, x) {tile}: a scalar

@@ -13,7 +13,6 @@ from tilewright.backends.gpu.hopper.layouts import Place, blocked
 from tilewright.backends.gpu.hopper.ops import SWIZZLE_ROWS, Face, Ring
 from tilewright.backends.gpu.hopper.plan import Crew, Plan
 from tilewright.backends.gpu.hopper.staging import Copy, Staged
-from tilewright.backends.gpu.hopper.uniform import are_uniform
 from tilewright.backends.gpu.tensor_maps import computed
 from tilewright.ir import Block, Function, Op, Rewriter, Value, types
 from tilewright.passes.lanes import LaneReader
@@ -34,7 +33,6 @@ class _Producer(Rewriter):
         super().__init__()
         self.plan, self.crew, self.lanes = plan, crew, LaneReader(self)
         self.slots: dict[tuple[Block, Ring], Value] = {}
-        self.is_uniform: dict[Op, Value] = {}
         # Loads in one block share these, and so what is read at them.
         self.threads: dict[Block, Value] = {}
         self.firsts: dict[tuple[Value, int, int], Value] = {}
@@ -46,8 +44,6 @@ class _Producer(Rewriter):
             return [self.const(0, result.dtype, result.shape) for result in op.results]
         if op.name == "launch.wait" and self.plan.stager.need_no_wait(self.crew.ops):
             return []
-        if grouped := self.plan.grouped_loads(op):
-            self.is_uniform |= dict.fromkeys(grouped, are_uniform(self, grouped))
         if op in self.crew.ops:
             self._stage(self.plan.staged[op])
         return self.copy(op, operands)
@@ -146,22 +142,11 @@ class _Producer(Rewriter):
                 place = Place(blocked(self.crew.warps, tile.width, copy.vector), (0, 1))
                 self.append("shared.copy_piece", [slot, piece, *given], tile=tile, place=place, **attrs)
 
-            def copy_whole() -> list[Value]:
-                given, place = [self.new[x] for x in load.operands[:2]], self._place(staged, copy.vector)
-                return self.append(
-                    "shared.copy", [slot, *given], face=Face(tile), place=place, **attrs
-                ).results
-
-            def copy_first() -> list[Value]:
-                first = self.lanes.at(load.pointer, [None] * len(load.pointer.shape))
-                return self.append("shared.copy_first", [slot, first], tile=tile).results
-
             if self.plan.is_copied_in_pieces(staged):
                 self._for_each_piece(staged, tile.width, copy_piece)
-            elif load in self.is_uniform:
-                self.branch(self.is_uniform[load], copy_first, copy_whole)
             else:
-                copy_whole()
+                given, place = [self.new[x] for x in load.operands[:2]], self._place(staged, copy.vector)
+                self.append("shared.copy", [slot, *given], face=Face(tile), place=place, **attrs)
             self.append("barrier.await_copies", [slot], barrier=full)
             self.append("barrier.arrive", [slot], barrier=full)
 

@@ -1,6 +1,6 @@
 """Finds the vectors in a loop, such as scales by block, whose lanes may all have one address.
 
-The kernel checks that before the loop. It then copies and reads one number, which leaves shared memory to the products.
+The kernel checks that before the loop. It then reads one number, which leaves shared memory to the products.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from tilewright.analysis.lanes import long_axes
 from tilewright.analysis.reach import reach_of
 from tilewright.analysis.runs import Line
 from tilewright.ir import Block, Op, Rewriter, Value, splat_source, types
-from tilewright.passes.lanes import can_recompute
 
 
 def grouped_loads(loop: Op, loads: Iterable[Op], columns: set[Line], facts: Facts) -> dict[Op, Value]:
@@ -21,12 +20,7 @@ def grouped_loads(loop: Op, loads: Iterable[Op], columns: set[Line], facts: Fact
     found = {}
     for load in loads:
         pointers, axes = load.pointer, long_axes(load.pointer.shape)
-        if (
-            loop not in facts.order.loops(load)
-            or load.mask
-            or len(axes) != 1
-            or not can_recompute([pointers])
-        ):
+        if loop not in facts.order.loops(load) or load.mask or len(axes) != 1:
             continue
         while (op := pointers.made_by("addptr")) and splat_source(op.operands[1]):
             pointers = op.operands[0]
