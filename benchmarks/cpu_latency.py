@@ -81,7 +81,7 @@ def through_http(engine: Engine) -> Row:
                 "HTTP": lambda: runner.run(crowd()),
                 "engine": lambda: engine.generate(prompts, NEW),
             }
-            seconds = generation.generation_times(contenders, 5)
+            seconds = generation.generation_times(contenders, 3)
     finally:
         server.should_exit = True
         thread.join()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,17 +19,17 @@ BATCH, CONTEXT, STEPS = 8, 2048, 9
 
 
 def decoder(model: Any, attention: str, is_static: bool) -> Callable[[], torch.Tensor]:
-    """Its cache starts full of random keys. Half of the rows are padded a little, as in a real batch."""
+    """Its cache starts full of a short prompt's keys, repeated. Half of the rows are padded a little."""
     import transformers
 
-    config, values = model.config, torch.Generator().manual_seed(0)
-    longest = CONTEXT + 4 * STEPS
+    config, longest = model.config, CONTEXT + 4 * STEPS
+    config._attn_implementation = "sdpa"
+    real = model.model(torch.arange(32)[None] + 99).past_key_values
     cache = (
         transformers.StaticCache(config, longest) if is_static else transformers.DynamicCache(config=config)
     )
-    for layer in range(config.num_hidden_layers):
-        shape = (2, BATCH, config.num_key_value_heads, CONTEXT, config.head_dim)
-        cache.update(*torch.randn(shape, generator=values).to(model.dtype), layer)
+    for k, layer in enumerate(real.layers):
+        cache.update(*(x.repeat(BATCH, 1, CONTEXT // 32, 1) for x in (layer.keys, layer.values)), k)
     mask = torch.arange(longest) >= torch.arange(BATCH)[:, None] % 2 * 16
 
     def step() -> torch.Tensor:
@@ -34,6 +37,29 @@ def decoder(model: Any, attention: str, is_static: bool) -> Callable[[], torch.T
         return model(torch.arange(BATCH)[:, None] + 99, mask[:, : seen + 1], past_key_values=cache).logits
 
     return step
+
+
+@contextlib.contextmanager
+def attention_times(names: Iterable[str]) -> Iterator[dict[str, list[float]]]:
+    """The seconds of each call of these implementations."""
+    from transformers import AttentionInterface
+
+    originals = {name: AttentionInterface()[name] for name in names}
+    seconds: dict[str, list[float]] = {name: [] for name in originals}
+
+    def timed(name: str, *args: Any, **kwargs: Any) -> Any:
+        began = time.perf_counter()
+        result = originals[name](*args, **kwargs)
+        seconds[name].append(time.perf_counter() - began)
+        return result
+
+    try:
+        for name in originals:
+            AttentionInterface.register(name, functools.partial(timed, name))
+        yield seconds
+    finally:
+        for name, original in originals.items():
+            AttentionInterface.register(name, original)
 
 
 def run() -> Iterator[Row]:
@@ -49,5 +75,10 @@ def run() -> Iterator[Row]:
             ours, theirs = (step().float() for step in steps.values())
             assert (ours - theirs).norm() < (1e-4 if dtype == torch.float32 else 0.1) * theirs.norm()
             compiles = tw.cache_info().compiles
-            yield speedup(work, generation.generation_times(steps, STEPS), "sdpa", 1.3)
+            with attention_times(steps) as calls:
+                seconds = generation.generation_times(steps, STEPS)
+            yield speedup(work, seconds, "sdpa", 1.3)
+            yield speedup(
+                f"{work}: attention alone", {name: sum(x) / STEPS for name, x in calls.items()}, "sdpa"
+            )
             yield Row(work, "compiles after a step", tw.cache_info().compiles - compiles, at_most=0)
