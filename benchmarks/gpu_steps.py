@@ -65,7 +65,7 @@ def step_seconds(engine: Engine, batch: int) -> float:
 
 def first_token_seconds(engine: Engine) -> float:
     times = []
-    for prompt in generation.random_prompts([PROMPT] * 9, engine.config.vocab_size):
+    for prompt in generation.random_prompts([PROMPT] * 25, engine.config.vocab_size):
         start = time.perf_counter()
         engine.generate([prompt], 1)
         times.append(time.perf_counter() - start)
