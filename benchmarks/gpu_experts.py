@@ -22,7 +22,7 @@ from benchmarks.harness import Row, kernel_times, speedup
 from tilewright import ops
 
 EXPERTS, SIZE, WIDTH, CHOICES = 128, 2048, 768, 8
-TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
+TOKENS = (1, 3, 4, 16, 64, 256, 1024, 4096)
 Call = Callable[[], torch.Tensor]
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tilewright.ir import types
 from tilewright.ops import arrays
 from tilewright.ops.arrays import address_of, integer, layout_of
-from tilewright.ops.attention import checks, kernels, planning
+from tilewright.ops.attention import checks, kernels, merging, planning
 from tilewright.ops.attention.tilings import Tiling, tilings_for
 from tilewright.ops.planner.tiles import NO_LIMIT
 
@@ -284,7 +284,7 @@ class PagedAttention:
                 num_stages=tiling.stages, maxnreg=tiling.registers, specialize=tiling.specialized,
                 launch_pdl=table is not self._phases[0].table,
             )  # fmt: skip
-        kernels.merge_partials[(min(self._merge_programs, tokens * heads.qo_heads),)](
+        merging.merge_partials[(min(self._merge_programs, tokens * heads.qo_heads),)](
             *self._merge_buffers, out, lse, sinks, v_scale, self._width, tokens, int(owns_out), *results.strides,
             *self._merge_sizes, launch_pdl=True,
         )  # fmt: skip
