@@ -172,7 +172,7 @@ class Loads:
         return rows
 
     def _fetch_scattered(self, access: RowAccess, rows: Rows, size: int) -> Rows:
-        """Pages often follow each other. Where the rows are evenly spaced, a product asks for those that come next."""
+        """Pages often follow each other. Where the rows adjoin, a product asks for those that come next."""
         code, tiles, arguments = self.code, self.tiles, f"{rows.table}, {access.row_count}"
         takers = (sink.owner for sink in tiles.plan.sinks.get(access.op.result, ()))
         is_factor = any(isinstance(op, Op) and op.name == "dot" for op in takers)
@@ -181,7 +181,9 @@ class Loads:
             return rows
         foreseen = code.declare("char *", "foreseen", "0", 1)
         code.line(f"if ({rows.table}[0] != {foreseen}) touch_rows({arguments}, {size});")
-        moving = replace(rows, motion=code.declare("int64_t", "motion", f"likely_motion({arguments})"))
+        moving = replace(
+            rows, motion=code.declare("int64_t", "motion", f"likely_motion({arguments}, {size})")
+        )
         code.line(f"{foreseen} = {rows.table}[0] + {moving.motion};")
         self._in_place[moving] = self._in_place.pop(rows)
         return moving

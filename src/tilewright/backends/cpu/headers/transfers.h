@@ -225,10 +225,10 @@ INLINE void prefetch_rows(char **rows, int64_t first, int64_t end, int64_t ahead
     for (int64_t row = first; row < end; row++) PREFETCH_ROW(rows[row] + ahead, size, 0, 2);
 }
 
-// How far on the next so many rows lie, if these seem evenly spaced; or else 0.
-INLINE int64_t likely_motion(char **rows, int64_t count) {
-    int64_t step = rows[1] - rows[0];
-    return rows[count - 1] - rows[0] == (count - 1) * step ? count * step : 0;
+// How far on the next so many rows lie, if these seem to be one stretch; or else 0. Rows with gaps gain nothing from
+// the guess, and asking for memory that was never written walks the page tables each time.
+INLINE int64_t likely_motion(char **rows, int64_t count, int64_t size) {
+    return rows[count - 1] - rows[0] == (count - 1) * size ? count * size : 0;
 }
 
 // Brings scattered rows into the cache with many misses in flight. Prefetch instructions gain only a third as much.
