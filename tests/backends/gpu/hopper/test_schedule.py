@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 import tilewright as tw
+import tilewright.language as tl
 from benchmarks import product_kernels as kernels
 from tests.backends.gpu.hopper import loops, rehearsal
 from tests.ops.attention_cases import make_case, reference
@@ -192,6 +193,35 @@ def test_latent_attention_s_groups_work_abreast(monkeypatch):
     case = make_case([(1, 330), (2, 20)], heads=(128, 1), sizes=(576, 512), page=16, dtype=torch.bfloat16)
     case.v_cache = case.k_cache[..., :512]
     rehearse_attention(monkeypatch, case, units=4)
+
+
+@tw.jit
+def wide_sums(q, keys, values, out, masses, n):
+    """Nothing scales the sums between their products, and each row's mass is updated in place."""
+    rows, columns, lanes = tl.arange(0, 64), tl.arange(0, 512)[None, :], tl.arange(0, 32)
+    asked = tl.load(q + rows[:, None] * 32 + lanes[None, :])
+    total, mass = tl.zeros([64, 512], tl.float32), tl.zeros([64], tl.float32)
+    for start in range(0, n, 32):
+        at = start + lanes[:, None]
+        scores = tl.dot(asked, tl.load(keys + at * 32 + lanes[None, :]).T)
+        mass += tl.sum(scores, 1)
+        total += tl.dot(scores.to(tl.float16), tl.load(values + at * 512 + columns))
+    earlier = tl.load(masses + rows)
+    tl.store(masses + rows, earlier + mass)
+    tl.store(out + rows[:, None] * 512 + columns, total + earlier[:, None])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_groups_abreast_may_only_add_up_and_may_update_rows_in_place(device):
+    torch.manual_seed(0)
+    q, keys, values = (torch.randint(-2, 3, shape).float() for shape in ((64, 32), (96, 32), (96, 512)))
+    for n in (0, *[32, 96] * 8):
+        out, masses = torch.empty(64, 512, device=device), torch.ones(64, device=device)
+        with tw.target("rehearsed" if device == "cpu" else "cuda"):
+            wide_sums[(1,)](*(x.to(device, torch.float16) for x in (q, keys, values)), out, masses, n)
+        scores = q @ keys[:n].T
+        assert torch.equal(out.cpu(), scores @ values[:n] + 1)
+        assert torch.equal(masses.cpu(), scores.sum(1) + 1)
 
 
 def test_random_loops():

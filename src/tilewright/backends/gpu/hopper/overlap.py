@@ -23,8 +23,11 @@ def _products(ops: Sequence[Op]) -> list[Op]:
     return [inner for op in ops for inner in op.walk() if inner.name == "mma"]
 
 
-def _has_spare_stage(product: Op) -> bool:
-    return bool(product.attrs["right"].tile.copies > 1)
+def _has_spare_stage(product: Op, loop: Op) -> bool:
+    """Whether the next iteration's operands can arrive while it holds its own."""
+    left = product.attrs["left"]
+    is_taken = left and product.operands[1].op in loop.body.ops and product.operands[1].made_by("ring.next")
+    return bool(product.attrs["right"].tile.copies > 1 and not (is_taken and left.tile.copies == 1))
 
 
 def hold_briefly(function: Function) -> Function:
@@ -112,7 +115,7 @@ class _Rotator(Rewriter):
         *others, last = products
         if (
             self.uses.users(last.result) != [body]
-            or not _has_spare_stage(last)
+            or not _has_spare_stage(last, loop)
             or last.operands[0].op in others
         ):
             return None
@@ -268,7 +271,7 @@ class _Waiter(Rewriter):
 
         def adds_up(op: Op) -> bool:
             acc, (user, *others) = op.operands[0], self.uses.users(op.result)
-            if op not in loop.body.ops or others or not op.attrs["left"] or not _has_spare_stage(op):
+            if op not in loop.body.ops or others or not op.attrs["left"] or not _has_spare_stage(op, loop):
                 return False
             is_passed_on = user is loop.body or (user in products and user.operands[0] is op.result)
             return is_passed_on and self.uses.count(acc) == 1 and (acc in loop.carried or acc.op in products)
