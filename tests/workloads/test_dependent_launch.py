@@ -6,6 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 import tilewright as tw
+import tilewright.language as tl
 from tests.workloads.test_fusion import add, normal, scale
 from tilewright import ops
 from tilewright.ops.dense import linear, tilings
@@ -87,3 +88,20 @@ def test_a_launch_after_a_host_task_is_an_ordinary_one(launched):
         add[(1,)](x[:128], x[128:], y, 128, 128, enable_fp_fusion=False)
 
     assert [pdl for _, pdl in launched(tasks)] == [False, False, True]
+
+
+def test_a_chain_never_starts_with_a_launch_that_overlaps_earlier_work(launched):
+    @tw.jit
+    def eager(x):
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+        tl.store(x, 1.0)
+
+    x, y, given = normal(128), normal(128), normal(128)
+
+    def tasks():
+        for _ in range(2):
+            eager[(1,)](x, launch_pdl=True)
+            add[(1,)](x, given, y, 128, 128)
+
+    assert [pdl for _, pdl in launched(tasks)] == [True, False, True, True]

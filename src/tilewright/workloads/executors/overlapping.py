@@ -48,7 +48,8 @@ def overlap_launches(steps: Sequence[Step], plan: BatchPlan) -> int:
             announcing.add(before)
         if before:
             following[before] = step
-        is_awaitable = not is_own or (options.get("launch_pdl") and always_waits(step.function))
+        # A chain starts with an ordinary launch, or earlier work could still be writing what it takes as constant.
+        is_awaitable = not is_own or (before and options.get("launch_pdl") and always_waits(step.function))
         last[step.stream] = step if is_awaitable else None
     for step in dependent | announcing:
         assert step.record and step.function and plan.machine
