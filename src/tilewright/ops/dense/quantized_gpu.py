@@ -52,7 +52,10 @@ def pack(source: Any, weight: Any, n: Any, k: Any, BITS: tl.constexpr, GROUP: tl
         inputs = group * GROUP + tl.arange(0, GROUP)[:, None]
         w = tl.load(places(source, columns, inputs), (columns < n) & (inputs < k)).to(tl.float32)
         scale = _best_scale(w, BITS)
-        codes = _rounded(w, scale[None, :], BITS).to(tl.int32) + (1 << BITS - 1) & (1 << BITS) - 1
+        codes = _rounded(w, scale[None, :], BITS)
+        overflows = tl.abs((codes * scale[None, :]).to(source[0].dtype.element_ty)) == float("inf")
+        codes -= tl.where(overflows, tl.clamp(codes, -1, 1), 0)
+        codes = codes.to(tl.int32) + (1 << BITS - 1) & (1 << BITS) - 1
         shifts = BITS * tl.arange(0, 16 // BITS)[:, None]
         fields = codes.T.reshape(PANEL, BITS // 4, 16 // BITS, RUN) << shifts
         words, at = tl.sum(fields, 2).reshape(PANEL, 16 * BITS), piece * 16 * BITS + tl.arange(0, 16 * BITS)
