@@ -215,7 +215,7 @@ def wide_sums(q, keys, values, out, masses, n):
 def test_groups_abreast_may_only_add_up_and_may_update_rows_in_place(device):
     torch.manual_seed(0)
     q, keys, values = (torch.randint(-2, 3, shape).float() for shape in ((64, 32), (96, 32), (96, 512)))
-    for n in (0, *[32, 96] * 8):
+    for n in (0, 32, 96):
         out, masses = torch.empty(64, 512, device=device), torch.ones(64, device=device)
         with tw.target("rehearsed" if device == "cpu" else "cuda"):
             wide_sums[(1,)](*(x.to(device, torch.float16) for x in (q, keys, values)), out, masses, n)

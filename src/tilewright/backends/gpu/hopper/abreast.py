@@ -23,7 +23,6 @@ class Halving(NamedTuple):
     tiles: set[Value]  # that are made of those products' columns
     writes: set[Op]  # of such tiles
     handed: list[Value]
-    overwrites: set[Op]  # the lead's own writes to arrays that the second group reads
 
 
 def halving_of(facts: Facts, dots: Sequence[Op], flipped: bool) -> Halving:
@@ -52,8 +51,6 @@ def halving_of(facts: Facts, dots: Sequence[Op], flipped: bool) -> Halving:
         )
 
     needed = closure([x for op in writes for x in op.operands], sources)
-    handed = [x for op in body.walk() for x in op.results if x in needed and is_handed(x)]
-    accesses, through = facts.footprint.accesses, facts.footprint.through
-    read = {name for op in accesses if not needed.isdisjoint(op.results) for name in through(op)}
-    overwrites = {op for op in accesses if op.traits.writes and op not in writes and read & through(op)}
-    return Halving(wide, tiles, writes, handed, overwrites)
+    return Halving(
+        wide, tiles, writes, [x for op in body.walk() for x in op.results if x in needed and is_handed(x)]
+    )

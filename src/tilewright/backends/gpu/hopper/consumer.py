@@ -176,8 +176,6 @@ class _Consumer(Rewriter):
             self.append(op.name, [operands[0], value, *operands[2:]], **op.attrs, place=place)
             return []
 
-        if self.plan.team.abreast > 1 and op in self.plan.halving.overwrites:
-            self._meet()
         if self.plan.team.abreast > 1 and op in self.plan.halving.writes and row_axis is not None:
             write(of_products(1, self.plan.team.abreast), row_axis)
         elif not self.leads:
