@@ -79,11 +79,12 @@ def test_extremes_and_nan():
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8"])
-def test_float16_s_largest_weights_stay_finite_in_the_gpu_s_layout(kind):
+def test_float16_s_largest_weights_stay_finite(kind):
     weight = (operands(1, 16, 256, torch.float32)[1] * 5e5).clamp(-65504, 65504).half()
     with tw.target("cpu_sim"):
         values = _GpuWeight.of(weight, layout_of("weight", weight), kind, 32).dequantize()
-    assert relative_error(values, weight) < (0.13 if kind == "int4" else 0.01)
+    for found in (values, tw.ops.quantize(weight, kind).dequantize()):
+        assert relative_error(found, weight) < (0.13 if kind == "int4" else 0.01)
 
 
 def test_refusals():

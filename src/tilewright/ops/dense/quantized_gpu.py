@@ -15,7 +15,7 @@ import tilewright.language as tl
 from tilewright.decorator import jit
 from tilewright.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tilewright.ops.dense.kernels import places, store_outputs
-from tilewright.ops.dense.quantized_kernels import _best_scale, _rounded
+from tilewright.ops.dense.quantized_kernels import _best_scale, _codes
 
 RUN, PANEL = tl.constexpr(64), tl.constexpr(16)  # PANEL outputs are packed at once
 # Two lanes at once. A code in the low bits of bfloat16's 128 makes 128 + code, to which an offset is added.
@@ -52,10 +52,8 @@ def pack(source: Any, weight: Any, n: Any, k: Any, BITS: tl.constexpr, GROUP: tl
         inputs = group * GROUP + tl.arange(0, GROUP)[:, None]
         w = tl.load(places(source, columns, inputs), (columns < n) & (inputs < k)).to(tl.float32)
         scale = _best_scale(w, BITS)
-        codes = _rounded(w, scale[None, :], BITS)
-        overflows = tl.abs((codes * scale[None, :]).to(source[0].dtype.element_ty)) == float("inf")
-        codes -= tl.where(overflows, tl.clamp(codes, -1, 1), 0)
-        codes = codes.to(tl.int32) + (1 << BITS - 1) & (1 << BITS) - 1
+        codes = _codes(w, scale[None, :], 1.0, source[0].dtype.element_ty, BITS)
+        codes = codes + (1 << BITS - 1) & (1 << BITS) - 1
         shifts = BITS * tl.arange(0, 16 // BITS)[:, None]
         fields = codes.T.reshape(PANEL, BITS // 4, 16 // BITS, RUN) << shifts
         words, at = tl.sum(fields, 2).reshape(PANEL, 16 * BITS), piece * 16 * BITS + tl.arange(0, 16 * BITS)

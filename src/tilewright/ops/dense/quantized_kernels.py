@@ -35,6 +35,14 @@ def _rounded(x: Any, scale: Any, BITS: tl.constexpr) -> Any:
 
 
 @jit
+def _codes(w: Any, scale: Any, gain: Any, dtype: tl.constexpr, BITS: tl.constexpr) -> Any:
+    """Rounded to the nearest, but towards 0 where the weight would then overflow its dtype."""
+    codes = _rounded(w, scale, BITS)
+    overflows = tl.abs((codes * scale * gain).to(dtype)) == float("inf")
+    return (codes - tl.where(overflows, tl.clamp(codes, -1, 1), 0)).to(tl.int32)
+
+
+@jit
 def _best_scale(w: Any, BITS: tl.constexpr) -> Any:
     """For each column. The extreme goes near the lowest code, which has no positive twin."""
     high, low = tl.max(w, 0), tl.min(w, 0)
@@ -107,9 +115,9 @@ def pack(
     for group in range(tl.program_id(1), weight[2], tl.num_programs(1)):
         inputs = group * GROUP + tl.arange(0, GROUP)[:, None]
         w = tl.load(places(source, columns, inputs), (columns < n) & (inputs < k)).to(tl.float32)
-        w /= tl.load(gains + inputs, inputs < k, 1.0)
-        scale = _best_scale(w, BITS)
-        codes = _rounded(w, scale[None, :], BITS).to(tl.int32)
+        gain = tl.load(gains + inputs, inputs < k, 1.0)
+        scale = _best_scale(w / gain, BITS)
+        codes = _codes(w / gain, scale[None, :], gain, source[0].dtype.element_ty, BITS)
         codes = codes & 255 if BITS == 8 else codes + 8 & 15
         fields = codes.reshape(8 // BITS, GROUP * BITS // 32, 4, PANEL) << _shifts(BITS)
         words, scales = _group_places(weight, group, GROUP * BITS // 32, PANEL)
