@@ -1,6 +1,7 @@
 import faulthandler
 import functools
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -72,3 +73,15 @@ def shared():
     if not folder or not Path(folder).is_dir():
         pytest.skip("TILEWRIGHT_SHARED does not name the folder of reference data")
     return Path(folder)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """These take long on the interpreter or in a second dtype. Their other cases stay in the quick suite."""
+    slow = re.compile(
+        r"(attention_features\.py::test_(inv|a_block|an_fp8_cache_t|plan)|test_attention\.py::test_random|reference_plans)"
+        r".*cpu_sim|test_narrow_floats_are_as_close.*cpu-dtype0|who_folds.*cpu-32"
+    )
+    for item in items:
+        if slow.search(item.nodeid):
+            item.add_marker(pytest.mark.sweep)

@@ -5,6 +5,7 @@ from tilewright.serving import Engine, ModelError
 from tilewright.serving.config import ModelConfig
 
 
+@pytest.mark.sweep
 def test_three_ranks_agree_with_one_process(tmp_path):
     save_model(tmp_path / "biased", attention_bias=True, mlp_bias=True)
     save_model(tmp_path / "one_kv_head", num_key_value_heads=1)

@@ -52,6 +52,7 @@ def test_greedy_tokens_are_the_references(engine, model, count, new):
     assert_follows(model, [serve(engine, [prompt], new)[0] for prompt in prompts[:: 1 if count == 20 else 4]])
 
 
+@pytest.mark.sweep
 def test_bfloat16_is_as_close_as_the_references(folder, engine, model):
     narrow = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     requests = serve(Engine.from_pretrained(folder, dtype="bfloat16"), prompts_of(engine, 11)[4::3], 8)

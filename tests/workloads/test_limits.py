@@ -134,6 +134,7 @@ def test_the_batches_are_counted_exactly(monkeypatch):
 
 
 @pytest.mark.parametrize("columns", [False, True])
+@pytest.mark.sweep
 def test_tasks_that_all_overlap_keep_their_order_at_a_linear_cost(columns, monkeypatch):
     steps, spent, spend = 1000, [], overlap.Budget.spend
     memory = (

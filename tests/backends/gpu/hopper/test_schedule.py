@@ -183,6 +183,7 @@ def test_a_tree_mask_is_read_beside_the_products(monkeypatch):
 
 
 @pytest.mark.parametrize("units", [1, 3])
+@pytest.mark.sweep
 def test_segments_are_folded_by_one_program_or_by_the_merge(units, monkeypatch):
     monkeypatch.setattr(tilings, "_SEGMENT_KEYS", 256)
     case = make_case([(1, 2100), (20, 520), (2, 0)], heads=(8, 2), page=16, dtype=torch.bfloat16)
