@@ -281,7 +281,7 @@ class PagedAttention:
             kernels.attend[(grid,)](
                 table, partials, slot_rows, tickets, shares, *layer, tiling.rows, tiling.keys, planned.unit_keys,
                 planned.segments > 0, tiling.peel, tiling.paired, tiling.specialized, num_warps=tiling.warps,
-                num_stages=tiling.stages, maxnreg=tiling.registers, specialize=tiling.specialized,
+                num_stages=tiling.stages, specialize=tiling.specialized,
                 launch_pdl=table is not self._phases[0].table,
             )  # fmt: skip
         merging.merge_partials[(min(self._merge_programs, tokens * heads.qo_heads),)](

@@ -29,7 +29,6 @@ class Tiling:
     warps: int = 4
     stages: int = 3
     specialized: bool = False  # whether it is sized for a warp-specialised kernel
-    registers: int | None = None  # the most that a thread may have
     unit: int = 0  # the keys in which the plan counts, if they are not a block's
     segments: int = 0  # for each compute unit, how many there may be if each is to be a share
     slot_rows: int = 0  # of a partial result, if fewer than a tile's are ever live
