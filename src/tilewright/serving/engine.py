@@ -143,6 +143,7 @@ class Engine:
     def available_pages(self) -> int:
         """How many pages of the KV cache no request holds. The prefix cache gives up its own when they are needed."""
         with self._exclusive():
+            self._scheduler.hand_back()
             return int(self._stepper.allocator.available_pages) + self._scheduler.prefixes.idle
 
     @property
@@ -238,6 +239,7 @@ class Engine:
                 flight = self._stepper.launch(work)
             if self._runs_ahead and flight.picks is None and self._scheduler.can_repeat(flight.work):
                 self._flight = self._stepper.launch_after(flight)
+            self._scheduler.hand_back()
             return self._append_tokens(flight)
 
     def cancel(self, *requests: Request) -> None:
@@ -356,7 +358,9 @@ class Engine:
             raise
 
     def _on_device(self) -> Any:
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+        return (
+            torch.cuda.device(self.device.index) if self.device.type == "cuda" else contextlib.nullcontext()
+        )
 
 
 def _device(name: Any) -> torch.device:

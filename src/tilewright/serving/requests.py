@@ -15,6 +15,24 @@ from tilewright.serving.errors import RequestError
 MOST_LOGPROBS = 100
 _MOST_STOPS, _LONGEST_STOP = 64, 1024
 _HOTTEST = 1e30
+_OPTIONAL = numbers.Integral | None
+_RULES: list[tuple[str, Any, Callable[[Any], bool], str]] = [
+    ("max_new_tokens", numbers.Integral, lambda n: n >= 0, "an integer, 0 or more"),
+    ("temperature", numbers.Real, lambda t: 0 <= t <= _HOTTEST, f"from 0 to {_HOTTEST:g}"),
+    ("top_p", numbers.Real, lambda p: 0 < p <= 1, "above 0 and at most 1"),
+    ("seed", _OPTIONAL, lambda _: True, "an integer or None"),
+    ("top_k", _OPTIONAL, lambda k: k > 0, "a positive integer or None"),
+    ("min_p", numbers.Real, lambda p: 0 <= p <= 1, "from 0 to 1"),
+    (
+        "logprobs",
+        _OPTIONAL,
+        lambda n: 0 <= n <= MOST_LOGPROBS,
+        f"an integer from 0 to {MOST_LOGPROBS}, or None",
+    ),
+    ("presence_penalty", numbers.Real, lambda p: abs(p) <= 1e9, "from -1e9 to 1e9"),
+    ("frequency_penalty", numbers.Real, lambda p: abs(p) <= 1e9, "from -1e9 to 1e9"),
+    ("repetition_penalty", numbers.Real, lambda p: 1e-9 <= p <= 1e9, "from 1e-9 to 1e9"),
+]
 
 
 @dataclass(frozen=True)
@@ -33,29 +51,14 @@ class Sampling:
     repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
-        real, optional = numbers.Real, numbers.Integral | None
-        rules: list[tuple[str, Any, Callable[[Any], bool], str]] = [
-            ("max_new_tokens", numbers.Integral, lambda n: n >= 0, "an integer, 0 or more"),
-            ("temperature", real, lambda t: 0 <= t <= _HOTTEST, f"from 0 to {_HOTTEST:g}"),
-            ("top_p", real, lambda p: 0 < p <= 1, "above 0 and at most 1"),
-            ("seed", optional, lambda _: True, "an integer or None"),
-            ("top_k", optional, lambda k: k > 0, "a positive integer or None"),
-            ("min_p", real, lambda p: 0 <= p <= 1, "from 0 to 1"),
-            (
-                "logprobs",
-                optional,
-                lambda n: 0 <= n <= MOST_LOGPROBS,
-                f"an integer from 0 to {MOST_LOGPROBS}, or None",
-            ),
-            ("presence_penalty", real, lambda p: abs(p) <= 1e9, "from -1e9 to 1e9"),
-            ("frequency_penalty", real, lambda p: abs(p) <= 1e9, "from -1e9 to 1e9"),
-            ("repetition_penalty", real, lambda p: 1e-9 <= p <= 1e9, "from 1e-9 to 1e9"),
-        ]
-        for name, kind, is_right, wanted in rules:
-            if not isinstance(value := getattr(self, name), kind) or not (value is None or is_right(value)):
+        for name, kind, is_right, wanted in _RULES:
+            value = getattr(self, name)
+            if hasattr(Sampling, name) and value is getattr(Sampling, name):  # a default needs no check
+                continue
+            if not isinstance(value, kind) or not (value is None or is_right(value)):
                 raise RequestError(f"{name} must be {wanted}, not {value!r}")
             if value is not None:  # NumPy's small integers would wrap
-                object.__setattr__(self, name, (float if kind is real else int)(getattr(self, name)))
+                object.__setattr__(self, name, (float if kind is numbers.Real else int)(value))
         stop = (
             ()
             if self.stop is None
@@ -112,7 +115,8 @@ class Request:
         self.counts: Any = None  # of each token, for the penalties; up to the position `counted`
         self.counted = 0
         self.forget_pages()
-        self._seed = random.SystemRandom().getrandbits(64) if sampling.seed is None else int(sampling.seed)
+        is_unseeded = sampling.seed is None and sampling.temperature > 0
+        self._seed = random.SystemRandom().getrandbits(64) if is_unseeded else sampling.seed
 
     def forget_pages(self) -> None:
         self.cached = 0  # tokens whose keys and values are in the pool

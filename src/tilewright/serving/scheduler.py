@@ -31,6 +31,7 @@ class Scheduler:
         self.arrived: deque[Request] = deque()
         self.ended: deque[Request] = deque()
         self.preemptions = 0
+        self._returned: list[int] = []  # pages that are free, but that the allocator does not have yet
 
     def _front(self) -> list[Request]:
         while self.arrived:
@@ -43,8 +44,15 @@ class Scheduler:
         return self._limits.num_pages - own - len(self.prefixes) + self.prefixes.idle
 
     def _spare(self, available: int) -> None:
-        """Leaves the cache only so many unused pages."""
-        if pages := self.prefixes.evict(self.prefixes.idle - available):
+        """Keeps at most so many unused pages from the allocator."""
+        self._returned += self.prefixes.evict(self.prefixes.idle - available)
+        if len(self._returned) + self.prefixes.idle > available:
+            self.hand_back()
+
+    def hand_back(self) -> None:
+        """This takes launches. So unless the pages are needed sooner, it waits until a step keeps the device busy."""
+        pages, self._returned = self._returned, []
+        if pages:
             self._allocator.free_pages(pages)
 
     def next_work(self) -> Work:
@@ -111,6 +119,7 @@ class Scheduler:
 
     def restart(self) -> None:
         """After a step that broke off, only the allocator knows which pages were taken: it takes back all."""
+        self._returned = []
         self._allocator.free_pages(range(self._limits.num_pages + 1))
         self.prefixes = PrefixCache(self._limits.page_size)
         for request in self._requests:
@@ -124,11 +133,8 @@ class Scheduler:
         return self.prefixes.adopt(request.chain, request.tokens, request.pages[first:end], is_done)
 
     def _release(self, requests: Iterable[Request]) -> None:
-        pages: list[int] = []
         for request in requests:
-            pages += self._remember(request, True)
-            pages += request.pages[len(request.chain) :]
+            self._returned += self._remember(request, True)
+            self._returned += request.pages[len(request.chain) :]
             self.prefixes.give_back(request.chain)
             request.forget_pages()
-        if pages:
-            self._allocator.free_pages(pages)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 import tilewright as tw
@@ -22,6 +21,13 @@ from tilewright.serving.tables import Tables
 
 _ROOM = 16  # in a request's list, for the pages of steps that run ahead; the GPU idles when that is used up
 _KINDS_OF_LAYER = 3  # that fusion tells apart: the first, the last and the others
+_BY_TOKEN = ("tokens", "positions", "places")
+_CHUNK_COLUMNS = tuple(f"chunk_{name}" for name in _BY_TOKEN)
+# A step that runs ahead keeps the columns from "tokens" on, which the last one has left.
+_BY_REQUEST = (
+    *("before", "last_rows", *SETTINGS, "positions", "places", "lengths"),
+    *("tokens", "last_loc", "qo_indptr", "kv_indptr"),
+)
 
 
 def _sizes_up_to(most: int, steps: Sequence[int]) -> list[int]:
@@ -61,24 +67,11 @@ class Stepper:
     def __init__(self, model: Model, limits: Limits) -> None:
         self._model, self._limits, device, batch = model, limits, model.device, limits.max_batch
         self._on_gpu = device.type == "cuda"
-        # A step that runs ahead keeps the columns from "tokens" on, which the last one has left.
-        columns = (
-            *SETTINGS,
-            "positions",
-            "places",
-            "lengths",
-            "tokens",
-            "last_loc",
-            "qo_indptr",
-            "kv_indptr",
-        )
+        sizes = dict.fromkeys(_CHUNK_COLUMNS, limits.max_step_tokens)
+        sizes |= dict.fromkeys(_BY_REQUEST, batch + 1)
         # Requests may share pages.
-        listed = batch * (tw.cdiv(limits.longest(model.config), limits.page_size) + _ROOM)
-        self._tables = Tables(dict.fromkeys(columns, batch + 1) | {"pages": listed}, device, SETTINGS)
-        chunks = dict.fromkeys(("before", "last_rows"), batch)
-        self._chunks = Tables(
-            chunks | dict.fromkeys(("tokens", "positions", "places"), limits.max_step_tokens), device
-        )
+        sizes["pages"] = batch * (tw.cdiv(limits.longest(model.config), limits.page_size) + _ROOM)
+        self._tables = Tables(sizes, device, SETTINGS)
         self.allocator = ops.PagedKVAllocator(limits.num_pages + 1, limits.page_size, device)
         own = model.config
         heads = (own.heads, own.kv_heads, own.head_dim, limits.page_size, model.dtype, device)
@@ -120,9 +113,8 @@ class Stepper:
 
     def _flight(self, work: Work, starts: list[int]) -> Flight:
         results = self._tables.download("tokens", "pages", starts[-1])
-        return Flight(
-            work, starts, results, torch.cuda.current_stream().record_event() if self._on_gpu else None
-        )
+        done = torch.cuda.current_stream(self._model.device.index).record_event() if self._on_gpu else None
+        return Flight(work, starts, results, done)
 
     def _describe(self, work: Work, size: int, chunk_rows: int = 0) -> list[int]:
         """Fills the tables, with room for the pages that this step opens, and for more. Returns `kv_indptr`."""
@@ -144,15 +136,13 @@ class Stepper:
             kv_indptr.append(len(pages))
 
         padding, nothing = size - len(work), [0] * ((chunk_rows or size) - len(tokens))
-        *by_request, befores, last_rows = zip(*rows, *[(0,) * (len(SETTINGS) + 4)] * padding)
-        by_token = {"tokens": tokens + nothing, "positions": positions + nothing}
-        by_token["places"] = places + [PADDING.value] * len(nothing)
-        contents: dict[str, Any] = dict(zip((*SETTINGS, "lengths", "last_loc"), by_request))
+        by_token = (tokens + nothing, positions + nothing, places + [PADDING.value] * len(nothing))
+        contents: dict[str, Any] = dict(zip(_CHUNK_COLUMNS if chunk_rows else _BY_TOKEN, by_token))
+        names, zeros = (*SETTINGS, "lengths", "last_loc", "before", "last_rows"), (0,) * padding
+        contents |= dict.fromkeys(names, zeros) | {name: own + zeros for name, own in zip(names, zip(*rows))}
         contents["qo_indptr"] = qo_indptr + qo_indptr[-1:] * padding
         contents["kv_indptr"] = kv_indptr + kv_indptr[-1:] * padding
-        self._tables.upload(contents | {"pages": np.asarray(pages)} | ({} if chunk_rows else by_token))
-        if chunk_rows:
-            self._chunks.upload({"before": befores, "last_rows": last_rows} | by_token)
+        self._tables.upload(contents | {"pages": pages})
         return kv_indptr
 
     def _decode(self, batch: int, layers: Any = None) -> None:
@@ -167,20 +157,17 @@ class Stepper:
 
     def _extend(self, rows: int, layers: Any = None) -> None:
         """Any mix of prompt chunks and decoding requests."""
-        table, batch = (
-            {name: column[:rows] for name, column in self._chunks.device.items()},
-            self._limits.max_batch,
-        )
-        columns = self._tables.device | self._chunks.device
+        table, batch = self._tables.device, self._limits.max_batch
+        tokens, positions, places = (table[name][:rows] for name in _CHUNK_COLUMNS)
         most = [0] * batch, [rows] + [0] * (batch - 1)  # these lengths only size the result
-        before, lengths, last_loc = (columns[name][:batch] for name in ("before", "lengths", "last_loc"))
+        before, lengths, last_loc = (table[name][:batch] for name in ("before", "lengths", "last_loc"))
         slots = self.allocator.alloc_extend(before, lengths, last_loc, *most)
-        list_pages(slots, table["places"], self._tables.device["pages"], self._limits.page_size)
+        list_pages(slots, places, table["pages"], self._limits.page_size)
         self._plan(self._mixed_attention, batch)
-        self._model.run_layers(table["tokens"], table["positions"], slots, self._mixed_attention, layers)
+        self._model.run_layers(tokens, positions, slots, self._mixed_attention, layers)
 
     def _conclude(self, batch: int, layers: Any = None) -> None:
-        logits = self._model.run_head(batch, self._chunks.device["last_rows"][:batch])
+        logits = self._model.run_head(batch, self._tables.device["last_rows"][:batch])
         pick_tokens(logits, self._tables.device, self._tables.device["tokens"][:batch])
 
     def _plan(self, attention: ops.PagedAttention, batch: int) -> None:

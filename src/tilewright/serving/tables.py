@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Collection, Mapping
+from array import array
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,30 +18,35 @@ class Tables:
         # Aligned starts keep every view in one class of kernel variant.
         *starts, total = itertools.accumulate((-(-size // 16) * 16 for size in sizes.values()), initial=0)
         self._starts = dict(zip(sizes, starts))
-        self._device = torch.zeros(total, dtype=torch.int32, device=device)
+        there = torch.zeros(total, dtype=torch.int32, device=device)
 
         def columns(whole: torch.Tensor) -> dict[str, torch.Tensor]:
             found = {name: whole[start : start + sizes[name]] for name, start in self._starts.items()}
             return found | {name: found[name].view(torch.float32) for name in floats}
 
-        def copy() -> tuple[torch.Tensor, dict[str, Any]]:
-            whole = torch.zeros(total, dtype=torch.int32, pin_memory=device.type == "cuda")
-            return whole, {name: column.numpy() for name, column in columns(whole).items()}
+        def copy() -> tuple[Any, dict[str, Any]]:
+            here = torch.zeros(total, dtype=torch.int32, pin_memory=device.type == "cuda")
+            # Slicing a tensor takes as long as a small copy, and the GPU may be waiting.
+            spans = functools.lru_cache(64)(lambda start, end: (here[start:end], there[start:end]))
+            return spans, {name: column.numpy().data for name, column in columns(here).items()}
 
-        self.device = columns(self._device)
+        self.device = columns(there)
         self._copies = itertools.cycle([copy(), copy()])
-        self._whole, self.host = next(self._copies)
+        self._spans, self.host = next(self._copies)
 
-    def upload(self, contents: Mapping[str, Any]) -> None:
-        """Sends the columns up to the last of these, which must leave none out that the step needs."""
-        self._whole, self.host = next(self._copies)
+    def upload(self, contents: Mapping[str, Sequence[Any]]) -> None:
+        """Sends all from the first of these columns to the last. None between that the step needs may be left out."""
+        self._spans, self.host = next(self._copies)
         for name, values in contents.items():
-            self.host[name][: len(values)] = values
-        end = max(self._starts[name] + len(values) for name, values in contents.items())
-        self._device[:end].copy_(self._whole[:end], non_blocking=True)
+            column = self.host[name]
+            column[: len(values)] = array(column.format, values)
+        last = max(contents, key=self._starts.__getitem__)
+        start, end = min(map(self._starts.__getitem__, contents)), self._starts[last] + len(contents[last])
+        here, there = self._spans(start, end)
+        there.copy_(here, non_blocking=True)
 
     def download(self, first: str, last: str, count: int) -> dict[str, Any]:
         """Asks for these columns, with `count` entries of the last. They are there when the stream has got so far."""
-        span = slice(self._starts[first], self._starts[last] + count)
-        self._whole[span].copy_(self._device[span], non_blocking=True)
+        here, there = self._spans(self._starts[first], self._starts[last] + count)
+        here.copy_(there, non_blocking=True)
         return self.host
