@@ -128,9 +128,11 @@ class Stepper:
             last_loc = request.pages[-1] * page_size + (before - 1) % page_size if before else -1
             tokens += request.tokens[before:after]
             positions += range(before, after)
-            places += [-1 if at % page_size else start + at // page_size for at in range(before, after)]
+            opened = range(start + -(-before // page_size), start + -(-after // page_size))
+            places += [-1] * count
+            places[len(places) - count + -before % page_size :: page_size] = opened
             pages += request.pages
-            pages.extend([0] * (-(-after // page_size) + _ROOM - len(request.pages)))
+            pages += array("i", [0]) * (-(-after // page_size) + _ROOM - len(request.pages))
             rows.append((*settings_of(request, after), after, last_loc, before, len(tokens) - 1))
             qo_indptr.append(len(tokens))
             kv_indptr.append(len(pages))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import struct
 from array import array
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -39,7 +40,10 @@ class Tables:
         self._spans, self.host = next(self._copies)
         for name, values in contents.items():
             column = self.host[name]
-            column[: len(values)] = array(column.format, values)
+            if isinstance(values, array):
+                column[: len(values)] = values
+            else:  # several times as fast as NumPy's or an array's conversion
+                struct.pack_into(f"{len(values)}{column.format}", column, 0, *values)
         last = max(contents, key=self._starts.__getitem__)
         start, end = min(map(self._starts.__getitem__, contents)), self._starts[last] + len(contents[last])
         here, there = self._spans(start, end)

@@ -49,7 +49,7 @@ class GpuExecutor(Executor):
                     self._capture(steps) if steps[0].capturable else None for steps in self._segments
                 ]
             began, ended = self._events or (_timer(), _timer())
-            stream = torch.cuda.current_stream()
+            stream = torch.cuda.current_stream(self._gpu.index)
             began.record(stream)
             marks: list[Any] | None = None if spans is None else []
             for steps, graph in itertools.zip_longest(self._segments, (spans is None and self._graphs) or ()):
