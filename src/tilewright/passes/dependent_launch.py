@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright.analysis.flow import closure
 from tilewright.analysis.footprint import footprint_of
-from tilewright.ir import Function, Op, Rewriter, Value
+from tilewright.ir import Function, Op, Rewriter, Value, constant_of
 
 
 def staged_products(function: Function) -> list[Op]:
@@ -46,7 +46,16 @@ def wait_late(function: Function, constant: Collection[str], most_bytes: int) ->
 
 
 def always_waits(function: Function) -> bool:
-    return any(op.name == "launch.wait" for op in function.body.ops)
+    """Whether it cannot end before the launch before it. One waiting program sees to that."""
+    firsts = [
+        op.regions[0] for op in function.body.ops if op.name == "if" and _is_first_program(op.operands[0])
+    ]
+    return any(op.name == "launch.wait" for block in (function.body, *firsts) for op in block.ops)
+
+
+def _is_first_program(condition: Value) -> bool:
+    op = condition.made_by("eq")
+    return bool(op and op.operands[0].made_by("program_id") and constant_of(op.operands[1]) == 0)
 
 
 def _reordered(function: Function, ops: list[Op]) -> Function:

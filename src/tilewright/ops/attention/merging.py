@@ -110,8 +110,10 @@ def merge_partials(
     if prefill_table is not None:
         _merge_groups(prefill_table, prefill_partials, width, tokens, results, sinks, GROUP, V_SIZE, PREFILL)
 
-    gdc_wait()
+    if tl.program_id(0) == 0:  # the others leave if they have no work, and make room for the next launch
+        gdc_wait()
     for row in range(tl.program_id(0), (before + tokens - end) * HEADS, tl.num_programs(0)):
+        gdc_wait()
         token, head = row // HEADS + tl.where(row // HEADS < before, 0, end - before), row % HEADS
         places = (
             out + token * out_token_stride + head * out_head_stride + tl.arange(0, V_SIZE) * out_dim_stride
