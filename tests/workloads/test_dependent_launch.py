@@ -105,3 +105,36 @@ def test_a_chain_never_starts_with_a_launch_that_overlaps_earlier_work(launched)
             add[(1,)](x, given, y, 128, 128)
 
     assert [pdl for _, pdl in launched(tasks)] == [True, False, True, True]
+
+
+@pytest.mark.parametrize(("waiter", "is_awaited"), [(0, True), (1, False)])
+def test_one_program_that_surely_waits_continues_a_chain(launched, waiter, is_awaited):
+    @tw.jit
+    def lazy(x, WAITER: tl.constexpr):
+        if tl.program_id(0) == WAITER:
+            tl.extra.cuda.gdc_wait()
+            tl.store(x, 1.0)
+
+    x, y, given = normal(128), normal(128), normal(128)
+
+    def tasks():
+        add[(1,)](y, given, x, 128, 128)
+        lazy[(1,)](x, waiter, launch_pdl=True)
+        add[(1,)](x, given, y, 128, 128)
+
+    assert [pdl for _, pdl in launched(tasks)] == [False, True, is_awaited]
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "warps", "streams"),
+    [(1 << 25, {}, 16, True), (1 << 25, {"num_warps": 2}, 2, True), (1 << 20, {}, 4, False)],
+)
+def test_a_fused_kernel_over_large_arrays_streams(launched, count, options, warps, streams):
+    x, y, between = torch.empty(count), torch.empty(count), tw.scratch((count,), torch.float32)
+
+    def tasks():
+        for source, out in ((x, between), (between, y)):
+            scale[(count // 2048,)](source, out, count, 2.0, 2048, **options)
+
+    ((ptx, _),) = launched(tasks)
+    assert f".reqntid {32 * warps}" in ptx and ("evict_first" in ptx) == streams

@@ -21,6 +21,7 @@ from tilewright.workloads.fusion.geometry import check_tasks_pair_up, depend, fe
 from tilewright.workloads.fusion.guests import is_guest
 from tilewright.workloads.fusion.launches import Fused, Given, Launch, NotFused
 from tilewright.workloads.fusion.liveness import Liveness
+from tilewright.workloads.fusion.streaming import fit_to_stream
 from tilewright.workloads.regions import Region
 from tilewright.workloads.series import settled
 
@@ -63,7 +64,10 @@ class Fuser:
         numbers = {k: number for number, k in enumerate(kept)}
         for k, batch in kept.items():
             batch.after = tuple(numbers[earlier] for earlier in self._after(batch) - {k})
-        _compile([batch for batch in kept.values() if batch.members], target)
+        fusions = [batch for batch in kept.values() if batch.members]
+        for batch in fusions if self.machine.is_gpu else ():
+            fit_to_stream(batch)
+        _compile(fusions, target)
         return list(kept.values())
 
     def _after(self, batch: Batch) -> set[int]:
