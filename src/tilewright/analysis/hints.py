@@ -39,12 +39,13 @@ def _hints_of(op: Op) -> Iterator[str]:
     yield from (f"the attribute {name}" for name, _ in op.attrs.get("hints", ()))
 
 
-def idle_hints(function: Function, target: str, honoured: Collection[str]) -> list[Note]:
+def idle_hints(function: Function, target: str, honoured: Collection[object]) -> list[Note]:
+    """`honoured` holds a hint's name; or its name and a line, if it has an effect only there."""
     given = [(hint, function.loc) for hint in CHIP_HINTS if function.attrs.get(hint)]
     given += [(hint, op.loc) for op in function.walk() for hint in _hints_of(op)]
     notes = (
         Note(f"{_SPELLED.get(hint, hint)} has no effect on {target}", loc)
         for hint, loc in given
-        if hint not in honoured
+        if hint not in honoured and (hint, loc) not in honoured
     )
     return list(dict.fromkeys(notes))

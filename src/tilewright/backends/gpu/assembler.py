@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.analysis.flow import depending_on
 from tilewright.analysis.order import Order
+from tilewright.backends.gpu.hopper.eviction import marks_honoured
+from tilewright.backends.gpu.hopper.ops import GLUON_RELEASE
 from tilewright.ir import Function, Op, Rewriter, TileType, Value, types
 from tilewright.ir.traits import define
 
@@ -28,7 +30,7 @@ class _Assembler:
     @contextlib.contextmanager
     def sound(self, has_products: bool) -> Iterator[dict[str, int]]:
         """Gives options for the compile, which keep its result apart in Triton's cache."""
-        from triton import knobs
+        from triton import __version__, knobs
 
         with self._turn:
             self._turn.wait_for(lambda: not self._users or self._for_products == has_products)
@@ -37,6 +39,8 @@ class _Assembler:
                 if has_products and knobs.nvidia.ptxas.version == _FAULTY_RELEASE:
                     self._scope.enter_context(knobs.nvidia.scope())
                     knobs.nvidia.ptxas, self._options = knobs.nvidia.ptxas_blackwell.path, {"ptx_version": 87}
+                if has_products and __version__.startswith(f"{GLUON_RELEASE}."):
+                    self._scope.enter_context(marks_honoured())
             self._users += 1
         try:
             yield self._options

@@ -11,7 +11,7 @@ from tilewright.backends.base import Options
 from tilewright.backends.gpu.descriptors import is_through_descriptor
 from tilewright.backends.gpu.devices import Gpu, is_installed
 from tilewright.backends.gpu.driver import parameter_count
-from tilewright.backends.gpu.hopper.ops import NotSpecialized
+from tilewright.backends.gpu.hopper.ops import GLUON_RELEASE, NotSpecialized
 from tilewright.backends.gpu.hopper.program import specialized
 from tilewright.backends.gpu.legalize import without_dependent_launch
 from tilewright.backends.gpu.pipeline import Tma
@@ -22,7 +22,6 @@ from tilewright.notes import Note
 from tilewright.targets import GpuTarget
 
 _HOPPER, _HOPPER_SHARED_BYTES = "sm_90", 227 << 10
-_GLUON_RELEASE = "3.6"  # Gluon is experimental, and changes between releases
 _TRITON_HINTS = (*LOOP_HINTS, *CACHE_HINTS, *VALUE_HINTS)
 _SCHEDULE_HINTS = ("num_stages", "overlap", "depth", "tag", "warp_specialize", "flatten", "assume")
 
@@ -41,10 +40,18 @@ def choose(function: Function, target: GpuTarget, options: Options, gpu: Gpu | N
     if most is Tma.BOXES and options.get("specialize", True) and (target.has_ptx or _dots(function)):
         try:
             _check_specializable(function, target, options, arch)
-            program: Program = specialized(function, target, options, shared_bytes)
-            if parameter_count(program, program.binary(arch, target.warp_size)) is None:
+            best = specialized(function, target, options, shared_bytes)
+            if parameter_count(best, best.binary(arch, target.warp_size)) is None:
                 raise NotSpecialized("a parameter is a 16-bit or 8-bit float", function.loc)
-            return Choice(program, idle_hints(function, "a warp-specialised kernel", _SCHEDULE_HINTS))
+            fetched = {
+                ("eviction_policy", op.loc)
+                for f in best.roles
+                for op in f.walk()
+                if op.name == "shared.fetch"
+            }
+            return Choice(
+                best, idle_hints(function, "a warp-specialised kernel", {*_SCHEDULE_HINTS, *fetched})
+            )
         except NotSpecialized as refusal:
             notes.append(Note(f"not warp-specialised: {refusal}", refusal.source))
         except CompileError as error:
@@ -66,8 +73,8 @@ def why_never_specialized(arch: str) -> str | None:
     if arch != _HOPPER:
         return f"that is for {_HOPPER}, not {arch}"
     release = importlib.import_module("triton").__version__ if is_installed("triton") else "none"
-    fits = release.startswith(f"{_GLUON_RELEASE}.")
-    return None if fits else f"that needs Triton {_GLUON_RELEASE}, and {release} is installed"
+    fits = release.startswith(f"{GLUON_RELEASE}.")
+    return None if fits else f"that needs Triton {GLUON_RELEASE}, and {release} is installed"
 
 
 def _dots(function: Function) -> list[Op]:

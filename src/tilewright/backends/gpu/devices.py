@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from tilewright.targets import GpuTarget
 
+RESERVED_SHARED_BYTES = 1 << 10  # by the driver, for each program
+
 
 @dataclass(frozen=True)
 class Gpu:

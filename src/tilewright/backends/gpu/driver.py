@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.backends.base import Grid, NativeEntry
-from tilewright.backends.gpu.devices import Gpu
+from tilewright.backends.gpu.devices import RESERVED_SHARED_BYTES, Gpu
 from tilewright.backends.gpu.program import Program
 from tilewright.backends.gpu.tensor_maps import Number
 from tilewright.errors import LaunchError
@@ -28,7 +28,7 @@ _CALLS = (
     "cuCtxPushCurrent_v2",
     "cuCtxPopCurrent_v2",
 )
-_DEFAULT_SHARED_BYTES, _RESERVED_SHARED_BYTES = 48 << 10, 1 << 10
+_DEFAULT_SHARED_BYTES = 48 << 10
 # The driver's own numbers. A map needs its type only to pad with NaN.
 _MAX_DYNAMIC_SHARED_BYTES, _SHARED_CARVEOUT = 8, 9
 _COOPERATIVE, _CLUSTER, _DEPENDENT = 2, 4, 6
@@ -166,8 +166,8 @@ class LoadedKernel:
     ) -> None:
         """With `residents`, shared memory is set aside for so many programs, and the rest is left to L1."""
         self.driver, metadata = driver, binary.metadata
-        wanted = (residents or 0) * (metadata.shared + _RESERVED_SHARED_BYTES)
-        percent = min(-(-100 * wanted // (gpu.shared_bytes + _RESERVED_SHARED_BYTES)) or 100, 100)
+        wanted = (residents or 0) * (metadata.shared + RESERVED_SHARED_BYTES)
+        percent = min(-(-100 * wanted // (gpu.shared_bytes + RESERVED_SHARED_BYTES)) or 100, 100)
         params = program.function.params[: -3 if program.resident else None]
         table, attributes = _table(program, binary), _attributes(metadata)
         self._kernel = _Kernel(

@@ -104,7 +104,7 @@ def add_parts(
 def linear_tiles(
     x: Any, weight: Any, bias: Any, out: Any, m: Any, n: Any, K: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr = 1, STAGES: tl.constexpr = None,
-    OVERLAPS: tl.constexpr = False,
+    POLICY: tl.constexpr = "", OVERLAPS: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """With PARTS, which divide the blocks evenly, it writes what `add_parts` takes."""
     if OVERLAPS:
@@ -117,7 +117,9 @@ def linear_tiles(
         k = part * (K // PARTS) + start + tl.arange(0, BLOCK)[None, :]
         inside = True if K % BLOCK == 0 else k < K
         inputs = tl.load(places(x, rows, k), (rows < m) & inside)
-        weights = tl.load(places(weight, columns[:, None], k), (columns[:, None] < n) & inside)
+        weights = tl.load(
+            places(weight, columns[:, None], k), (columns[:, None] < n) & inside, eviction_policy=POLICY
+        )
         y = tl.dot(inputs, weights.to(inputs.dtype).T, y, input_precision="tf32x3", out_dtype=y.dtype)
     if OVERLAPS:
         gdc_launch_dependents()

@@ -25,7 +25,7 @@ _STAGED_BYTES = 200 << 10  # so that no multiprocessor takes two programs while 
 class Tiling(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]  # through the outputs, the rows and perhaps parts of the inputs
-    sizes: tuple[int, ...]  # the kernel's last arguments
+    sizes: tuple[Any, ...]  # the kernel's last arguments
     options: dict[str, int]
     overlaps: bool = False  # whether the kernel takes OVERLAPS
 
@@ -95,7 +95,8 @@ def _specialized(m: int, n: int, k: int, multiprocessors: int) -> Tiling:
     columns, block = 128 if rows == 128 and n >= 128 * multiprocessors else 64, math.gcd(k, longest)
     parts = _parts(k // block, n, cdiv(n, columns), multiprocessors, (512 if rows == 16 else 1024) // block)
     stages = min(_STAGED_BYTES // (2 * (rows + columns) * block), 8)
-    sizes = (columns, rows, block, parts, stages)
+    # Each weight is read once, and would push the step's code, tables and activations out of the cache.
+    sizes = (columns, rows, block, parts, stages, "evict_first")
     return Tiling(kernels.linear_tiles, (cdiv(n, columns), 1, parts), sizes, {}, overlaps=True)
 
 

@@ -48,6 +48,25 @@ def test_needs_no_knowledge_of_alignment():
     assert "warp_specialize" in tw.jit(kernels.block_pointer_matmul).compile("cuda", signature, SMALL).source
 
 
+@with_gluon
+def test_a_fetch_keeps_the_eviction_policy_of_its_load():
+    from triton import knobs
+
+    @tw.jit
+    def product(a, b, c, K):
+        i, total = tl.arange(0, 64), tl.zeros([64, 64], tl.float32)
+        for k in range(0, K, 64):
+            x = tl.load(a + i[:, None] * K + k + i[None, :])
+            total += tl.dot(x, tl.load(b + (k + i[:, None]) * 64 + i[None, :], eviction_policy="evict_last"))
+        tl.store(c + i[:, None] * 64 + i[None, :], total, eviction_policy="evict_first")
+
+    compiled = product.compile("cuda", dict.fromkeys("abc", "*fp16") | {"K": "i32"}, {})
+    fetches = [line for line in compiled.asm["ptx"].splitlines() if f"{TMA}.4d.shared" in line]
+    assert {"L2::evict_last" in line and "L2::cache_hint" in line for line in fetches} == {True, False}
+    assert ["tl.store" in note for note in compiled.notes] == [True]
+    assert knobs.runtime.add_stages_inspection_hook is None
+
+
 def test_specialize_false_compiles_plain_triton():
     executable = built(MAKE.block_pointers(128, 64, 64), SMALL | {"specialize": False})
     assert "gluon" not in executable.source and TMA not in executable.binary.asm["ptx"]

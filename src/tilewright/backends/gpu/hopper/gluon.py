@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright.backends.gpu.expressions import Expr, call, spells, type_name
+from tilewright.backends.gpu.hopper import eviction
 from tilewright.backends.gpu.hopper.ops import GROUP_WARPS, SWIZZLE_ROWS, Barrier, Face, Tile
 from tilewright.backends.gpu.hopper.pipeline import Schedule
 from tilewright.backends.gpu.printer import Printer, TritonModule
@@ -166,14 +167,11 @@ def _await_copies(op: Op, slot: Expr) -> Expr:
 @spells("shared.fetch")
 def _fetch(op: Op, slot: Expr, piece: Expr, *coordinates: Expr) -> Expr:
     to = _piece(op.attrs["tile"], op.attrs["map"].box, slot, piece)
-    return call(
-        op,
-        "tma.async_copy_global_to_shared",
-        op.attrs["map"].name,
-        _listed(coordinates),
-        _barrier(op, slot),
-        to,
-    )
+    given = (op.attrs["map"].name, _listed(coordinates), _barrier(op, slot), to)
+    fetch = call(op, "tma.async_copy_global_to_shared", *given)
+    if mark := eviction.mark(op.attrs.get("eviction_policy")):
+        return _statements(op, _assembly(op, mark, is_pure=False).text, fetch.text)
+    return fetch
 
 
 @spells("shared.send")

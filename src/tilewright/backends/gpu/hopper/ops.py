@@ -13,6 +13,7 @@ from tilewright.errors import SourceLine
 from tilewright.ir import Op, ScalarType, TileType, types
 from tilewright.ir.traits import define
 
+GLUON_RELEASE = "3.6"  # Gluon is experimental, and changes between releases
 GROUP_WARPS = 4  # that one matrix instruction spans
 GROUP_ROWS = 64  # that it computes
 SWIZZLE_BYTES, SWIZZLE_ROWS = 128, 8

@@ -11,6 +11,7 @@ from tilewright.analysis.flow import feeding
 from tilewright.analysis.lanes import long_axes
 from tilewright.analysis.reach import reach_of
 from tilewright.backends.gpu.boxes import Box, box_of
+from tilewright.backends.gpu.devices import RESERVED_SHARED_BYTES
 from tilewright.backends.gpu.hopper.abreast import Halving, halving_of
 from tilewright.backends.gpu.hopper.ops import (
     GROUP_ROWS,
@@ -29,7 +30,7 @@ from tilewright.passes.lanes import can_recompute
 
 _MOST_STAGES, _MOST_PARTS = 8, 4
 _SMALL_STAGE_BYTES = 24 << 10
-_DRIVER_BYTES, _BARRIER_BYTES = 1024, 768  # of shared memory, for each program
+_BARRIER_BYTES = 768  # of shared memory, for each program
 _OPERAND_TYPES = (types.fp16, types.bf16, types.fp8e4nv, types.fp8e5, types.i8)
 
 
@@ -186,7 +187,11 @@ class _Allotter:
 
         def room(parts: int) -> int:
             sent = sum(tile.bytes for tile in {self._sent(op, boxes[op], parts).face.tile for op in boxes})
-            own = (shared_bytes + _DRIVER_BYTES) // team.programs - _DRIVER_BYTES - _BARRIER_BYTES
+            own = (
+                (shared_bytes + RESERVED_SHARED_BYTES) // team.programs
+                - RESERVED_SHARED_BYTES
+                - _BARRIER_BYTES
+            )
             return own - fixed - rest - team.groups * sent
 
         stages = min(room(_MOST_PARTS) // stage, wanted or _MOST_STAGES)

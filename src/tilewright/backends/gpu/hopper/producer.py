@@ -81,6 +81,7 @@ class _Producer(Rewriter):
         (rows, columns), span = tile.shape, box.rows.span
         address = BoxAddress(box, self.plan.facts, (span, columns), (span, tile.width))
         count, strips = rows // span, columns // tile.width
+        hint = {name: x for name, x in staged.load.attrs.items() if name == "eviction_policy"}
         # With several spans, such as pages, each of the warp's threads works out one.
         if count > 1 and self.block not in self.threads:
             self.threads[self.block] = self.arange(_THREADS)
@@ -113,7 +114,7 @@ class _Producer(Rewriter):
                         *outer,
                         self.binary("add", column, strip * tile.width),
                     ]
-                    self.append("shared.fetch", [slot, *at], tile=tile, map=address.map, barrier=full)
+                    self.append("shared.fetch", [slot, *at], tile=tile, map=address.map, barrier=full, **hint)
                 return []
 
             self.append("barrier.expect", [slot], barrier=full, bytes=tile.bytes, requires=address.requires)
@@ -139,7 +140,9 @@ class _Producer(Rewriter):
         def fill(slot: Value) -> None:
             def copy_piece(piece: Value, position: Position, column: int) -> None:
                 given = [self.lanes.at(x, position, (SWIZZLE_ROWS, tile.width)) for x in load.operands[:2]]
-                place = Place(blocked(self.crew.warps, tile.width, copy.vector), (0, 1))
+                # Each thread keeps to one row, whose address it then works out once.
+                across = min(tile.width, self.crew.warps * _THREADS // SWIZZLE_ROWS * copy.vector)
+                place = Place(blocked(self.crew.warps, across, copy.vector), (0, 1))
                 self.append("shared.copy_piece", [slot, piece, *given], tile=tile, place=place, **attrs)
 
             if self.plan.is_copied_in_pieces(staged):
