@@ -182,6 +182,9 @@ def test_samples_have_the_right_distribution(device, temperature, top_p, expecte
         ([1] * 60, {}, "the KV pool of 4 pages"),
         ([1], {"temperature": -1}, "temperature"),
         ([1], {"temperature": 10**400}, "temperature"),
+        ([1], {"temperature": np.float16("inf")}, "temperature"),
+        ([1], {"repetition_penalty": np.float16(0)}, "repetition_penalty"),
+        ([1], {"seed": 1 << 20000, "temperature": 1}, "seed"),
         ([1], {"beams": 5}, "no option beams"),
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"seed": "x"}, "seed"),
@@ -199,6 +202,20 @@ def test_a_bad_request_harms_no_other(tiny, prompt, options, message):
         good, bad = engine.generate([[3, 4], prompt], 8, return_errors=True)
         assert good == running.output and isinstance(bad, RequestError)
     assert engine.available_pages == 4
+
+
+def test_an_interrupt_while_a_request_is_admitted_does_not_lose_it(tiny, engine):
+    class Interrupted(collections.deque):
+        def popleft(self):
+            super().popleft()
+            raise KeyboardInterrupt
+
+    engine._scheduler.arrived = Interrupted()
+    request = engine.submit(PROMPTS[2], 3, keep_logits=True)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    assert engine.step() == [request]
+    assert_follows(tiny[1], finish(engine, [request]))
 
 
 @pytest.mark.parametrize("steps", [0, 1, 4, 9])

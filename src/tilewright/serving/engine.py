@@ -355,6 +355,8 @@ class Engine:
         except BaseException:
             self._flight = None
             self._scheduler.restart()
+            if self.device.type == "cuda":  # a download in flight would land in the next step's tables
+                torch.cuda.current_stream().synchronize()
             raise
 
     def _on_device(self) -> Any:

@@ -10,22 +10,29 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilewright.serving.errors import RequestError
 
 MOST_LOGPROBS = 100
 _MOST_STOPS, _LONGEST_STOP = 64, 1024
 _HOTTEST = 1e30
-_OPTIONAL = numbers.Integral | None
+_MOST_BITS = 14_000  # of an integer; Python refuses to print a longer one
 _RULES: list[tuple[str, Any, Callable[[Any], bool], str]] = [
     ("max_new_tokens", numbers.Integral, lambda n: n >= 0, "an integer, 0 or more"),
     ("temperature", numbers.Real, lambda t: 0 <= t <= _HOTTEST, f"from 0 to {_HOTTEST:g}"),
     ("top_p", numbers.Real, lambda p: 0 < p <= 1, "above 0 and at most 1"),
-    ("seed", _OPTIONAL, lambda _: True, "an integer or None"),
-    ("top_k", _OPTIONAL, lambda k: k > 0, "a positive integer or None"),
+    (
+        "seed",
+        numbers.Integral,
+        lambda n: int(n).bit_length() <= _MOST_BITS,
+        f"an integer of up to {_MOST_BITS} bits, or None",
+    ),
+    ("top_k", numbers.Integral, lambda k: k > 0, "a positive integer or None"),
     ("min_p", numbers.Real, lambda p: 0 <= p <= 1, "from 0 to 1"),
     (
         "logprobs",
-        _OPTIONAL,
+        numbers.Integral,
         lambda n: 0 <= n <= MOST_LOGPROBS,
         f"an integer from 0 to {MOST_LOGPROBS}, or None",
     ),
@@ -55,10 +62,14 @@ class Sampling:
             value = getattr(self, name)
             if hasattr(Sampling, name) and value is getattr(Sampling, name):  # a default needs no check
                 continue
-            if not isinstance(value, kind) or not (value is None or is_right(value)):
-                raise RequestError(f"{name} must be {wanted}, not {value!r}")
-            if value is not None:  # NumPy's small integers would wrap
-                object.__setattr__(self, name, (float if kind is numbers.Real else int)(value))
+            # NumPy's narrow numbers would wrap or round, in the check too.
+            plain = value.item() if isinstance(value, np.generic) else value
+            if not isinstance(plain, kind) or not is_right(plain):
+                is_huge = isinstance(plain, int) and plain.bit_length() > _MOST_BITS
+                raise RequestError(
+                    f"{name} must be {wanted}, not {'so long a number' if is_huge else repr(value)}"
+                )
+            object.__setattr__(self, name, (float if kind is numbers.Real else int)(plain))
         stop = (
             ()
             if self.stop is None

@@ -35,8 +35,9 @@ class Scheduler:
 
     def _front(self) -> list[Request]:
         while self.arrived:
-            if not (request := self.arrived.popleft()).finish_reason:
+            if not (request := self.arrived[0]).finish_reason:
                 self._requests[request] = None
+            self.arrived.popleft()  # only now, or an interrupt could lose it
         return list(itertools.islice(self._requests, self._limits.max_batch))
 
     def _available(self, front: list[Request]) -> int:
