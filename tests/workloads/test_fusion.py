@@ -190,6 +190,24 @@ def test_a_fused_kernel_that_does_not_compile_leaves_the_tasks_apart(monkeypatch
     )
 
 
+def test_a_scratch_that_an_op_has_taken_cannot_be_rebound():
+    x, out, between = normal(32), normal(32), tw.scratch(32, torch.float32)
+
+    @tw.workload
+    def tasks(between):
+        scale[(1,)](x, between, 32, 2.0, 32)
+        ops.softmax(between, out=out)
+
+    program = tasks(between).compile()
+    with pytest.raises(tw.Error, match="cannot be rebound"):
+        program.bind(between=normal(32))
+    with pytest.raises(tw.Error, match="cannot be rebound"):
+        between.data = normal(32)
+    assert between.data.shape == (32,)
+    program.execute()
+    torch.testing.assert_close(out, (2 * x).softmax(0))
+
+
 def test_bad_scratch():
     for arguments, message in [
         ((4, "complex64"), "takes no dtype"),

@@ -80,11 +80,19 @@ class ScratchStorage(Storage):
         self.nbytes, self.device = math.prod(shape) * dtype.itemsize, device
         self.memory: Buffer | None = None
         super().__init__(Buffer(self, self.address, dtype, shape, strides, device), shape, dtype)
+        self._check_array, self.check = self.check, self._check_change
+
+    def _check_change(self, array: Any) -> Any:
+        if self.is_viewed:
+            problem = "an op has taken this scratch tensor as an array, so it cannot be rebound"
+            raise BindingError(f"{problem}; record the workload again with the new one", calling_line())
+        return self._check_array(array)
 
     def allocate(self, device: str) -> None:
         if self.value.owner is self:
+            is_viewed, self.is_viewed = self.is_viewed, False  # views follow it into its own memory
             self.set(_zeros(self.shape, self.dtype, self.device, self.is_torch))
-            self.memory = self.value
+            self.memory, self.is_viewed = self.value, is_viewed
             _arrays[self.value.address] = self.value.owner
 
 

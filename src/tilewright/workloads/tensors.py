@@ -50,7 +50,7 @@ def _checked_data(dtype: ScalarType, rank: int, data: Any) -> Buffer:
 class Storage(Source):
     """A tensor's data, described as a Buffer; None until a tensor without data is first used."""
 
-    is_scratch = False
+    is_scratch = is_viewed = False
 
     def __init__(self, array: Buffer | None, shape: Shape, dtype: ScalarType) -> None:
         super().__init__(array, functools.partial(_checked_data, dtype, len(shape)))
@@ -155,8 +155,11 @@ class Tensor:
         return self._view()
 
     def scratch_view(self) -> Buffer | None:
-        """The view, if it is of a scratch tensor. That gets no memory by this."""
-        return self._view() if self.storage.is_scratch else None
+        """The view, if it is of a scratch tensor. That gets no memory by this, and can no longer be rebound."""
+        if not self.storage.is_scratch:
+            return None
+        self.storage.is_viewed = True
+        return self._view()
 
     def _view(self) -> Buffer:
         try:
