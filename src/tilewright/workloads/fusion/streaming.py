@@ -24,7 +24,10 @@ def fit_to_stream(batch: Batch) -> None:
     programs = batch.count * math.prod(extent if isinstance(extent, int) else 1 for extent in bound.grid)
     if (tile_bytes := _stored_bytes(bound.function)) * programs >= _LEAST_BYTES:
         warps = min(max(next_power_of_2(tile_bytes // _WARP_BYTES), _FEWEST_WARPS), _MOST_WARPS)
-        options = {**bound.options, "num_warps": bound.options.get("num_warps") or warps}
+        is_chosen = any(
+            call.bound.options.get(name) for call in batch.calls for name in ("num_warps", "maxnreg")
+        )
+        options = bound.options if is_chosen else {**bound.options, "num_warps": warps}
         batch.bound = replace(bound, function=_with_streaming_stores(bound.function), options=options)
 
 
