@@ -75,9 +75,9 @@ def first_token_seconds(engine: Engine) -> float:
 def recording_seconds(engine: Engine) -> float:
     """To compile a decode step afresh, and to capture its graph. The engine has met its kernels when it loaded."""
     stepper, start = engine._stepper, time.perf_counter()
-    program = stepper._compile(stepper._decode, 8)
+    programs = stepper._compile(stepper._decode, 8)
     for _ in range(2):
-        stepper._rehearse(program.execute)
+        stepper._rehearse(programs)
     return time.perf_counter() - start
 
 

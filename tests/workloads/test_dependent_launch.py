@@ -24,12 +24,12 @@ def launched(monkeypatch):
     monkeypatch.setattr(plan, "machine_for", lambda *_: Machine.gpu(132))
     linear._plan.cache_clear()
 
-    def launches(body, **options):
+    def launches(body, stage="ptx", **options):
         executor = tw.workload(body)().streams(1).compile(**options)._prepared()
         binaries = [
             step.record.executable.binary for steps in executor._segments for step in steps if step.record
         ]
-        return [(binary.asm["ptx"], binary.metadata.launch_pdl) for binary in binaries]
+        return [(binary.asm[stage], binary.metadata.launch_pdl) for binary in binaries]
 
     yield launches
     linear._plan.cache_clear()
@@ -127,7 +127,12 @@ def test_one_program_that_surely_waits_continues_a_chain(launched, waiter, is_aw
 
 @pytest.mark.parametrize(
     ("count", "options", "warps", "streams"),
-    [(1 << 25, {}, 16, True), (1 << 25, {"num_warps": 2}, 2, True), (1 << 20, {}, 4, False)],
+    [
+        (1 << 25, {}, 16, True),
+        (1 << 25, {"num_warps": 2}, 2, True),
+        (1 << 25, {"maxnreg": 168}, 4, True),
+        (1 << 20, {}, 4, False),
+    ],
 )
 def test_a_fused_kernel_over_large_arrays_streams(launched, count, options, warps, streams):
     x, y, between = torch.empty(count), torch.empty(count), tw.scratch((count,), torch.float32)
@@ -138,3 +143,51 @@ def test_a_fused_kernel_over_large_arrays_streams(launched, count, options, warp
 
     ((ptx, _),) = launched(tasks)
     assert f".reqntid {32 * warps}" in ptx and ("evict_first" in ptx) == streams
+
+
+@tw.jit
+def listed_products(order, x, weight, out, count, K):
+    i = tl.arange(0, 64)
+    for item in range(tl.program_id(0), count, tl.num_programs(0)):
+        rows, total = tl.load(order + item) * 64 + i[:, None], tl.zeros([64, 64], tl.float32)
+        for k in range(0, K, 64):
+            total += tl.dot(tl.load(x + rows * K + k + i), tl.load(weight + (k + i[:, None]) * 64 + i))
+        tl.store(out + rows * K + i, total)
+
+
+def test_a_program_looks_up_its_first_item_before_it_waits(launched):
+    x, y, weight = (normal(*shape, dtype=torch.float16) for shape in ((256, 64), (256, 64), (64, 64)))
+    order = torch.zeros(4, dtype=torch.int32)
+
+    def early_loads(changes_order):
+        def tasks():
+            scale[(1,)](*[order if changes_order else x] * 2, 4, 1, 4)
+            tw.host_task(print, args=(), capturable=True)
+            for source, out in ((x, y), (y, x)):
+                listed_products[(2,)](order, source, weight, out, 4, 64, specialize=False)
+
+        before = launched(tasks, "ttir")[-1][0].split("griddepcontrol.wait")[0]
+        assert "tt.store" not in before
+        return before.count("tt.load")
+
+    assert (early_loads(False), early_loads(True)) == (1, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("specialize", [False, True])
+@pytest.mark.parametrize("programs", [3, 100, 600])
+def test_a_chain_of_item_loops_keeps_its_order(specialize, programs):
+    torch.manual_seed(programs)
+    start, order = torch.randn(512 * 64, 64, device="cuda").half(), torch.randperm(512, device="cuda").int()
+    weight, x, y = torch.eye(64, device="cuda").roll(1, 0).half(), start.clone(), start.clone()
+    orders = order, order.flip(0)
+
+    @tw.workload
+    def tasks():
+        for own, (source, out) in zip(orders * 5, ((x, y), (y, x)) * 5):
+            listed_products[(programs,)](own, source, weight, out, 512, 64, specialize=specialize)
+
+    compiled = tasks().compile()
+    for run in range(1, 4):
+        compiled.execute()
+        assert torch.equal(x, start.roll(-10 * run, 1))

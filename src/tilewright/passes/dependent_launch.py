@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tilewright.analysis.flow import closure
@@ -25,24 +26,48 @@ def announce(function: Function, is_late: bool) -> Function:
 def wait_late(function: Function, constant: Collection[str], most_bytes: int) -> Function:
     """Before its wait, the kernel only loads through the `constant` parameters, and at most so many bytes."""
     footprint, ready, loads = footprint_of(function), set[Value](function.params), []
+
+    def may_come_early(op: Op) -> bool:
+        if op.traits.reads and not op.has_effects:
+            is_constant = not op.attrs.get("volatile") and footprint.through(op) <= set(constant)
+            return is_constant and _bytes_of(op) <= most_bytes
+        return not op.has_effects and not (op.name == "ptx" and "[" in op.attrs["text"])
+
     for op in function.body.ops:
         if op.name == "assert":  # it may guard the loads that follow
             break
-        if op.regions or op.has_effects or not ready.issuperset(op.operands):
-            continue
-        if op.traits.reads:
-            size = op.result.type.size * op.result.dtype.itemsize
-            if op.attrs.get("volatile") or size > most_bytes or not footprint.through(op) <= set(constant):
-                continue
-            loads.append(op)
-            most_bytes -= size
-        elif op.name == "ptx" and "[" in op.attrs["text"]:
-            continue
-        ready.update(op.results)
+        if not op.regions and ready.issuperset(op.operands) and may_come_early(op):
+            ready.update(op.results)
+            if op.traits.reads:
+                loads.append(op)
+                most_bytes -= _bytes_of(op)
     early = closure(loads, lambda op: [x.op for x in op.operands if x.op])
     before, after = ([op for op in function.body.ops if (op in early) == side] for side in (True, False))
     wait = Op("launch.wait", [], {"constant": tuple(sorted(constant))}, loc=function.loc)
-    return _reordered(function, [*before, wait, *after])
+    return _reordered(function, [*before, *(_sunk(wait, after, may_come_early) or [wait, *after])])
+
+
+def _bytes_of(load: Op) -> int:
+    return load.result.type.size * load.result.dtype.itemsize
+
+
+def _sunk(wait: Op, ops: list[Op], may_come_early: Callable[[Op], bool]) -> list[Op] | None:
+    """Where a program goes through items of work, it looks up the first before it waits. Later waits return at once."""
+
+    def first_late(ops: list[Op]) -> int:
+        return next((k for k, op in enumerate(ops) if not all(map(may_come_early, op.walk()))), len(ops))
+
+    # An announcement stays behind the wait, as the next launch may count on that.
+    waiting = [wait, *itertools.takewhile(lambda op: op.name == "launch.dependents", ops)]
+    ops = ops[len(waiting) - 1 :]
+    if (at := first_late(ops)) == len(ops) or (loop := ops[at]).name != "for":
+        return None
+    body, is_pipelined = loop.body.ops, loop.attrs.get("num_stages") or loop.attrs.get("flatten")
+    lookups, work = body[: first_late(body)], body[first_late(body) :]
+    if is_pipelined or not any(op.traits.reads for op in lookups) or not any(op.traits.loop for op in work):
+        return None
+    inside = replace(loop.body, ops=[*lookups, *map(replace, waiting), *work])
+    return [*ops[:at], replace(loop, regions=[inside]), *waiting, *ops[at + 1 :]]
 
 
 def always_waits(function: Function) -> bool:

@@ -19,6 +19,10 @@ from tilewright.serving.sampling import SETTINGS, pick_tokens, settings_of
 from tilewright.serving.scheduler import Work
 from tilewright.serving.tables import Tables
 
+Step = Callable[
+    ..., Callable[[], None] | None
+]  # makes tasks, and may return what makes those of a second program
+
 _ROOM = 16  # in a request's list, for the pages of steps that run ahead; the GPU idles when that is used up
 _KINDS_OF_LAYER = 3  # that fusion tells apart: the first, the last and the others
 _BY_TOKEN = ("tokens", "positions", "places")
@@ -38,6 +42,11 @@ def _sizes_up_to(most: int, steps: Sequence[int]) -> list[int]:
 
 def _padded(count: int, sizes: Sequence[int]) -> int:
     return sizes[bisect.bisect_left(sizes, count)]
+
+
+def _execute(programs: list[tw.Program]) -> None:
+    for program in programs:
+        program.execute()
 
 
 @dataclass
@@ -80,19 +89,19 @@ class Stepper:
         self._batch_sizes = _sizes_up_to(batch, (4, 6))
         # Padding costs a CPU as much as tokens do.
         self._chunk_sizes = _sizes_up_to(limits.max_step_tokens, (4, 6) if self._on_gpu else (4, 5, 6, 7))
-        self._programs: dict[tuple[str, int], tw.Program] = {}
+        self._programs: dict[tuple[str, int], list[tw.Program]] = {}
 
     def launch(self, work: Work) -> Flight:
         """Caches the tokens, and picks the one after each request's. Logits stay in the model."""
         tokens, size = sum(count for _, count in work), _padded(len(work), self._batch_sizes)
         if tokens == len(work):
             starts = self._describe(work, size)
-            self._program(self._decode, size).execute()
+            self._run(self._decode, size)
         else:
             rows = _padded(tokens, self._chunk_sizes)
             starts = self._describe(work, self._limits.max_batch, rows)
-            self._program(self._extend, rows).execute()
-            self._program(self._conclude, size).execute()
+            self._run(self._extend, rows)
+            self._run(self._conclude, size)
         return self._flight(work, starts)
 
     def launch_after(self, last: Flight) -> Flight | None:
@@ -108,7 +117,7 @@ class Stepper:
             )
         rows += [(0,) * len(rows[0])] * (size - len(rows))
         self._tables.upload(dict(zip((*SETTINGS, "positions", "places", "lengths"), zip(*rows))))
-        self._program(self._decode, size).execute()
+        self._run(self._decode, size)
         return self._flight(last.work, last.starts)
 
     def _flight(self, work: Work, starts: list[int]) -> Flight:
@@ -147,15 +156,20 @@ class Stepper:
         self._tables.upload(contents | {"pages": pages})
         return kv_indptr
 
-    def _decode(self, batch: int, layers: Any = None) -> None:
+    def _decode(self, batch: int, layers: Any = None) -> Callable[[], None]:
+        """The layers are a program of their own. In it the plan is constant, so attention reads it before it waits."""
         table = {name: column[:batch] for name, column in self._tables.device.items()}
         slots = self.allocator.alloc_decode(table["lengths"], table["last_loc"])
         list_pages(
             slots, table["places"], self._tables.device["pages"], self._limits.page_size, table["last_loc"]
         )
         self._plan(self._decode_attention, batch)
-        self._model.run_layers(table["tokens"], table["positions"], slots, self._decode_attention, layers)
-        pick_tokens(self._model.run_head(batch), table, table["tokens"])
+
+        def rest() -> None:
+            self._model.run_layers(table["tokens"], table["positions"], slots, self._decode_attention, layers)
+            pick_tokens(self._model.run_head(batch), table, table["tokens"])
+
+        return rest
 
     def _extend(self, rows: int, layers: Any = None) -> None:
         """Any mix of prompt chunks and decoding requests."""
@@ -177,44 +191,46 @@ class Stepper:
         indptrs = table["qo_indptr"][: batch + 1], table["kv_indptr"][: batch + 1]
         attention.plan(*indptrs, table["pages"], table["lengths"][:batch], window=self._model.config.window)
 
-    def _program(self, step: Callable[..., None], size: int) -> tw.Program:
+    def _run(self, step: Step, size: int) -> None:
+        _execute(self._compiled(step, size))
+
+    def _compiled(self, step: Step, size: int) -> list[tw.Program]:
         if (step.__name__, size) not in self._programs:
             self._programs[step.__name__, size] = self._compile(step, size)
         return self._programs[step.__name__, size]
 
-    def _compile(self, step: Callable[..., None], size: int, layers: Any = None) -> tw.Program:
-        @tw.workload
-        def tasks() -> None:
-            step(size, layers)
-
+    def _compile(self, step: Step, size: int, layers: Any = None) -> list[tw.Program]:
+        rest: list[Any] = []
+        parts = [tw.workload(lambda: rest.append(step(size, layers)))()]
+        parts += [tw.workload(more)() for more in rest if more]
         if self._on_gpu:  # it launches a graph soonest when that is one straight line
-            return tasks().named(step.__name__).streams(1).compile()
+            return [part.named(step.__name__).streams(1).compile() for part in parts]
         # A CPU starts a task in under a microsecond, so fusion would only add to the time of loading.
-        return tasks().named(step.__name__).compile(fuse=False)
+        return [part.named(step.__name__).compile(fuse=False) for part in parts]
 
-    def _every_step(self) -> list[tuple[Callable[..., None], int]]:
+    def _every_step(self) -> list[tuple[Step, int]]:
         steps = [(step, size) for step in (self._decode, self._conclude) for size in self._batch_sizes]
         return [*steps, *((self._extend, rows) for rows in self._chunk_sizes[1:])]
 
-    def _rehearse(self, run: Callable[[], None]) -> None:
+    def _rehearse(self, programs: list[tw.Program]) -> None:
         """On padding alone."""
         self._describe([], self._limits.max_batch, self._limits.max_step_tokens)
         self._describe([], self._limits.max_batch)
-        run()
+        _execute(programs)
         self._flight([], [0]).land(1)
 
     def compile_kernels(self) -> None:
         """All that any step needs. A GPU builds a kernel when it first runs, so there they run too."""
         for step, size in self._every_step():
-            program = self._compile(
+            programs = self._compile(
                 step, size, self._model.sample_of_layers(_KINDS_OF_LAYER if self._on_gpu else 1)
             )
             if self._on_gpu:
-                self._rehearse(program.execute)
+                self._rehearse(programs)
 
     def warm_up(self) -> None:
         """The second run of a program captures its CUDA graph."""
         for step, size in self._every_step():
-            program = self._program(step, size)
+            programs = self._compiled(step, size)
             for _ in range(2 * self._on_gpu):
-                self._rehearse(program.execute)
+                self._rehearse(programs)

@@ -131,7 +131,7 @@ def _for_cpu(group: int) -> Tilings:
 def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: int) -> Tilings:
     """Takes padded head sizes. The settings for 16-bit heads of 128 were tuned on an H200."""
     rows = min(max(next_power_of_2(group), _SMALLEST_TILE), 128 // itemsize)
-    decode = Tiling(rows, 64, programs=2, overhead=2, margin=1, peel=False, merge=((1, 64), (4, 8)))
+    decode = Tiling(rows, 64, programs=2, overhead=2, margin=2, peel=False, merge=((1, 64), (4, 8)))
     prefill = Tiling(128, 64, programs=1, overhead=4, margin=3, peel=True, merge=((4, 8), (32, 1)), warps=8)
     large = max(k_size, v_size) > 128
     if itemsize == 4:  # each product is three, on operands split in two
