@@ -137,6 +137,8 @@ def for_gpu(group: int, k_size: int, v_size: int, itemsize: int, shared_bytes: i
     if itemsize == 4:  # each product is three, on operands split in two
         decode = replace(decode, keys=32, stages=2)
         prefill = replace(prefill, rows=32 if large else 64, keys=32, warps=4, stages=2)
+    elif max(k_size, v_size) <= 64:  # a block takes a third as long as a merge
+        decode = replace(decode, margin=3, stages=4)
     elif large:
         prefill = replace(prefill, stages=2)
     if large:
