@@ -92,7 +92,7 @@ def test_descriptors_reach_triton_as_descriptors():
 
 
 def test_another_triton_gets_tma_but_no_gluon(monkeypatch):
-    monkeypatch.setattr(choice, "_GLUON_RELEASE", "2.0")
+    monkeypatch.setattr(choice, "GLUON_RELEASE", "2.0")
     executable = built(MAKE.block_pointers(128, 64, 64), SMALL)
     assert "gluon" not in executable.source and TMA in executable.binary.asm["ptx"]
     assert "needs Triton 2.0" in said(executable)
