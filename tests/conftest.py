@@ -75,13 +75,22 @@ def shared():
     return Path(folder)
 
 
+# These take long on the interpreter, an emulator or a further dtype. Their other cases stay in the quick suite.
+SLOW_CASES = [
+    r"test_attention_features\.py::test_(inv|a_block|an_fp8_cache|plan).*cpu_sim",
+    r"test_attention\.py::test_random.*(cpu_sim|cpu-heads[45])",
+    r"who_folds.*cpu-32",
+    r"reference_plans.*cpu_sim",
+    r"test_narrow_floats_are_as_close.*cpu-dtype0",
+    r"test_narrow_matrices_differ.*stored1",
+    r"layout_and_kernels\[(int4-256|int8-32)-.*-cpu\]",
+    r"test_liger\.py::test_rms_norm\[cpu_sim-shape1",
+    r"test_kinds\.py::test_(indices_taken_apart|writes_by_runs|a_walk_stores).*neon",
+]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """These take long on the interpreter or in a second dtype. Their other cases stay in the quick suite."""
-    slow = re.compile(
-        r"(attention_features\.py::test_(inv|a_block|an_fp8_cache_t|plan)|test_attention\.py::test_random|reference_plans)"
-        r".*cpu_sim|test_narrow_floats_are_as_close.*cpu-dtype0|who_folds.*cpu-32"
-    )
     for item in items:
-        if slow.search(item.nodeid):
+        if any(re.search(case, item.nodeid) for case in SLOW_CASES):
             item.add_marker(pytest.mark.sweep)

@@ -89,7 +89,7 @@ def said(tmp_path_factory):
     (folder / "user.py").write_text("\n".join(lines))
     (folder / "mypy.ini").write_text(
         f"[mypy]\nmypy_path = {source}\nfollow_imports = silent\nimplicit_reexport = False\n"
-        "[mypy-torch.*,triton.*,huggingface_hub.*,rich.*]\nfollow_imports = skip\n"  # they take minutes
+        "[mypy-torch.*,triton.*,huggingface_hub.*,transformers.*,rich.*]\nfollow_imports = skip\n"  # they take minutes
     )
     command = [sys.executable, "-m", "mypy", "--cache-dir", os.devnull, "user.py"]
     run = subprocess.run(

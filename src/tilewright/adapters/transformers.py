@@ -169,7 +169,7 @@ def _allow_continuous_batching() -> None:
         if model.config._attn_implementation != _NAME:
             switch(self, model, *args, **kwargs)
 
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = unless_ours  # type: ignore[method-assign]
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = unless_ours
 
 
 AttentionInterface.register(_NAME, _attend)
