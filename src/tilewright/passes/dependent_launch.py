@@ -63,7 +63,8 @@ def _sunk(wait: Op, ops: list[Op], may_come_early: Callable[[Op], bool]) -> list
     if (at := first_late(ops)) == len(ops) or (loop := ops[at]).name != "for":
         return None
     body, is_pipelined = loop.body.ops, loop.attrs.get("num_stages") or loop.attrs.get("flatten")
-    lookups, work = body[: first_late(body)], body[first_late(body) :]
+    cut = first_late(body)
+    lookups, work = body[:cut], body[cut:]
     if is_pipelined or not any(op.traits.reads for op in lookups) or not any(op.traits.loop for op in work):
         return None
     inside = replace(loop.body, ops=[*lookups, *map(replace, waiting), *work])

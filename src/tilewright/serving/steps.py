@@ -19,9 +19,8 @@ from tilewright.serving.sampling import SETTINGS, pick_tokens, settings_of
 from tilewright.serving.scheduler import Work
 from tilewright.serving.tables import Tables
 
-Step = Callable[
-    ..., Callable[[], None] | None
-]  # makes tasks, and may return what makes those of a second program
+# Makes a program's tasks, and may return what makes those of a second.
+Step = Callable[..., Callable[[], None] | None]
 
 _ROOM = 16  # in a request's list, for the pages of steps that run ahead; the GPU idles when that is used up
 _KINDS_OF_LAYER = 3  # that fusion tells apart: the first, the last and the others
@@ -137,11 +136,11 @@ class Stepper:
             last_loc = request.pages[-1] * page_size + (before - 1) % page_size if before else -1
             tokens += request.tokens[before:after]
             positions += range(before, after)
-            opened = range(start + -(-before // page_size), start + -(-after // page_size))
-            places += [-1] * count
-            places[len(places) - count + -before % page_size :: page_size] = opened
+            had, held, own_places = tw.cdiv(before, page_size), tw.cdiv(after, page_size), [-1] * count
+            own_places[had * page_size - before :: page_size] = range(start + had, start + held)
+            places += own_places
             pages += request.pages
-            pages += array("i", [0]) * (-(-after // page_size) + _ROOM - len(request.pages))
+            pages += array("i", [0]) * (held + _ROOM - len(request.pages))
             rows.append((*settings_of(request, after), after, last_loc, before, len(tokens) - 1))
             qo_indptr.append(len(tokens))
             kv_indptr.append(len(pages))

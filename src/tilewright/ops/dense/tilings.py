@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from tilewright.backends import get_target
+from tilewright.backends.gpu.devices import RESERVED_SHARED_BYTES
 from tilewright.ir import types
 from tilewright.ops import arrays
 from tilewright.ops.dense import kernels, quantized_gpu
@@ -131,7 +132,8 @@ def quantized_on_gpu(
     stages = 4 if rows == 64 and specializes else 2
     if is_few and itemsize == 2 and specializes:
         # Stages fill a program's share of shared memory, so that no multiprocessor takes more than its share of them.
-        share = _SHARED_BYTES // min(max(cdiv(cdiv(n, columns) * parts, multiprocessors), 2), 4) - 1024
+        sharers = min(max(cdiv(cdiv(n, columns) * parts, multiprocessors), 2), 4)
+        share = _SHARED_BYTES // sharers - RESERVED_SHARED_BYTES
         stage = columns * (128 + 2048 // bits // group) + rows * 2048 // bits
         stages = max(share // stage, 2)
     specializes &= not is_few
