@@ -3,56 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 
 from tilewright.analysis.flow import depending_on
 from tilewright.analysis.order import Order
-from tilewright.backends.gpu.hopper.eviction import marks_honoured
-from tilewright.backends.gpu.hopper.ops import GLUON_RELEASE
 from tilewright.ir import Function, Op, Rewriter, TileType, Value, types
 from tilewright.ir.traits import define
 
 _FAULTY_RELEASE = "12.8"
 
 
-class _Assembler:
+@contextlib.contextmanager
+def sound_ptxas() -> Iterator[dict[str, int]]:
     """ptxas 12.8 can make a matrix descriptor from a register that it never set. Triton also ships 12.9.
 
-    Triton's choice holds for the whole process, so only compiles that want the same one run at once.
+    Gives options for the compile, which keep its result apart in Triton's cache.
     """
+    from triton import knobs
 
-    def __init__(self) -> None:
-        self._turn, self._scope = threading.Condition(), contextlib.ExitStack()
-        self._users, self._for_products = 0, False
-        self._options: dict[str, int] = {}
-
-    @contextlib.contextmanager
-    def sound(self, has_products: bool) -> Iterator[dict[str, int]]:
-        """Gives options for the compile, which keep its result apart in Triton's cache."""
-        from triton import __version__, knobs
-
-        with self._turn:
-            self._turn.wait_for(lambda: not self._users or self._for_products == has_products)
-            if not self._users:
-                self._for_products, self._options = has_products, {}
-                if has_products and knobs.nvidia.ptxas.version == _FAULTY_RELEASE:
-                    self._scope.enter_context(knobs.nvidia.scope())
-                    knobs.nvidia.ptxas, self._options = knobs.nvidia.ptxas_blackwell.path, {"ptx_version": 87}
-                if has_products and __version__.startswith(f"{GLUON_RELEASE}."):
-                    self._scope.enter_context(marks_honoured())
-            self._users += 1
-        try:
-            yield self._options
-        finally:
-            with self._turn:
-                self._users -= 1
-                if not self._users:
-                    self._scope.close()
-                    self._turn.notify_all()
-
-
-sound_assembler = _Assembler().sound
+    if knobs.nvidia.ptxas.version != _FAULTY_RELEASE:
+        yield {}
+        return
+    with knobs.nvidia.scope():
+        knobs.nvidia.ptxas = knobs.nvidia.ptxas_blackwell.path
+        yield {"ptx_version": 87}
 
 
 @define("gpu.unforeseen", lambda op: types.i32.numpy.type(0), ordered=True)

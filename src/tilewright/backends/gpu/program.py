@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.backends.base import Options
-from tilewright.backends.gpu.assembler import sound_assembler
 from tilewright.backends.gpu.pipeline import Tma, for_gpu
 from tilewright.backends.gpu.printer import TritonModule, triton_module
+from tilewright.backends.gpu.settings import compile_settings
 from tilewright.backends.gpu.tensor_maps import TensorMap, maps_of, requirements_of
 from tilewright.errors import CompileError, SourceLine
 from tilewright.ir import Function, types
@@ -83,7 +83,7 @@ class Program:
             has_wgmma = arch == "sm_90" and any(op.name in ("dot", "mma") for op in self.function.walk())
             if not arch.startswith("sm_"):
                 return triton.compile(source, chip, dict(self.options))
-            with sound_assembler(has_wgmma) as more:
+            with compile_settings(has_wgmma) as more:
                 return triton.compile(source, chip, self.options | more)
         except Exception as error:  # Triton raises many kinds, some of them bare
             causes = _chain(error)

@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tilewright.backends.gpu.hopper.ops import GLUON_RELEASE
+
 _MARKED_FETCH = re.compile(
     r"(// fetch with (evict_\w+) .*?)(@%p\d+ cp\.async\.bulk\.tensor\S+) ([^;]+);", re.DOTALL
 )
@@ -25,8 +27,15 @@ def mark(policy: str | None) -> str | None:
 
 @contextlib.contextmanager
 def marks_honoured() -> Iterator[None]:
-    """By what Triton 3.6 compiles meanwhile, in any thread."""
+    """By what Triton compiles meanwhile, in any thread."""
+    from triton import __version__
     from triton.knobs import runtime
+
+    if not __version__.startswith(
+        f"{GLUON_RELEASE}."
+    ):  # other releases get no marks, and call hooks otherwise
+        yield
+        return
 
     def hook(backend: Any, stages: dict[str, Any], *rest: Any) -> None:
         if make := stages.get("ptx"):
