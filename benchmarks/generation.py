@@ -30,20 +30,23 @@ def peer_generate(model: Any, prompts: list[list[int]], new_tokens: int, **optio
     return result if options.get("return_dict_in_generate") else result[:, width:].tolist()
 
 
+def check_close(logits: torch.Tensor, wanted: torch.Tensor, dtype: torch.dtype, whose: str) -> None:
+    # Unrelated logits differ by about 1.4; a deep bfloat16 model with random weights, by up to a tenth of that.
+    error = float((logits - wanted).norm() / wanted.norm())
+    if not error < (1e-3 if dtype == torch.float32 else 0.25):
+        raise AssertionError(f"the logits of {whose} differ by {error:.2g}")
+
+
 def check_agreement(engine: Engine, model: Any, prompts: list[list[int]]) -> None:
     """Compares the logits after each prompt, and after one decode step where both chose the same token."""
     theirs = peer_generate(model, prompts, 2, return_dict_in_generate=True, output_logits=True)
     requests = [engine.submit(prompt, 2, keep_logits=True, stop_tokens=()) for prompt in prompts]
     while not all(request.finish_reason for request in requests):
         engine.step()
-    # Unrelated logits differ by about 1.4; a deep bfloat16 model with random weights, by up to a tenth of that.
-    bound = 1e-3 if engine.dtype == torch.float32 else 0.25
     for row, request in enumerate(requests):
         for step in range(1 + int(request.output[0] == theirs.sequences[row, -2])):
-            reference = theirs.logits[step][row].float()
-            error = float((request.logits[step] - reference).norm() / reference.norm())
-            if not error < bound:
-                raise AssertionError(f"the logits of request {row}, step {step}, differ by {error:.2g}")
+            wanted = theirs.logits[step][row].float()
+            check_close(request.logits[step], wanted, engine.dtype, f"request {row}, step {step}")
 
 
 def generation_times(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

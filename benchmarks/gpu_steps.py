@@ -7,11 +7,13 @@ so that they compile at once.
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import statistics
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ import torch
 from benchmarks import generation
 from benchmarks.harness import Row, kernel_times
 from tilewright.serving import Engine
+from tilewright.serving.config import ModelConfig
 
 CONTEXT, STEPS, PROMPT = 176, 48, 128
 SHAPES = {
@@ -42,6 +45,19 @@ CASES: dict[str, tuple[dict[str, int], dict[int, tuple[float | None, ...]], floa
     "Llama-3.2-1B": (ONE_BILLION, {1: (0.72, 0.65), 8: (0.6, 0.53)}, 3),
     "Llama-3-8B": (SHAPES["Llama-3-8B"], {1: (0.9, 0.84), 8: (0.84, 0.78), 64: (0.75, 0.68)}, 1.6),
 }
+
+
+class SeededByName:
+    """Random weights that are the same in every checkout, in whatever order it reads them."""
+
+    def read(self, name: str, shape: object, part: object, into: torch.Tensor) -> None:
+        generator = torch.Generator(into.device).manual_seed(zlib.crc32(name.encode()))
+        into.normal_(float(name.endswith("norm.weight")), 0.02, generator=generator)
+
+    __call__ = read  # as older checkouts take it
+
+    def check_all_read(self) -> None:
+        """It holds nothing that it is not asked for."""
 
 
 def read_bandwidth() -> float:
@@ -72,6 +88,24 @@ def first_token_seconds(engine: Engine) -> float:
     return statistics.median(times)
 
 
+def decoded(engine: Engine, batch: int) -> tuple[list[int], list[float]]:
+    """Of the last request, after some decode steps of the whole batch: its tokens, and the logits that follow them."""
+    prompts = generation.random_prompts([CONTEXT] * batch, engine.config.vocab_size)
+    requests = [engine.submit(prompt, STEPS) for prompt in prompts[1:]]
+    requests.append(last := engine.submit(prompts[0], 4, keep_logits=True))
+    while not last.finish_reason:
+        engine.step()
+    engine.cancel(*requests)
+    return prompts[0] + last.output[:-1], last.logits[-1].tolist()
+
+
+def prompted(engine: Engine, tokens: list[int]) -> list[float]:
+    request = engine.submit(tokens, 1, keep_logits=True)
+    while not request.finish_reason:
+        engine.step()
+    return request.logits[0].tolist()
+
+
 def recording_seconds(engine: Engine) -> float:
     """To compile a decode step afresh, and to capture its graph. The engine has met its kernels when it loaded."""
     stepper, start = engine._stepper, time.perf_counter()
@@ -82,21 +116,24 @@ def recording_seconds(engine: Engine) -> float:
 
 
 def answer(shape: str, version: str) -> None:
-    """Reads the name of a figure from each line, and prints the figure."""
-    config = CASES[shape][0] | {"model_type": "llama", "max_position_embeddings": 8192}
+    """Reads the name of a figure and its arguments from each line, and prints the figure."""
+    config = ModelConfig.read(CASES[shape][0] | {"model_type": "llama", "max_position_embeddings": 8192})
+    weights: Any = SeededByName()
     options: dict[str, Any] = {} if version == "base" else {"prefix_cache": False}
     options |= {"quantize": version} if version == "int4" else {}
-    engine = Engine.from_config(config, "cuda", "bfloat16", num_pages=1152, max_step_tokens=512, **options)
-    own = engine.config
-    figures = {
+    engine = Engine(config, weights, "cuda", "bfloat16", num_pages=1152, max_step_tokens=512, **options)
+    figures: dict[str, Any] = {
         "weights": lambda: generation.decode_bytes(engine),
-        "token": lambda: 4 * own.layers * own.kv_heads * own.head_dim,
+        "token": lambda: 4 * config.layers * config.kv_heads * config.head_dim,
+        "decoded": lambda batch: decoded(engine, batch),
+        "prompted": lambda tokens: prompted(engine, tokens),
+        "step": lambda batch: step_seconds(engine, batch),
         "first": lambda: first_token_seconds(engine),
         "recording": lambda: recording_seconds(engine),
     }
     torch.cuda.empty_cache()
-    for name in map(str.strip, sys.stdin):
-        print(figures[name]() if name in figures else step_seconds(engine, int(name)), flush=True)
+    for name, *arguments in map(json.loads, sys.stdin):
+        print(json.dumps(figures[name](*arguments)), flush=True)
 
 
 def start(shape: str, version: str) -> subprocess.Popen[str]:
@@ -108,15 +145,26 @@ def start(shape: str, version: str) -> subprocess.Popen[str]:
     )  # fmt: skip
 
 
-def ask(process: Any, figure: object) -> float:
-    print(figure, file=process.stdin, flush=True)
+def ask(process: Any, *figure: object) -> Any:
+    print(json.dumps(figure), file=process.stdin, flush=True)
     if not (line := process.stdout.readline()):
         raise RuntimeError(f"the engine of {process.args[-2:]} has failed")
-    return float(line)
+    return json.loads(line)
 
 
-def medians(engines: dict[str, Any], figure: object) -> dict[str, float]:
-    rounds = [[ask(process, figure) for process in engines.values()] for _ in range(3)]
+def check_logits(engines: dict[str, Any], batch: int) -> None:
+    """Decode steps against a prompt of the same tokens: in the same engine, and in the base if it has these weights."""
+    for name in engines.keys() - {"base"}:
+        tokens, logits = ask(engines[name], "decoded", batch)
+        for peer in {name, "base"} & engines.keys() if name == "bf16" else {name}:
+            wanted = torch.tensor(ask(engines[peer], "prompted", tokens))
+            generation.check_close(
+                torch.tensor(logits), wanted, torch.bfloat16, f"{name} and {peer} at batch {batch}"
+            )
+
+
+def medians(engines: dict[str, Any], *figure: object) -> dict[str, float]:
+    rounds = [[ask(process, *figure) for process in engines.values()] for _ in range(3)]
     return dict(zip(engines, map(statistics.median, zip(*rounds))))
 
 
@@ -128,7 +176,8 @@ def measure(shape: str, engines: dict[str, Any], bandwidth: float) -> Iterator[R
             f"{shape}, compiling and recording a step", "s", ask(engines["bf16"], "recording"), at_most=1
         )
     for batch, goal in goals.items():
-        work, step = f"{shape}, batch {batch}", medians(engines, batch)
+        check_logits(engines, batch)
+        work, step = f"{shape}, batch {batch}", medians(engines, "step", batch)
         share = (weights + batch * (CONTEXT + STEPS // 2) * token_bytes) / step["bf16"] / bandwidth
         yield Row(work, unit, share, goal["H200" in torch.cuda.get_device_name()], seconds=step)
         if batch == 1 and "base" in step:
