@@ -240,6 +240,31 @@ def test_an_interrupt_frees_its_pages_and_spares_the_others(tiny, engine, monkey
     assert_follows(tiny[1], finish(engine, [other]))
 
 
+@pytest.mark.gpu
+def test_a_step_in_flight_at_an_interrupt_does_not_overwrite_the_next(tiny, monkeypatch):
+    engine = Engine.from_pretrained(tiny[0], "cuda", num_pages=40, max_step_tokens=48)
+    wanted, tables = engine.generate(PROMPTS[:4], 12), engine._stepper._tables
+    engine.warm_up()
+    download = tables.download
+
+    def late(*columns):
+        torch.cuda._sleep(50_000_000)
+        return download(*columns)
+
+    def interrupted(flight):
+        raise KeyboardInterrupt
+
+    requests = [engine.submit(prompt, 12) for prompt in PROMPTS[:4]]
+    for _ in range(3):
+        engine.step()
+    monkeypatch.setattr(tables, "download", late)
+    monkeypatch.setattr(engine, "_append_tokens", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    monkeypatch.undo()
+    assert [request.output for request in finish(engine, requests)] == wanted
+
+
 def test_threads_share_an_engine(engine):
     results = {}
     threads = [
