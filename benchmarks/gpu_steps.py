@@ -109,9 +109,9 @@ def prompted(engine: Engine, tokens: list[int]) -> list[float]:
 def recording_seconds(engine: Engine) -> float:
     """To compile a decode step afresh, and to capture its graph. The engine has met its kernels when it loaded."""
     stepper, start = engine._stepper, time.perf_counter()
-    programs = stepper._compile(stepper._decode, 8)
+    replay = stepper._compile(stepper._decode, 8)
     for _ in range(2):
-        stepper._rehearse(programs)
+        stepper._rehearse(replay)
     return time.perf_counter() - start
 
 

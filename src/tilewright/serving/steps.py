@@ -18,6 +18,7 @@ from tilewright.serving.model import Model
 from tilewright.serving.sampling import SETTINGS, pick_tokens, settings_of
 from tilewright.serving.scheduler import Work
 from tilewright.serving.tables import Tables
+from tilewright.workloads.replay import Replay
 
 # Makes a program's tasks, and may return what makes those of a second.
 Step = Callable[..., Callable[[], None] | None]
@@ -41,11 +42,6 @@ def _sizes_up_to(most: int, steps: Sequence[int]) -> list[int]:
 
 def _padded(count: int, sizes: Sequence[int]) -> int:
     return sizes[bisect.bisect_left(sizes, count)]
-
-
-def _execute(programs: list[tw.Program]) -> None:
-    for program in programs:
-        program.execute()
 
 
 @dataclass
@@ -88,7 +84,7 @@ class Stepper:
         self._batch_sizes = _sizes_up_to(batch, (4, 6))
         # Padding costs a CPU as much as tokens do.
         self._chunk_sizes = _sizes_up_to(limits.max_step_tokens, (4, 6) if self._on_gpu else (4, 5, 6, 7))
-        self._programs: dict[tuple[str, int], list[tw.Program]] = {}
+        self._replays: dict[tuple[str, int], Replay] = {}
 
     def launch(self, work: Work) -> Flight:
         """Caches the tokens, and picks the one after each request's. Logits stay in the model."""
@@ -191,45 +187,45 @@ class Stepper:
         attention.plan(*indptrs, table["pages"], table["lengths"][:batch], window=self._model.config.window)
 
     def _run(self, step: Step, size: int) -> None:
-        _execute(self._compiled(step, size))
+        self._compiled(step, size).run()
 
-    def _compiled(self, step: Step, size: int) -> list[tw.Program]:
-        if (step.__name__, size) not in self._programs:
-            self._programs[step.__name__, size] = self._compile(step, size)
-        return self._programs[step.__name__, size]
+    def _compiled(self, step: Step, size: int) -> Replay:
+        if (step.__name__, size) not in self._replays:
+            self._replays[step.__name__, size] = self._compile(step, size)
+        return self._replays[step.__name__, size]
 
-    def _compile(self, step: Step, size: int, layers: Any = None) -> list[tw.Program]:
+    def _compile(self, step: Step, size: int, layers: Any = None) -> Replay:
         rest: list[Any] = []
         parts = [tw.workload(lambda: rest.append(step(size, layers)))()]
         parts += [tw.workload(more)() for more in rest if more]
         if self._on_gpu:  # it launches a graph soonest when that is one straight line
-            return [part.named(step.__name__).streams(1).compile() for part in parts]
+            return Replay([part.named(step.__name__).streams(1).compile() for part in parts])
         # A CPU starts a task in under a microsecond, so fusion would only add to the time of loading.
-        return [part.named(step.__name__).compile(fuse=False) for part in parts]
+        return Replay([part.named(step.__name__).compile(fuse=False) for part in parts])
 
     def _every_step(self) -> list[tuple[Step, int]]:
         steps = [(step, size) for step in (self._decode, self._conclude) for size in self._batch_sizes]
         return [*steps, *((self._extend, rows) for rows in self._chunk_sizes[1:])]
 
-    def _rehearse(self, programs: list[tw.Program]) -> None:
+    def _rehearse(self, replay: Replay) -> None:
         """On padding alone."""
         self._describe([], self._limits.max_batch, self._limits.max_step_tokens)
         self._describe([], self._limits.max_batch)
-        _execute(programs)
+        replay.run()
         self._flight([], [0]).land(1)
 
     def compile_kernels(self) -> None:
         """All that any step needs. A GPU builds a kernel when it first runs, so there they run too."""
         for step, size in self._every_step():
-            programs = self._compile(
+            replay = self._compile(
                 step, size, self._model.sample_of_layers(_KINDS_OF_LAYER if self._on_gpu else 1)
             )
             if self._on_gpu:
-                self._rehearse(programs)
+                self._rehearse(replay)
 
     def warm_up(self) -> None:
-        """The second run of a program captures its CUDA graph."""
+        """The second run of a step captures its CUDA graph."""
         for step, size in self._every_step():
-            programs = self._compiled(step, size)
+            replay = self._compiled(step, size)
             for _ in range(2 * self._on_gpu):
-                self._rehearse(programs)
+                self._rehearse(replay)

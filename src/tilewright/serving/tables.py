@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import struct
 from array import array
@@ -10,6 +9,21 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+
+import tilewright as tw
+import tilewright.language as tl
+
+_BLOCK = 256
+
+
+@tw.jit(do_not_specialize=["start", "end"])
+def _copy_span(here: Any, there: Any, start: Any, end: Any, is_upload: Any, BLOCK: tl.constexpr) -> None:
+    """A GPU reaches pinned memory by its address. It starts a kernel 4 µs sooner than its engine for copies."""
+    at, here = start + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), here.to(tl.pointer_type(tl.int32))
+    if is_upload:
+        tl.store(there + at, tl.load(here + at, at < end), at < end)
+    else:
+        tl.store(here + at, tl.load(there + at, at < end), at < end)
 
 
 class Tables:
@@ -19,7 +33,7 @@ class Tables:
         # Aligned starts keep every view in one class of kernel variant.
         *starts, total = itertools.accumulate((-(-size // 16) * 16 for size in sizes.values()), initial=0)
         self._starts = dict(zip(sizes, starts))
-        there = torch.zeros(total, dtype=torch.int32, device=device)
+        self._there = there = torch.empty(total, dtype=torch.int32, device=device)
 
         def columns(whole: torch.Tensor) -> dict[str, torch.Tensor]:
             found = {name: whole[start : start + sizes[name]] for name, start in self._starts.items()}
@@ -27,17 +41,17 @@ class Tables:
 
         def copy() -> tuple[Any, dict[str, Any]]:
             here = torch.zeros(total, dtype=torch.int32, pin_memory=device.type == "cuda")
-            # Slicing a tensor takes as long as a small copy, and the GPU may be waiting.
-            spans = functools.lru_cache(64)(lambda start, end: (here[start:end], there[start:end]))
-            return spans, {name: column.numpy().data for name, column in columns(here).items()}
+            there.copy_(here, non_blocking=True)  # torch now reuses this memory only when the stream is done
+            where = here if device.type == "cpu" else here.data_ptr()
+            return where, {name: column.numpy().data for name, column in columns(here).items()}
 
         self.device = columns(there)
         self._copies = itertools.cycle([copy(), copy()])
-        self._spans, self.host = next(self._copies)
+        self._here, self.host = next(self._copies)
 
     def upload(self, contents: Mapping[str, Sequence[Any]]) -> None:
         """Sends all from the first of these columns to the last. None between that the step needs may be left out."""
-        self._spans, self.host = next(self._copies)
+        self._here, self.host = next(self._copies)
         for name, values in contents.items():
             column = self.host[name]
             if isinstance(values, array):
@@ -46,11 +60,12 @@ class Tables:
                 struct.pack_into(f"{len(values)}{column.format}", column, 0, *values)
         last = max(contents, key=self._starts.__getitem__)
         start, end = min(map(self._starts.__getitem__, contents)), self._starts[last] + len(contents[last])
-        here, there = self._spans(start, end)
-        there.copy_(here, non_blocking=True)
+        self._copy(start, end, is_upload=True)
 
     def download(self, first: str, last: str, count: int) -> dict[str, Any]:
         """Asks for these columns, with `count` entries of the last. They are there when the stream has got so far."""
-        here, there = self._spans(self._starts[first], self._starts[last] + count)
-        here.copy_(there, non_blocking=True)
+        self._copy(self._starts[first], self._starts[last] + count, is_upload=False)
         return self.host
+
+    def _copy(self, start: int, end: int, is_upload: bool) -> None:
+        _copy_span[(tw.cdiv(end - start, _BLOCK),)](self._here, self._there, start, end, is_upload, _BLOCK)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright.backends.gpu.devices import find_gpu
@@ -32,6 +32,7 @@ class GpuExecutor(Executor):
         )
         self.launches = sum(step.tasks > 0 for step in steps)
         self._segments = [list(group) for _, group in itertools.groupby(steps, lambda step: step.capturable)]
+        self.is_capturable = all(step.capturable for step in steps)
         self._side_streams: dict[int, Any] = {}
         self._graphs: list[Any] | None = None
         self._events: tuple[Any, Any] | None = None  # around the last run
@@ -63,7 +64,7 @@ class GpuExecutor(Executor):
                 spans.append(Span(step.batch, step.position, 0, step.stream, start, end, step.tasks))
 
     def _join_capture(self, spans: list[Span] | None) -> None:
-        if spans is not None or not all(steps[0].capturable for steps in self._segments):
+        if spans is not None or not self.is_capturable:
             raise LaunchError(
                 "a traced run, or a host task without capturable=True, cannot join a CUDA graph"
             )
@@ -107,20 +108,7 @@ class GpuExecutor(Executor):
         return self._side_streams[number]
 
     def _capture(self, steps: list[Step]) -> Any:
-        import torch
-
-        graph = torch.cuda.CUDAGraph()
-        # The default stream cannot be captured.
-        with torch.cuda.stream(self._side_stream(0)), _own_workspaces(steps):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._issue(steps, None)
-            except BaseException:
-                with contextlib.suppress(RuntimeError):
-                    graph.capture_end()
-                raise
-            graph.capture_end()
-        return graph
+        return _captured(lambda: self._issue(steps, None), steps, self._side_stream(0))
 
     def device_time_ms(self) -> float | None:
         if self._events is None:
@@ -130,6 +118,34 @@ class GpuExecutor(Executor):
 
     def is_complete(self) -> bool:
         return self._events is None or bool(self._events[1].query())
+
+
+def one_graph(executors: Sequence[GpuExecutor]) -> Any:
+    """Of a run of each in turn. All must be capturable, on one device, and have run before."""
+
+    def issue() -> None:
+        for executor in executors:
+            executor.run(None)
+
+    steps = [step for executor in executors for segment in executor._segments for step in segment]
+    return _captured(issue, steps, executors[0]._side_stream(0))
+
+
+def _captured(issue: Callable[[], None], steps: list[Step], stream: Any) -> Any:
+    """The default stream cannot be captured, so `stream` is another."""
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream), _own_workspaces(steps):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            issue()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):
+                graph.capture_end()
+            raise
+        graph.capture_end()
+    return graph
 
 
 @contextlib.contextmanager
