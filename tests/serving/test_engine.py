@@ -265,6 +265,29 @@ def test_a_step_in_flight_at_an_interrupt_does_not_overwrite_the_next(tiny, monk
     assert [request.output for request in finish(engine, requests)] == wanted
 
 
+@pytest.mark.gpu
+def test_callers_may_have_streams_of_their_own(tiny):
+    engine = Engine.from_pretrained(tiny[0], "cuda", num_pages=40, max_step_tokens=48)
+    wanted, streams = engine.generate(PROMPTS[5:6], 12), [torch.cuda.Stream(), torch.cuda.Stream()]
+    engine.warm_up()
+    request = engine.submit(PROMPTS[5], 12)
+    for k in range(12):
+        with torch.cuda.stream(streams[k % 2]):
+            torch.cuda._sleep(50_000_000 * (k % 2))
+            engine.step()
+    assert [request.output] == wanted
+
+
+@pytest.mark.gpu
+def test_a_new_thread_may_be_the_one_to_capture_a_step(tiny):
+    engine = Engine.from_pretrained(tiny[0], "cuda", num_pages=40, max_step_tokens=48, prefix_cache=False)
+    results = [engine.generate(PROMPTS[5:6], 1)]
+    thread = threading.Thread(target=lambda: results.append(engine.generate(PROMPTS[5:6], 1)))
+    thread.start()
+    thread.join()
+    assert results[1:] == results[:1]
+
+
 def test_threads_share_an_engine(engine):
     results = {}
     threads = [

@@ -80,6 +80,7 @@ class Engine:
         self.config, self.device, self.dtype = config, _device(device), _dtype(dtype)
         self.stop_tokens: frozenset[int] = frozenset()
         self._folder: Path | None = None
+        self._stream = torch.cuda.current_stream(self.device.index) if self.device.type == "cuda" else None
         self._lock, self._quantize = threading.Lock(), quantize
         if quantize not in (None, "int8", "int4"):
             raise ModelError(f"quantize must be None, 'int8' or 'int4', not {quantize!r}")
@@ -122,10 +123,10 @@ class Engine:
     def _compile_kernels(self) -> None:
         """A prompt takes those of the allocator too."""
         self._stepper.compile_kernels()
-        if min(self.limits.longest(self.config), self.limits.max_step_tokens) >= 2:
-            self._scheduler.arrived.append(Request([0, 0], Sampling(1, logprobs=1, presence_penalty=1)))
-            self.step()
-            self._scheduler.restart()
+        prompt = [0] * min(self.limits.longest(self.config), self.limits.max_step_tokens, 2)
+        self._scheduler.arrived.append(Request(prompt, Sampling(1, logprobs=1, presence_penalty=1)))
+        self.step()
+        self._scheduler.restart()
 
     def warm_up(self) -> None:
         """Records the steps of every size now, rather than when each is first met."""
@@ -355,14 +356,22 @@ class Engine:
         except BaseException:
             self._flight = None
             self._scheduler.restart()
-            if self.device.type == "cuda":  # a download in flight would land in the next step's tables
-                torch.cuda.current_stream().synchronize()
+            if self._stream is not None:  # a download in flight would land in the next step's tables
+                self._stream.synchronize()
             raise
 
     def _on_device(self) -> Any:
-        return (
-            torch.cuda.device(self.device.index) if self.device.type == "cuda" else contextlib.nullcontext()
-        )
+        """Steps share buffers, so all take the stream that was current when the engine was made."""
+        if self._stream is None:
+            return contextlib.nullcontext()
+        theirs = torch.cuda.current_stream(self.device.index)
+        return torch.cuda.device(self.device.index) if theirs == self._stream else self._instead_of(theirs)
+
+    @contextlib.contextmanager
+    def _instead_of(self, theirs: Any) -> Iterator[None]:
+        with torch.cuda.device(self.device.index), torch.cuda.stream(self._stream):
+            yield
+        theirs.wait_stream(self._stream)  # for the logits that a request keeps
 
 
 def _device(name: Any) -> torch.device:

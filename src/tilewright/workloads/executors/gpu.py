@@ -121,7 +121,7 @@ class GpuExecutor(Executor):
 
 
 def one_graph(executors: Sequence[GpuExecutor]) -> Any:
-    """Of a run of each in turn. All must be capturable, on one device, and have run before."""
+    """Of a run of each in turn. All must be capturable, on the current device, and have run before."""
 
     def issue() -> None:
         for executor in executors:
@@ -137,14 +137,15 @@ def _captured(issue: Callable[[], None], steps: list[Step], stream: Any) -> Any:
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream), _own_workspaces(steps):
-        graph.capture_begin(capture_error_mode="thread_local")
         try:
+            graph.capture_begin(capture_error_mode="thread_local")
             issue()
+            graph.capture_end()
         except BaseException:
-            with contextlib.suppress(RuntimeError):
-                graph.capture_end()
+            if torch.cuda.is_current_stream_capturing():
+                with contextlib.suppress(RuntimeError):
+                    graph.capture_end()
             raise
-        graph.capture_end()
     return graph
 
 
@@ -156,12 +157,15 @@ def _own_workspaces(steps: list[Step]) -> Iterator[None]:
     """
     import torch
 
-    clear = torch._C._cuda_clearCublasWorkspaces if any(s.batch.host_call for s in steps) else lambda: None
-    clear()
+    if not any(step.batch.host_call for step in steps):
+        yield
+        return
+    torch.cuda.current_blas_handle()  # each thread has its own, which cannot be made during a capture
+    torch._C._cuda_clearCublasWorkspaces()
     try:
         yield
     finally:
-        clear()
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def _timer() -> Any:
