@@ -91,6 +91,27 @@ def test_a_block_of_plain_ops_becomes_two_launches(device, rows):
     assert program.stats.launches == 2 and "1 scratch tensors are still in use" in program.explain()
 
 
+@pytest.mark.parametrize(("rows", "half"), [(1, 1024), (2, 4864), (7, 4864)])
+def test_a_gated_layer_on_a_cpu_is_one_launch_with_no_scratch(rows, half):
+    x, gain, weight, out = normal(rows, 256), normal(256), normal(2 * half, 256), torch.empty(rows, half)
+    normed, both = tw.scratch((rows, 256), torch.float32), tw.scratch((rows, 2 * half), torch.float32)
+
+    def gated():
+        ops.rms_norm(x, gain, out=normed)
+        ops.linear(normed, weight, out=both)
+        ops.silu_and_mul(both, out=out)
+
+    program = run(gated)
+    assert program.stats.launches == 1 and "still in use" not in program.explain()
+    assert_close(out, ops.silu_and_mul(ops.linear(ops.rms_norm(x, gain), weight)))
+
+
+def test_an_op_refuses_a_view_by_a_loop_variable():
+    x, out = normal(3, 4), tw.scratch((2, 3, 4), torch.float32)
+    with pytest.raises(tw.WorkloadError, match=r"(?s)an op takes the whole tensor.*test_fusion.py"):
+        run(lambda: [ops.softmax(x, out=out[b]) for b in P(2)])
+
+
 def test_each_reader_computes_a_cheap_producer_again():
     x, gain, weights = normal(1, 64), normal(64), normal(3, 64, 64)
     normed, outs = tw.scratch((1, 64), torch.float32), torch.empty(3, 1, 64)

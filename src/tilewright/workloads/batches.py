@@ -68,6 +68,10 @@ class Batch:
             index.append(at)
         return tuple(reversed(index))
 
+    def indices_in(self, call: Batch, position: int) -> Iterator[Shape]:
+        """Where the tasks of one of its calls that run at this position are in their site: one, or a whole loop."""
+        return map(call.site_index, [self.index(position)] if call.shape == self.shape else call.indices())
+
     def site_index(self, index: Shape) -> Shape:
         if not isinstance(self.selection, tuple):
             return (int(self.selection[index[0]]),)

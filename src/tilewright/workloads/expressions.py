@@ -156,7 +156,10 @@ class Counter(Expr):
 
     def evaluate(self, scope: Scope, *operands: Any) -> Any:
         if self not in scope.counters:
-            raise WorkloadError("a loop variable is used outside its loop")
+            raise WorkloadError(
+                "a loop variable is used outside its loop, or in an op's argument: "
+                "an op takes the whole tensor, or a slice in a loop over `range`"
+            )
         return scope.counters[self]
 
 

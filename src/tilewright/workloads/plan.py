@@ -27,7 +27,7 @@ from tilewright.workloads.nodes import Group, Loop, Node
 from tilewright.workloads.placement import Placement
 from tilewright.workloads.schedule import Schedule
 from tilewright.workloads.scratches import moved, own_memory
-from tilewright.workloads.series import Selection, flatten, select, selected_shape, settled
+from tilewright.workloads.series import Selection, Series, flatten, select, selected_shape, settled
 from tilewright.workloads.sharing import share_memory
 from tilewright.workloads.sites import Nest, Site, find_sites, sites_in
 
@@ -97,7 +97,11 @@ class BatchPlan:
         placement, is_gpu = self.placement, self.backend.target.device == "cuda"
         pairs = [(first.worker_key, second.worker_key)] * (not is_gpu)
         pairs += [(first.stream_key, second.stream_key)] * (not is_gpu or bool(placement.schedule.stream_key))
-        return all(settled(ours - theirs) == 0 for ours, theirs in pairs)
+        if first.shape != second.shape and (
+            self.window or any(isinstance(settled(key), Series) for pair in pairs for key in pair)
+        ):
+            return False  # each loop would become one task
+        return all(settled(settled(ours) - settled(theirs)) == 0 for ours, theirs in pairs)
 
     def _check_batch_count(self, tree: Nest) -> None:
         """Counts, without making them, the batches that `_cut` would."""

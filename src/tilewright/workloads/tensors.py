@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.buffers import Buffer, describe, is_array
 from tilewright.callsite import calling_line
-from tilewright.errors import BindingError
+from tilewright.errors import BindingError, located
 from tilewright.ir import ScalarType
 from tilewright.workloads.axes import checked_size
 from tilewright.workloads.dtypes import DType, Location
@@ -159,7 +159,8 @@ class Tensor:
         if not self.storage.is_scratch:
             return None
         self.storage.is_viewed = True
-        return self._view()
+        with located(calling_line()):
+            return self._view()
 
     def _view(self) -> Buffer:
         try:

@@ -64,7 +64,7 @@ def _named(batch: Batch, position: int, error: Error) -> Error:
     """The same kind of error, naming the task."""
     site, named = batch.site, copy.copy(error)
     where = f", made at {site.call.loc}," if error.loc else ""
-    tasks = " and ".join(call.site.label(call.site_index(batch.index(position))) for call in batch.calls)
+    tasks = " and ".join(call.site.label(next(batch.indices_in(call, position))) for call in batch.calls)
     named.message = f"{tasks}{where} failed: {error.message}"
     named.args, named.loc = (named.message,), error.loc or site.call.loc
     return named

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tilewright.backends.base import LaunchRecord
 from tilewright.ir import Function
 from tilewright.workloads.batches import Batch
+from tilewright.workloads.batching import BatchLaunch
 from tilewright.workloads.executors.base import call_host, naming_failures
-from tilewright.workloads.executors.batching import BatchLaunch
 from tilewright.workloads.limits import MOST_UNROLLED, check_count
 from tilewright.workloads.plan import BatchPlan
 from tilewright.workloads.series import value_at

@@ -81,8 +81,6 @@ def move_together(a: Region, b: Region) -> bool:
 
 def check_tasks_pair_up(first: Batch, second: Batch) -> None:
     """Each task of one may depend only on the same task of the other, and all in the same way."""
-    if first.shape != second.shape:
-        raise NotFused("they are in loops of different extents")
     if first.count == 1:
         return
     in_one_loop = all(

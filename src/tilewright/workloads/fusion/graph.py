@@ -17,6 +17,7 @@ from tilewright.runtime.compiler import compile_function, side_by_side
 from tilewright.workloads.batches import Batch
 from tilewright.workloads.binding import Bound, view_uses
 from tilewright.workloads.fusion import choice
+from tilewright.workloads.fusion.collapsing import collapsed
 from tilewright.workloads.fusion.geometry import check_tasks_pair_up, depend, fed_by, launches_of, meet
 from tilewright.workloads.fusion.guests import is_guest
 from tilewright.workloads.fusion.launches import Fused, Given, Launch, NotFused
@@ -99,8 +100,7 @@ class Fuser:
         return batch
 
     def _fuse(self, earlier: int, later: int) -> int:
-        producer, consumer = self._at(earlier), self._at(later)
-        self._check_pair(producer, consumer)
+        producer, consumer = self._paired(self._at(earlier), self._at(later))
         position, reasons = self._meeting_point(earlier, later), []
         launches = () if position is None else self._launches(producer, consumer)
         # A pair of programs needs twice the registers.
@@ -113,7 +113,7 @@ class Fuser:
                     raise NotFused("another task must run between them")
                 if isinstance(fused := way(*launches, self.machine), str):
                     raise NotFused(fused)
-                return self._replace(earlier, later, position, fused)
+                return self._replace(earlier, later, position, self._batch(producer, consumer, fused))
             except NotFused as refusal:
                 reasons.append(str(refusal))
         raise NotFused(choice.most_telling([reasons[1], reasons[0], reasons[2]]))
@@ -129,7 +129,8 @@ class Fuser:
         self.pairs.add(launches)
         return launches
 
-    def _check_pair(self, producer: Batch, consumer: Batch) -> None:
+    def _paired(self, producer: Batch, consumer: Batch) -> tuple[Batch, Batch]:
+        """The two, in a form in which their tasks go one with one."""
         for batch in (producer, consumer):
             function = batch.bound.function
             if function is None:
@@ -147,9 +148,13 @@ class Fuser:
         for name in _MUST_AGREE:
             if producer.bound.options.get(name) != consumer.bound.options.get(name):
                 raise NotFused(f"they differ in {name}")
-        check_tasks_pair_up(producer, consumer)
+        if producer.shape == consumer.shape:
+            check_tasks_pair_up(producer, consumer)
         if not self.placed_alike(producer, consumer):
             raise NotFused("the schedule places them apart")
+        if producer.shape == consumer.shape:
+            return producer, consumer
+        return collapsed(producer), collapsed(consumer)
 
     def _between(self, earlier: int, later: int) -> list[tuple[int, Batch]]:
         return [(k, batch) for k in range(earlier + 1, later) if (batch := self.batches[k])]
@@ -163,8 +168,8 @@ class Fuser:
             return later
         return None
 
-    def _replace(self, earlier: int, later: int, position: int, fused: Fused) -> int:
-        self.batches[position] = self._batch(self._at(earlier), self._at(later), fused)
+    def _replace(self, earlier: int, later: int, position: int, fused: Batch) -> int:
+        self.batches[position] = fused
         self.batches[gone := earlier + later - position], self.moved[gone] = None, position
         self._trim(position)
         return position
@@ -192,12 +197,10 @@ class Fuser:
                 raise NotFused("its arrays may change before it could be computed again")
         fused = {}
         for position in sorted(readers):
-            self._check_pair(producer, self._at(position))
-            if isinstance(
-                found := choice.recomputed(*self._launches(producer, self._at(position)), self.machine), str
-            ):
+            pair = self._paired(producer, self._at(position))
+            if isinstance(found := choice.recomputed(*self._launches(*pair), self.machine), str):
                 raise NotFused(found)
-            fused[position] = self._batch(producer, self._at(position), found)
+            fused[position] = self._batch(*pair, found)
         # What had to follow the producer now follows what that followed.
         self.batches[earlier] = Batch.join(producer.site, producer.after)
         for position, batch in fused.items():

@@ -116,6 +116,8 @@ def _prologue(host: Launch, links: Mapping[Op, Op], stores: bool, guest: Guest) 
     inliner.instead = {op: site_of(host, op, guest, link) for op, link in links.items()}
     if any(site.is_partial for site in inliner.instead.values()):
         raise NotFused("it also reads elements that the producer does not write")
+    shared = {op for link in links.values() for op in host.meeting(guest.launch.place(link))}
+    inliner.idle = {op for op in shared if op.name == "load" and not host.bytes(op).size}
     if stores:
         inliner.storing = next((op for op, site in inliner.instead.items() if _takes_each_once([site])), None)
         if inliner.storing is None:
@@ -129,6 +131,7 @@ class _Inliner(Merger):
         self.host, self.guest, self.leader = host, guest, int(not host_first)
         self.after: dict[Op, tuple[Site, Mapping[Op, Op]]] = {}  # with the host's store for each link
         self.instead: dict[Op, Site] = {}
+        self.idle: set[Op] = set()  # loads that this launch never makes, which would keep a scratch in use
         self.storing: Op | None = None  # the load at which a prologue makes its stores
         self.stages = {op: k for k, op in enumerate(guest.launch.accesses, 1)}
         self.host_stage = 0 if host_first else len(self.stages) + 1
@@ -154,6 +157,8 @@ class _Inliner(Merger):
             self.borrowed.update(self.block.ops[before:])
             self.loc, value = op.loc, self.broadcast(value, op.result.shape)
             return [self.value("select", operands[1], value, operands[2]) if op.mask else value]
+        if op in self.idle:
+            return operands[2:] or [self.const(0, op.result.dtype, op.result.shape)]
         staged = replace(op, attrs=op.attrs | {STAGE: self.host_stage}) if op.traits.accesses else op
         results = super().rewrite(staged, operands)
         if op in self.after:

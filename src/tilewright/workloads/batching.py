@@ -19,9 +19,8 @@ from tilewright.workloads.batches import Batch
 from tilewright.workloads.regions import Region
 from tilewright.workloads.series import Series, bounds, table_steps, value_at
 
-_fused: weakref.WeakKeyDictionary[Function, dict[Any, tuple[Function, Executable]]] = (
-    weakref.WeakKeyDictionary()
-)
+_functions: weakref.WeakKeyDictionary[Function, dict[Any, Function]] = weakref.WeakKeyDictionary()
+_executables: weakref.WeakKeyDictionary[Function, dict[Any, Executable]] = weakref.WeakKeyDictionary()
 
 
 class _Varying(NamedTuple):
@@ -42,40 +41,51 @@ class _Layout(NamedTuple):
     many_tasks: bool  # 2**31 or more
 
 
-class BatchLaunch:
-    """`upload` copies an array to the device. Task t has the programs from t × width on, along x."""
+def for_all_tasks(batch: Batch, upload: Any = None) -> tuple[Function, list[Argument]]:
+    """Its parameters are the first task's, then those with these arguments, then the task to start from.
 
+    Task t has the programs from t × width on, along x. `upload` copies a table of uneven steps to the device.
+    """
+    bound, origin = batch.bound, (0,) * len(batch.shape)
+    function = bound.function
+    assert function is not None
+    arguments: list[Argument] = [bounds(bound.grid[0])[1], *batch.shape[1:]]
+    varying = []
+    for k, x in enumerate(
+        [*(x.address if isinstance(x, Region) else x for x in bound.arguments), *bound.grid]
+    ):
+        if not isinstance(x, Series):
+            continue
+        parameter = function.params[k] if k < len(function.params) else None
+        size = parameter.dtype.element_ty.itemsize if parameter and parameter.dtype.is_ptr() else 1
+        unit = 16 if parameter and parameter.name in function.aligned else size
+        axes = tuple(axis for axis, step in enumerate(x.steps) if step)
+        varying.append(_Varying(k, unit // size, axes, x.table is not None))
+        if not (parameter and parameter.dtype.is_ptr()):
+            arguments.append(value_at(x, origin) // unit)
+        arguments += [x.steps[axis] // unit for axis in axes]
+        if x.table is not None:
+            table = np.ascontiguousarray((x.table - x.table[origin]) // unit)
+            arguments += [describe(upload(table)), *table_steps(table)]
+    one_program = not any(op.traits.asks_grid for op in function.walk())
+    layout = _Layout(len(origin), tuple(varying), one_program and bound.grid[0] == 1, batch.count >= 2**31)
+    variants = _functions.setdefault(function, {})
+    if layout not in variants:
+        variants[layout] = run_passes(function, _Batcher(layout).run, simplify)
+    return variants[layout], arguments
+
+
+class BatchLaunch:
     def __init__(self, batch: Batch, target: str, upload: Callable[[Any], Any]) -> None:
-        bound, origin = batch.bound, (0,) * len(batch.shape)
-        function = bound.function
-        assert function is not None
+        bound = batch.bound
         self.grid = [bounds(extent)[1] for extent in bound.grid]
         self.most_tasks = types.i32.highest // max(self.grid[0], 1)  # in one launch
-        self._arguments: list[Argument] = [*bound.record(origin).arguments, self.grid[0], *batch.shape[1:]]
-        varying = []
-        for k, x in enumerate(
-            [*(x.address if isinstance(x, Region) else x for x in bound.arguments), *bound.grid]
-        ):
-            if not isinstance(x, Series):
-                continue
-            parameter = function.params[k] if k < len(function.params) else None
-            size = parameter.dtype.element_ty.itemsize if parameter and parameter.dtype.is_ptr() else 1
-            unit = 16 if parameter and parameter.name in function.aligned else size
-            axes = tuple(axis for axis, step in enumerate(x.steps) if step)
-            varying.append(_Varying(k, unit // size, axes, x.table is not None))
-            self._arguments += [value_at(x, origin) // unit, *(x.steps[axis] // unit for axis in axes)]
-            if x.table is not None:
-                table = np.ascontiguousarray((x.table - x.table[origin]) // unit)
-                self._arguments += [describe(upload(table)), *table_steps(table)]
-        one_program = not any(op.traits.asks_grid for op in function.walk())
-        layout = _Layout(
-            len(origin), tuple(varying), one_program and bound.grid[0] == 1, batch.count >= 2**31
-        )
-        variants = _fused.setdefault(function, {})
-        if (key := (layout, target, *sorted(bound.options.items()))) not in variants:
-            fused = run_passes(function, _Batcher(layout).run, simplify)
-            variants[key] = fused, compile_function(fused, target, bound.options)
-        self.function, self.executable = variants[key]
+        self.function, more = for_all_tasks(batch, upload)
+        self._arguments = [*bound.record((0,) * len(batch.shape)).arguments, *more]
+        variants = _executables.setdefault(self.function, {})
+        if (key := (target, *sorted(bound.options.items()))) not in variants:
+            variants[key] = compile_function(self.function, target, bound.options)
+        self.executable = variants[key]
 
     def record(self, first: int, count: int) -> LaunchRecord:
         """The launch of `count` tasks from the one at `first`."""
@@ -95,7 +105,7 @@ class _Batcher(Rewriter):
         return self.block.params[-1]
 
     def run(self, function: Function) -> Function:
-        """Adds parameters in the order in which BatchLaunch lists their arguments."""
+        """Adds parameters in the order in which `for_all_tasks` lists their arguments."""
         layout, self.loc = self.layout, function.loc
         self.names = Names(p.name for p in function.params)
         self.block = Block([Value(p.type, p.name) for p in function.params])
@@ -137,8 +147,9 @@ class _Batcher(Rewriter):
             return total
 
         name, zero = original.name or "grid", self.const(0, types.i64)
-        start = self._parameter(f"{name}_start")
-        total = plus_steps(zero if original.dtype.is_ptr() else start, varying.axes)
+        total = plus_steps(
+            zero if original.dtype.is_ptr() else self._parameter(f"{name}_start"), varying.axes
+        )
         if varying.has_table:
             table = self._parameter(f"{name}_table", PointerType(types.i64))
             entry = self.value("addptr", table, plus_steps(zero, range(len(index))))
