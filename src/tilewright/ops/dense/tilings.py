@@ -70,9 +70,8 @@ def on_cpu(m: int, n: int, k: int) -> Tiling:
         threads = arrays.compute_units("cpu")
         even = (c for c in (96, 64, 48) if n % (c * threads) == 0 or n > 16 * c * threads)
         columns = next((c for c in even if c * k <= _CPU_CACHED), 32)
-        if (
-            n % (2 * columns) and n % 128 == 0
-        ):  # a gated activation fuses only if no program lies across the middle
+        # A gated activation fuses only if no program lies across the middle.
+        if n % (2 * columns) and n % 128 == 0:
             columns = 64
         return Tiling(kernels.linear_streamed, (cdiv(n, columns), 1), (columns,), {})
     return Tiling(kernels.linear_tiles, (cdiv(n, 64), cdiv(m, 128)), (64, 128, cdiv(k, cdiv(k, 2048))), {})

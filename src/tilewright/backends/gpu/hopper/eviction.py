@@ -31,9 +31,8 @@ def marks_honoured() -> Iterator[None]:
     from triton import __version__
     from triton.knobs import runtime
 
-    if not __version__.startswith(
-        f"{GLUON_RELEASE}."
-    ):  # other releases get no marks, and call hooks otherwise
+    # Other releases get no marks, and call their hooks with other arguments.
+    if not __version__.startswith(f"{GLUON_RELEASE}."):
         yield
         return
 
