@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.buffers import Buffer, describe, is_array
 from tilewright.callsite import calling_line
-from tilewright.errors import BindingError, located
+from tilewright.errors import BindingError, Error
 from tilewright.ir import ScalarType
 from tilewright.workloads.axes import checked_size
 from tilewright.workloads.dtypes import DType, Location
@@ -159,14 +159,14 @@ class Tensor:
         if not self.storage.is_scratch:
             return None
         self.storage.is_viewed = True
-        with located(calling_line()):
-            return self._view()
+        return self._view()
 
     def _view(self) -> Buffer:
         try:
             return self.region(CURRENT, lambda index: "the view").at(())
-        except BindingError as error:
-            raise BindingError(error.message, calling_line()) from None
+        except Error as error:
+            error.loc = error.loc or calling_line()
+            raise
 
     def region(self, scope: Scope, label: Label) -> Region:
         """Raises if any task's view leaves the array: nothing is clipped."""
