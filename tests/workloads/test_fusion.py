@@ -203,7 +203,7 @@ def test_a_fused_kernel_that_does_not_compile_leaves_the_tasks_apart(monkeypatch
     def refuse(*_):
         raise tw.CompileError("too large")
 
-    monkeypatch.setattr(graph, "compile_function", refuse)
+    monkeypatch.setattr(graph, "compiled_once", refuse)
     x, y = np.ones(8, np.float64), np.ones(8, np.float64)
     program = run(lambda: [scale[(1,)](x, y, 8, 2.0, 8), scale[(1,)](y, x, 8, 1.0, 8)])
     assert (

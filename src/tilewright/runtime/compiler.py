@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
@@ -17,6 +19,9 @@ from tilewright.passes import dumps
 T = TypeVar("T")
 _counter_lock = threading.Lock()
 _compiles = 0
+_executables: weakref.WeakKeyDictionary[Function, dict[tuple[str, str], Executable]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class CacheInfo(NamedTuple):
@@ -37,6 +42,19 @@ def compile_function(function: Function, target: str, options: Options) -> Execu
     with _counter_lock:
         _compiles += 1
     return executable
+
+
+def compiled_once(kernels: Sequence[tuple[Function, Options]], target: str) -> list[Executable]:
+    """An executable is kept for as long as its function lives. Those that are missing compile side by side."""
+    keys = [(function, (target, repr(sorted(options.items())))) for function, options in kernels]
+    missing = {
+        (function, variant): functools.partial(compile_function, function, target, options)
+        for (function, variant), (_, options) in zip(keys, kernels)
+        if variant not in _executables.setdefault(function, {})
+    }
+    for (function, variant), executable in zip(missing, side_by_side(missing.values())):
+        _executables[function][variant] = executable
+    return [_executables[function][variant] for function, variant in keys]
 
 
 def side_by_side(jobs: Iterable[Callable[[], T]]) -> list[T]:

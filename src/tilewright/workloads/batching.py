@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.backends.base import Argument, Executable, LaunchRecord
+from tilewright.backends.base import Argument, LaunchRecord
 from tilewright.buffers import describe
 from tilewright.ir import Block, Function, Names, Op, PointerType, Rewriter, TileType, Value, types
 from tilewright.passes import run_passes
 from tilewright.passes.simplify import simplify
-from tilewright.runtime.compiler import compile_function
+from tilewright.runtime.compiler import compiled_once
 from tilewright.workloads.batches import Batch
 from tilewright.workloads.regions import Region
 from tilewright.workloads.series import Series, bounds, table_steps, value_at
 
 _functions: weakref.WeakKeyDictionary[Function, dict[Any, Function]] = weakref.WeakKeyDictionary()
-_executables: weakref.WeakKeyDictionary[Function, dict[Any, Executable]] = weakref.WeakKeyDictionary()
 
 
 class _Varying(NamedTuple):
@@ -82,10 +81,7 @@ class BatchLaunch:
         self.most_tasks = types.i32.highest // max(self.grid[0], 1)  # in one launch
         self.function, more = for_all_tasks(batch, upload)
         self._arguments = [*bound.record((0,) * len(batch.shape)).arguments, *more]
-        variants = _executables.setdefault(self.function, {})
-        if (key := (target, *sorted(bound.options.items()))) not in variants:
-            variants[key] = compile_function(self.function, target, bound.options)
-        self.executable = variants[key]
+        (self.executable,) = compiled_once([(self.function, bound.options)], target)
 
     def record(self, first: int, count: int) -> LaunchRecord:
         """The launch of `count` tasks from the one at `first`."""

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tilewright.backends.base import Executable
 from tilewright.buffers import describe
 from tilewright.ir import Function
-from tilewright.runtime.compiler import compile_function, side_by_side
+from tilewright.runtime.compiler import compiled_once
 from tilewright.workloads.batches import Batch
 from tilewright.workloads.binding import Bound, view_uses
 from tilewright.workloads.fusion import choice
@@ -38,8 +36,6 @@ _MUST_AGREE = (
     "debug",
 )
 _OWN_LAUNCH = ("launch_pdl", "launch_cooperative_grid")
-
-_executables: weakref.WeakKeyDictionary[Function, dict[Any, Executable]] = weakref.WeakKeyDictionary()
 
 
 class Fuser:
@@ -259,18 +255,6 @@ def _orders_itself(function: Function) -> bool:
 
 
 def _compile(batches: Sequence[Batch], target: str) -> None:
-    def key_of(bound: Bound) -> tuple[Any, Any]:
-        return bound.function, (target, repr(sorted(bound.options.items())))
-
-    wanted = {key_of(batch.bound): batch.bound for batch in batches}
-    missing = {
-        key: bound for key, bound in wanted.items() if key[1] not in _executables.setdefault(key[0], {})
-    }
-    jobs = (
-        functools.partial(compile_function, key[0], target, bound.options) for key, bound in missing.items()
-    )
-    for (function, variant), executable in zip(missing, side_by_side(jobs)):
-        _executables[function][variant] = executable
-    for batch in batches:
-        function, variant = key_of(batch.bound)
-        batch.bound = replace(batch.bound, executable=_executables[function][variant])
+    kernels: list[Any] = [(batch.bound.function, batch.bound.options) for batch in batches]
+    for batch, executable in zip(batches, compiled_once(kernels, target)):
+        batch.bound = replace(batch.bound, executable=executable)
